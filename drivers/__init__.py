@@ -1,0 +1,1 @@
+"""CSI drivers to try and test the sidecar with."""

@@ -1,0 +1,1 @@
+"""The Identity and Controller services for Amazon EBS."""

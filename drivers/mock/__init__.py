@@ -1,0 +1,1 @@
+"""A CSI driver whose disks are records."""

@@ -1,0 +1,1 @@
+"""Flags, subcommands and wiring: the only package that knows every other."""

@@ -1,0 +1,1 @@
+"""The CSI protocol: generated stubs and the connection to a driver."""

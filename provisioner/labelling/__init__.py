@@ -1,0 +1,1 @@
+"""Topology for hand-made volumes, old zonal volumes and nodes."""

@@ -1,0 +1,1 @@
+"""Pure logic of where volumes may go and where they are."""

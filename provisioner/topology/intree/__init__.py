@@ -1,0 +1,1 @@
+"""Classes and volumes of Kubernetes' former in-tree plugins."""

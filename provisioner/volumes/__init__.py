@@ -1,0 +1,1 @@
+"""A claim's life: its request, its volume and that volume's deletion."""
