@@ -1,1 +1,8 @@
 """A CSI driver whose disks are records."""
+
+from ..spec import GIB, Status
+from .config import CAPABILITIES, Config, Fault
+from .driver import MockDriver
+from .store import Disk, Snapshot
+
+__all__ = ["CAPABILITIES", "GIB", "Config", "Disk", "Fault", "MockDriver", "Snapshot", "Status"]

@@ -1,0 +1,115 @@
+"""The command csi-mock-driver."""
+
+import argparse
+import re
+import sys
+from argparse import ArgumentTypeError
+from pathlib import Path
+
+from grpc import StatusCode
+
+from provisioner.csi import csi_pb2 as csi
+from provisioner.errors import UsageError
+
+from ..server import endpoint, serve
+from .config import CAPABILITIES, SCOPES, Config, Fault
+from .driver import MockDriver
+
+_UNITS = {"": 1, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30, "Ti": 1 << 40, "Pi": 1 << 50}
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9.-]{0,61}[a-zA-Z0-9])?", text):
+        raise ArgumentTypeError(f"{text!r} is not a driver name. Use a domain name of at most 63 characters")
+    return text
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,19})([KMGTP]i|)", text)
+    if not match or (size := int(match[1]) * _UNITS[match[2]]) >= 1 << 63:
+        raise ArgumentTypeError(f"{text!r} is not a size below 8192Pi. Write bytes, or a number such as 512Mi or 10Gi")
+    return size
+
+
+def _seconds(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)(ms|s|)", text)):
+        raise ArgumentTypeError(f"{text!r} is not a duration. Write one such as 200ms or 1.5s")
+    return float(match[1]) / (1000 if match[2] == "ms" else 1)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, _, value = text.partition("=")
+    if not key or not value:
+        raise ArgumentTypeError("write NAME=VALUE")
+    return key, value
+
+
+def _pool(text: str) -> tuple[str, int]:
+    name, size = _pair(text)
+    return name, _size(size)
+
+
+def _capabilities(text: str) -> list[str]:
+    if unknown := set(_words(text)) - CAPABILITIES:
+        raise ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(sorted(CAPABILITIES))}")
+    return _words(text)
+
+
+def _fault(text: str) -> Fault:
+    methods = {name for service in csi.DESCRIPTOR.services_by_name.values() for name in service.methods_by_name}
+    match = re.fullmatch(r"(\w+):(\w+)(?::(\d{1,9}))?(:after)?", text)
+    if not match or match[1] not in methods or match[2] not in StatusCode.__members__.keys() - {"OK"}:
+        raise ArgumentTypeError(f"{text!r} is not METHOD:CODE[:TIMES][:after], such as CreateVolume:UNAVAILABLE:2")
+    return Fault(match[1], StatusCode[match[2]], int(match[3]) if match[3] else None, bool(match[4]))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="csi-mock-driver",
+        description="A CSI driver whose disks are records.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--endpoint", required=True, type=endpoint, metavar="unix://PATH", help="the socket to serve on")
+    add("--name", type=_name, help=f"the driver's name (default {Config.name})")
+    add("--capabilities", type=_capabilities, metavar="A,B", help="the Controller capabilities (default all)")
+    add("--no-topology", dest="topology", action="store_false", help="volumes are reachable from everywhere")
+    for level in ("zone", "rack", "node"):
+        add(f"--{level}-key", metavar="KEY", help=f"default topology.NAME/{level}")
+    add("--zones", type=_words, metavar="A,B", help="the zones that exist (default any that a request names)")
+    add("--racks", type=_words, metavar="A,B", help="the racks of each zone (default any)")
+    add("--scope", choices=SCOPES, help=f"for classes without a scope parameter (default {Config.scope})")
+    add("--capacity", type=_size, metavar="SIZE", help="the size of each pool (default 1024Pi)")
+    add("--pool", dest="pools", type=_pool, action="append", metavar="NAME=SIZE", help="the size of one pool")
+    add("--node-id", metavar="NAME", help=f"this node (default {Config.node_id})")
+    add("--node-zone", metavar="ZONE", help="this node's zone (default the first of --zones)")
+    add("--node-rack", metavar="RACK", help="this node's rack (default the first of --racks)")
+    add("--per-node", action="store_true", help="make volumes on this node only")
+    add("--node-only", action="store_true", help="serve no Controller, and publish any volume id")
+    add("--nodes", type=_words, metavar="A,B", help="other nodes that volumes can attach to; * for any")
+    add("--mutable-parameters", type=_words, metavar="A,B", help=f"default {','.join(Config.mutable_parameters)}")
+    add("--secret", dest="secrets", type=_pair, action="append", metavar="KEY=VALUE", help="a secret that calls need")
+    add("--latency", type=_seconds, metavar="DURATION", help="a delay before each call on volumes or snapshots")
+    add(
+        "--fault", dest="faults", type=_fault, action="append", metavar="METHOD:CODE[:TIMES][:after]", help="fail calls"
+    )
+    add("--state-file", type=Path, metavar="PATH", help="keep the disks in this file across restarts")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = vars(_parser().parse_args(argv))
+    path = options.pop("endpoint")
+    for name in ("pools", "secrets"):
+        options[name] = dict(options.get(name, ()))
+    try:
+        serve(MockDriver(Config(**options)), path)
+    except UsageError as error:
+        print(f"csi-mock-driver: {error}", file=sys.stderr)
+        return 2
+    return 0
