@@ -1,0 +1,114 @@
+"""The fixtures that the docstring of this package describes."""
+
+import pytest
+
+from provisioner.devcluster.plane import ControlPlane
+from provisioner.devcluster.processes import Workspace
+from tests.harness.crds import Crds
+from tests.harness.driver import RecordingDriver
+from tests.harness.permissions import USER, Permissions
+from tests.harness.sidecar import Sidecar
+from tests.harness.wipe import Wiper
+
+
+class SharedPlane:
+    """The session's control plane, and what it takes to hand it to the next test."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.permissions = Permissions(cluster.api)
+        self._wiper = Wiper(cluster.api)
+        self._server = cluster.apiserver.pid
+
+    def reset(self, wanted):
+        cluster = self.cluster
+        cluster.apiserver.start()
+        # After an outage of the API server, the components would be backing off.
+        restarted, self._server = self._server != cluster.apiserver.pid, cluster.apiserver.pid
+        for name in ("controller_manager", "scheduler"):
+            if restarted or name not in wanted:
+                getattr(cluster, name).kill()
+        self._wiper.wipe()
+        self.permissions.restore()
+        cluster.forget_requests()
+
+
+@pytest.fixture(scope="session")
+def _shared_plane(_nothing_outside):
+    with ControlPlane(users={USER: [], "nobody": []}, audit=USER) as cluster:
+        yield SharedPlane(cluster)
+
+
+@pytest.fixture
+def cluster(_shared_plane, request):
+    _shared_plane.reset(request.fixturenames)
+    return _shared_plane.cluster
+
+
+@pytest.fixture
+def api(cluster):
+    return cluster.api
+
+
+@pytest.fixture
+def controller_manager(cluster):
+    return cluster.controller_manager.start()
+
+
+@pytest.fixture
+def scheduler(cluster):
+    return cluster.scheduler.start()
+
+
+@pytest.fixture
+def permissions(cluster, _shared_plane):
+    return _shared_plane.permissions
+
+
+@pytest.fixture
+def crds(api):
+    return Crds(api)
+
+
+@pytest.fixture
+def workspace():
+    with Workspace() as made:
+        yield made
+
+
+@pytest.fixture
+def start_driver(workspace):
+    started = []
+
+    def start(**config):
+        started.append(RecordingDriver(workspace.folder / f"csi-{len(started)}.sock", **config))
+        return started[-1].start()
+
+    yield start
+    for each in started:
+        each.close()
+
+
+@pytest.fixture
+def driver(start_driver):
+    return start_driver()
+
+
+@pytest.fixture
+def start_sidecar(cluster, workspace):
+    def start(driver, *args, env=None, kubeconfig=None):
+        socket = getattr(driver, "socket", driver)
+        return Sidecar(workspace, socket, kubeconfig or cluster.kubeconfig(USER), args, env or {})
+
+    return start
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    workspace = getattr(item, "funcargs", {}).get("workspace")
+    if report.failed and report.when != "teardown" and workspace:
+        for child in workspace.children:
+            state = "running" if child.running else "ended"
+            report.sections.append((f"End of the log of {child.log_file.stem} ({state})", child.log_tail(40)))
+    return report
