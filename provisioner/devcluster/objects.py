@@ -119,3 +119,9 @@ def stateful_set(name: str, class_name: str, replicas: int, *, size: str = "1Gi"
         "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": claim("data", class_name, size=size)["spec"]}],
     }
     return named("StatefulSet", name, APPS, spec=spec)
+
+
+def affinity(pv: Object) -> list[dict[str, list[str]]]:
+    """A PV's node affinity as a list of alternatives, each `{key: [values]}`."""
+    terms = pv["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms", [])
+    return [{each["key"]: each["values"] for each in term["matchExpressions"]} for term in terms]

@@ -39,7 +39,8 @@ class ControlPlane:
     """Entering starts etcd and the API server; `controller_manager` and `scheduler` wait for their `start()`.
 
     `users` maps names to groups: each gets a static token, and no permission but what RBAC gives it. `admin` always
-    exists. The requests of the user `audit` are recorded for `requests()`. There are no kubelets: see `objects`.
+    exists. With `audit`, that user's requests and those of service accounts are recorded for `requests()`.
+    There are no kubelets: see `objects`.
     """
 
     def __init__(
@@ -104,7 +105,7 @@ class ControlPlane:
         return str(reply["status"]["token"])
 
     def requests(self) -> list[Request]:
-        """What the audited user has asked since `forget_requests`. A watch counts when it starts."""
+        """What the audited users have asked since `forget_requests`. A watch counts when it starts."""
         *complete_lines, _ = (self.folder / "audit.log").read_text().split("\n")
         found = []
         for entry in map(json.loads, complete_lines):
@@ -156,8 +157,9 @@ class ControlPlane:
             "--feature-gates=CrossNamespaceVolumeDataSource=true",
         ]
         if self._audit:
-            rule = {"level": "Metadata", "users": [self._audit], "omitStages": ["RequestReceived"]}
-            policy = self._write("audit.json", {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [rule]})
+            audited = ({"users": [self._audit]}, {"userGroups": ["system:serviceaccounts"]})
+            rules = [{"level": "Metadata", "omitStages": ["RequestReceived"], **whom} for whom in audited]
+            policy = self._write("audit.json", {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules})
             # The server appends only to a file that it finds; that is what lets `forget_requests` empty it.
             self.forget_requests()
             flags += [f"--audit-policy-file={policy}", "--audit-log-path=audit.log", "--audit-log-maxsize=4000"]

@@ -58,18 +58,18 @@ Functions
     eventually(check, timeout=30)   Polls until `check()` returns something true, and returns that.
     stays(check, seconds=1)         Fails if `check()` is ever false in that time.
     run_cli(*args, stdin=, env=)    Runs `csi-provisioner` to its end; a CompletedProcess with text.
-    handed_claim, volume_of, wait_for_volume, bind, release, set_phase, affinity, wait_for_event: see `volumes`.
+    affinity(pv)                    Its node affinity as a list of alternatives, each {key: [values]}.
+    handed_claim, volume_of, wait_for_volume, bind, release, set_phase, wait_for_event: see `volumes`.
 
 MAP_ZONE is the flag that maps the mock driver's zone key, which has no preset, to the standard label.
 """
 
 import time
 
-from provisioner.devcluster.objects import DRIVER_ZONE, ZONE
+from provisioner.devcluster.objects import DRIVER_ZONE, ZONE, affinity
 from provisioner.devcluster.waiting import eventually
 from tests.harness.sidecar import COMMAND, run_cli
 from tests.harness.volumes import (
-    affinity,
     bind,
     handed_claim,
     release,

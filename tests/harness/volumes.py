@@ -39,12 +39,6 @@ def release(api, claim, pv):
     set_phase(api, pv, "Released")
 
 
-def affinity(pv):
-    """Its node affinity as a list of alternatives, each `{key: [values]}`."""
-    terms = pv["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms", [])
-    return [{each["key"]: each["values"] for each in term["matchExpressions"]} for term in terms]
-
-
 def wait_for_event(api, obj, reason, containing="", timeout=30):
     """The latest event about the object with this reason and with this text in its message."""
 
