@@ -1,0 +1,72 @@
+"""Taking and deleting snapshots. CreateSnapshot has no client token, so only the tag ties one to its name."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from grpc import StatusCode
+
+from ..spec import Status
+from .consistency import Recent, Timing, Turns
+from .ec2 import Ec2, Ec2Error, is_id, translated, unless_missing
+from .parameters import SNAPSHOT_NAME_TAG
+
+if TYPE_CHECKING:
+    from mypy_boto3_ec2.type_defs import SnapshotTypeDef, TagTypeDef
+
+
+class Snapshots:
+    def __init__(self, ec2: Ec2, timing: Timing) -> None:
+        self._ec2, self._timing = ec2, timing
+        self._turns = Turns(timing.wait)
+        # By name: when one was last asked for, and the answer if there was one.
+        self._sent: Recent[tuple[float, SnapshotTypeDef | None]] = Recent()
+        self._deleted: Recent[bool] = Recent()
+
+    def create(self, name: str, volume_id: str, tags: dict[str, str]) -> SnapshotTypeDef:
+        with self._turns.take(name):
+            snapshot = self._find(name) or self._take(name, volume_id, tags)
+            snapshot_id = snapshot["SnapshotId"]
+            if snapshot["VolumeId"] != volume_id:
+                raise Status(
+                    StatusCode.ALREADY_EXISTS, f"{snapshot_id} has this name, and is of {snapshot['VolumeId']}."
+                )
+            if snapshot["State"] == "error":
+                self.delete(snapshot_id)
+                raise Status(
+                    StatusCode.INTERNAL, f"{snapshot_id} failed, and is gone. {snapshot.get('StateMessage', '')}"
+                )
+            return snapshot
+
+    def delete(self, snapshot_id: str) -> None:
+        if is_id("snap", snapshot_id):
+            with unless_missing():
+                self._ec2.write.delete_snapshot(SnapshotId=snapshot_id)
+            self._deleted.set(snapshot_id, True)
+
+    def _find(self, name: str) -> SnapshotTypeDef | None:
+        found = self._ec2.snapshots_tagged(SNAPSHOT_NAME_TAG, name)
+        if (sent := self._sent.get(name)) and time.monotonic() - sent[0] < self._timing.lag:
+            if sent[1]:
+                found.append(sent[1])
+            elif not found:
+                raise Status(StatusCode.ABORTED, f"EC2 may have taken the snapshot {name!r} already. Try again soon.")
+        snapshot = next((each for each in found if not self._deleted.get(each["SnapshotId"])), None)
+        if snapshot and sent:
+            self._sent.set(name, (sent[0], snapshot))
+        return snapshot
+
+    def _take(self, name: str, volume_id: str, tags: dict[str, str]) -> SnapshotTypeDef:
+        self._ec2.existing_volume(volume_id)
+        pairs: list[TagTypeDef] = [{"Key": key, "Value": value} for key, value in tags.items()]
+        try:
+            with translated():
+                snapshot: SnapshotTypeDef = self._ec2.write.create_snapshot(  # type: ignore[assignment]  # More keys.
+                    VolumeId=volume_id, TagSpecifications=[{"ResourceType": "snapshot", "Tags": pairs}]
+                )
+        except Ec2Error as error:
+            self._sent.set(name, None if error.refused else (time.monotonic(), None))
+            raise
+        self._sent.set(name, (time.monotonic(), snapshot))
+        return snapshot
