@@ -1,0 +1,280 @@
+"""One client for every kind of object: generic verbs over a Resource, decoding only the fields of a given type."""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from functools import cache
+from typing import Any, Generic, Self, TypeVar
+from urllib.parse import urlencode
+
+import msgspec
+from msgspec import Raw, Struct
+
+from provisioner import __version__
+from provisioner.kube.config import Config
+from provisioner.kube.credentials import CredentialError
+from provisioner.kube.ratelimit import Budget
+from provisioner.kube.resources import Resource
+from provisioner.kube.transport import Reply, Transport
+
+T = TypeVar("T")
+Json = dict[str, Any]
+log = logging.getLogger(__name__)
+
+PAGE_SIZE = 500
+MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
+_METHODS = {"get": "GET", "list": "GET", "create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
+_TRIES = 5
+# A healthy watch gets a bookmark each minute.
+WATCH_SILENCE_SECONDS = 100.0
+
+
+class ApiError(Exception):
+    """`status` is 0 when there was no answer. Then, as after a 5xx, a write may have happened all the same."""
+
+    def __init__(self, verb: str, resource: Resource, status: int, detail: str, namespace: str = "") -> None:
+        self.verb, self.resource, self.status, self.detail = verb, resource, status, detail
+        what = f"{verb} {resource.qualified}" + (f" in namespace {namespace}" if namespace else "")
+        if status == 403 and " cannot " in detail:
+            super().__init__(f"No permission to {what}. Grant it in the RBAC role ({detail})")
+        else:
+            super().__init__(f"Cannot {what}: {detail}" + (f" (HTTP {status})" if status else ""))
+
+    @property
+    def passing(self) -> bool:
+        """Whether the same request may succeed later with nobody's help."""
+        return self.status in (0, 401, 409, 410, 429) or self.status >= 500
+
+
+class _Status(Struct):
+    code: int = 0
+    message: str = ""
+
+
+class _ListMeta(Struct, rename={"version": "resourceVersion", "token": "continue"}):
+    version: str = ""
+    token: str = ""
+
+
+class Page(Struct, Generic[T]):
+    metadata: _ListMeta
+    items: list[T] | None = None
+
+
+class Change(Struct, Generic[T], gc=False):
+    type: str
+    object: T
+
+
+def _new_decoder(shape: Any, within: Any = None) -> Callable[[bytes | Raw], Any]:
+    return msgspec.json.Decoder(within[shape] if within else shape).decode
+
+
+_decoder: Callable[..., Callable[[bytes | Raw], Any]] = cache(_new_decoder)
+
+
+def _refused(verb: str, resource: Resource, reply: Reply, namespace: str) -> ApiError:
+    try:
+        detail = _decoder(_Status)(reply.body).message
+    except msgspec.DecodeError:
+        detail = reply.body[:200].decode(errors="replace").strip()
+    return ApiError(verb, resource, reply.status, detail, namespace)
+
+
+def _readable(resource: Resource, raw: Raw, shape: type[T]) -> list[T]:
+    try:
+        return [_decoder(shape)(raw)]
+    except msgspec.ValidationError as error:
+        name = _decoder(Json)(raw).get("metadata", {}).get("name")
+        log.warning("Skipping %s %s, which cannot be read: %s", resource.kind, name, error)
+        return []
+
+
+class Client:
+    """Has its own connections and budget, so work that must not queue behind other work takes its own client.
+
+    A `shape` is a msgspec type, or `Json` for the whole object. `guard` is called just before each write, and
+    stops it by raising.
+    """
+
+    def __init__(
+        self, config: Config, qps: float = 0, burst: int = 1, connections: int = 8, timeout: float = 65
+    ) -> None:
+        self.guard: Callable[[], None] = lambda: None
+        self._credentials, self._timeout = config.credentials, timeout
+        self._headers = {"User-Agent": f"csi-provisioner/{__version__}", "Accept": "application/json", **config.headers}
+        self._budget = Budget(qps, burst)
+        self._transport = Transport(config, connections)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._transport.close()
+
+    async def get(self, resource: Resource, shape: type[T], name: str, namespace: str = "") -> T | None:
+        """Reads the live object. None if there is none, or if its kind is not installed."""
+        try:
+            body = await self._call("get", resource, resource.path(name, namespace), namespace) if name else None
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+        return None if body is None else self._decode("get", resource, shape, body)
+
+    async def create(self, resource: Resource, shape: type[T], body: object, namespace: str = "") -> T:
+        reply = await self._call("create", resource, resource.path("", namespace), namespace, body)
+        return self._decode("create", resource, shape, reply)
+
+    async def update(self, resource: Resource, shape: type[T], body: Json) -> T:
+        """`body` must be the whole object, with the resourceVersion at which it was read."""
+        name, namespace = body["metadata"]["name"], body["metadata"].get("namespace", "")
+        reply = await self._call("update", resource, resource.path(name, namespace), namespace, body)
+        return self._decode("update", resource, shape, reply)
+
+    async def edit(self, resource: Resource, name: str, namespace: str, change: Callable[[Json], bool]) -> bool:
+        """Reads the whole object and writes it back if `change` returns True, again after a conflict."""
+        for tries_left in reversed(range(_TRIES)):
+            whole = await self.get(resource, Json, name, namespace)
+            if whole is None or not change(whole):
+                break
+            try:
+                await self.update(resource, Raw, whole)
+                return True
+            except ApiError as error:
+                if error.status not in (404, 409) or not tries_left:
+                    raise
+        return False
+
+    async def patch(
+        self, resource: Resource, name: str, body: object, namespace: str = "", kind: str = MERGE_PATCH
+    ) -> None:
+        await self._call("patch", resource, resource.path(name, namespace), namespace, body, kind)
+
+    async def delete(self, resource: Resource, name: str, namespace: str = "", **preconditions: str) -> None:
+        """An object that is already gone is no error. Preconditions are `uid` and `resourceVersion`."""
+        try:
+            path = resource.path(name, namespace)
+            await self._call("delete", resource, path, namespace, {"preconditions": preconditions})
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    async def pages(
+        self, resource: Resource, shape: type[T], namespace: str = "", query: Mapping[str, str] | None = None
+    ) -> AsyncGenerator[tuple[list[T], str]]:
+        """Yields each page with the list's version. Status 410 means that the list must be started again."""
+        token = ""
+        while True:
+            asked = urlencode({**(query or {}), "limit": PAGE_SIZE, **({"continue": token} if token else {})})
+            body = await self._call("list", resource, f"{resource.path('', namespace)}?{asked}", namespace)
+            try:
+                page = _decoder(shape, Page)(body)
+                items = page.items or []
+            except msgspec.DecodeError:
+                page = self._decode("list", resource, Page[Raw], body)
+                items = [item for raw in page.items or () for item in _readable(resource, raw, shape)]
+            version, token = page.metadata.version, page.metadata.token
+            del body, page
+            yield items, version
+            if not token:
+                return
+
+    async def list_all(
+        self, resource: Resource, shape: type[T], namespace: str = "", query: Mapping[str, str] | None = None
+    ) -> list[T]:
+        tries = 0
+        while True:
+            try:
+                return [item async for items, _ in self.pages(resource, shape, namespace, query) for item in items]
+            except ApiError as error:
+                tries += 1
+                if error.status != 410 or tries == _TRIES:
+                    raise
+
+    async def watch(
+        self,
+        resource: Resource,
+        shape: type[T],
+        version: str,
+        namespace: str = "",
+        query: Mapping[str, str] | None = None,
+    ) -> AsyncGenerator[list[Change[T]]]:
+        """Yields changes and bookmarks as they arrive, after an empty list that says the watch is open."""
+        asked = {"watch": 1, "allowWatchBookmarks": "true", "timeoutSeconds": random.randint(300, 600)}
+        target = f"{resource.path('', namespace)}?{urlencode({**(query or {}), **asked, 'resourceVersion': version})}"
+        decode, rest = _decoder(shape, Change), b""
+        try:
+            headers, token = await self._authorized()
+            async with aclosing(self._transport.stream(target, headers, WATCH_SILENCE_SECONDS)) as pieces:
+                async for piece in pieces:
+                    if piece.status != 200:
+                        if piece.status == 401:
+                            self._credentials.rejected(token)
+                        raise _refused("watch", resource, piece, namespace)
+                    *lines, rest = (rest + piece.body).split(b"\n")
+                    changes: list[Change[T]] = []
+                    for line in lines:
+                        try:
+                            change = decode(line)
+                        except msgspec.DecodeError:
+                            change = None
+                        if change and change.type != "ERROR":
+                            changes.append(change)
+                            continue
+                        odd = self._decode("watch", resource, Change[Raw], line)
+                        if odd.type == "ERROR":
+                            status = self._decode("watch", resource, _Status, bytes(odd.object))
+                            raise ApiError("watch", resource, status.code, status.message, namespace)
+                        changes += [Change(odd.type, item) for item in _readable(resource, odd.object, shape)]
+                    yield changes
+        except (OSError, CredentialError) as error:
+            raise ApiError("watch", resource, 0, str(error) or "the connection went silent", namespace) from None
+
+    @staticmethod
+    def _decode(verb: str, resource: Resource, shape: type[T], body: bytes) -> T:
+        try:
+            decoded: T = _decoder(shape)(body)
+        except msgspec.DecodeError as error:
+            raise ApiError(verb, resource, 0, f"the answer cannot be read: {error}") from None
+        return decoded
+
+    async def _authorized(self) -> tuple[dict[str, str], str]:
+        await self._credentials.refresh()
+        token = self._credentials.token
+        return self._headers | ({"Authorization": f"Bearer {token}"} if token else {}), token
+
+    async def _call(
+        self,
+        verb: str,
+        resource: Resource,
+        target: str,
+        namespace: str,
+        body: object = None,
+        content_type: str = "application/json",
+    ) -> bytes:
+        """Repeats only what the server refused unseen or asked to have repeated. Reconciles retry all else."""
+        method, data = _METHODS[verb], None if body is None else msgspec.json.encode(body)
+        for attempt in range(_TRIES):
+            await self._budget.spend()
+            try:
+                headers, token = await self._authorized()
+                if data is not None:
+                    headers["Content-Type"] = content_type
+                    self.guard()
+                reply = await self._transport.exchange(method, target, headers, data, self._timeout)
+            except (OSError, CredentialError) as error:
+                raise ApiError(verb, resource, 0, str(error) or "no answer in time", namespace) from None
+            if reply.status < 300:
+                return reply.body
+            if reply.status == 401 and not attempt:
+                self._credentials.rejected(token)
+            elif attempt < _TRIES - 1 and (reply.status == 429 or (reply.status >= 500 and reply.retry_after)):
+                await asyncio.sleep(min(int(reply.retry_after), 60) if reply.retry_after.isdecimal() else 1)
+            else:
+                break
+        raise _refused(verb, resource, reply, namespace)
