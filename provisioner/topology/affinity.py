@@ -1,0 +1,88 @@
+"""A volume's node affinity: alternatives, each of which gives some labels the values that they may have."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from provisioner.kube.names import is_label_key, is_label_value
+from provisioner.kube.types import Expression, NodeSelector, SelectorTerm
+from provisioner.topology.index import NodeIndex
+from provisioner.topology.segments import REGION, ZONE, Segment, some
+
+Term = tuple[tuple[str, tuple[str, ...]], ...]  # Sorted by key; the values are sorted too.
+Affinity = tuple[Term, ...]  # Empty for a volume that every node can reach.
+ZONE_JOINT = "__"
+
+
+def from_segments(segments: Iterable[Segment]) -> Affinity:
+    return tuple(dict.fromkeys(tuple((key, (value,)) for key, value in place) for place in segments if place))
+
+
+def flaw(segments: Iterable[Segment]) -> str | None:
+    """Why these segments cannot be a node affinity."""
+    for place in segments:
+        for key, value in place:
+            if not is_label_key(key):
+                return f"the topology key {key[:100]!r} is not a valid label key"
+            if not is_label_value(value):
+                return f"the value {value[:100]!r} of topology key {key} is not a valid label value"
+    return None
+
+
+def to_json(affinity: Affinity) -> dict[str, Any]:
+    """The value of a PV's spec.nodeAffinity."""
+    terms = [[{"key": key, "operator": "In", "values": list(values)} for key, values in term] for term in affinity]
+    return {"required": {"nodeSelectorTerms": [{"matchExpressions": term} for term in terms]}}
+
+
+def describe_affinity(affinity: Affinity) -> str:
+    return some((",".join(f"{key}={'|'.join(values)}" for key, values in term) for term in affinity), joint=" or ")
+
+
+def place_labels(affinity: Affinity) -> dict[str, str]:
+    """The zone and region labels of a PV: each only if every term names it, and if it fits."""
+    labels = {}
+    for label in (ZONE, REGION):
+        named = [dict(term).get(label, ()) for term in affinity]
+        values = sorted({value for values in named for value in values})
+        if values and all(named) and all(values) and is_label_value(joined := ZONE_JOINT.join(values)):
+            labels[label] = joined
+    return labels
+
+
+def admits(affinity: Affinity, labels: Mapping[str, str | None]) -> bool:
+    return not affinity or any(all(labels.get(key) in values for key, values in term) for term in affinity)
+
+
+def admits_any_node(affinity: Affinity, index: NodeIndex) -> bool:
+    keys = tuple(sorted({key for term in affinity for key, _ in term}))
+    return any(admits(affinity, dict(zip(keys, group.values, strict=True))) for group in index.groups(keys))
+
+
+def expression_holds(expression: Expression, labels: Mapping[str, str]) -> bool:
+    value = labels.get(expression.key)
+    match expression.operator:
+        case "In" | "NotIn":
+            return (value in expression.values) == (expression.operator == "In")
+        case "Exists" | "DoesNotExist":
+            return (value is not None) == (expression.operator == "Exists")
+        case "Gt" | "Lt" if value is not None and len(expression.values) == 1:
+            try:
+                difference = int(value) - int(expression.values[0])
+            except ValueError:
+                return False
+            return difference > 0 if expression.operator == "Gt" else difference < 0
+    return False
+
+
+def term_selects(term: SelectorTerm, labels: Mapping[str, str], node_name: str = "") -> bool:
+    """An empty term selects nothing."""
+    return (
+        bool(term.match_expressions or term.match_fields)
+        and all(expression_holds(expression, labels) for expression in term.match_expressions)
+        and all(expression_holds(expression, {"metadata.name": node_name}) for expression in term.match_fields)
+    )
+
+
+def selects(selector: NodeSelector | None, labels: Mapping[str, str], node_name: str = "") -> bool:
+    """Whether any stored node selector, with any operators, admits a node."""
+    return selector is None or any(term_selects(term, labels, node_name) for term in selector.node_selector_terms)

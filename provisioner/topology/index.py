@@ -1,0 +1,121 @@
+"""The cluster's nodes as one driver sees them, grouped so that no question costs time in the number of nodes."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from sys import intern
+from typing import Any, NamedTuple, TypeVar
+
+from provisioner.kube import types
+from provisioner.topology.segments import Keys
+
+T = TypeVar("T")
+_MAX_GROUPINGS = 32
+_MAX_ANSWERS = 256
+
+
+class NodeFacts(NamedTuple):
+    labels: Mapping[str, str]
+    created: float = 0.0
+
+
+class Registration(NamedTuple):
+    """What a CSINode says of the driver. `keys` is None if the driver is not in it."""
+
+    keys: Keys | None
+
+
+class Group(NamedTuple):
+    """Nodes that registered the same keys (None: no driver) and have the same values (None: no such label)."""
+
+    registered: Keys | None
+    values: tuple[str | None, ...]
+
+
+def node_facts(node: types.Node) -> NodeFacts:
+    meta = node.metadata
+    labels = {intern(key): intern(value) for key, value in meta.labels.items()}
+    return NodeFacts(labels, meta.creation_timestamp.timestamp() if meta.creation_timestamp else 0.0)
+
+
+def registration(csi_node: types.CSINode, driver: str) -> Registration:
+    for entry in csi_node.spec.drivers or ():
+        if entry.name == driver:
+            return Registration(tuple(sorted({intern(key) for key in entry.topology_keys or ()})))
+    return Registration(None)
+
+
+class NodeIndex:
+    """A grouping is built when first asked for, and from then on changed by each event."""
+
+    def __init__(self, driver: str) -> None:
+        self.driver = driver
+        self.nodes: dict[str, NodeFacts] = {}
+        self.registrations: dict[str, Registration] = {}
+        self._groupings: OrderedDict[tuple[str, ...], dict[Group, set[str]]] = OrderedDict()
+        self._answers: dict[Hashable, Any] = {}
+
+    def set_node(self, name: str, facts: NodeFacts | None) -> bool:
+        """Returns whether a group appeared or vanished, so that answers may have changed."""
+        return self._set(self.nodes, name, facts)
+
+    def set_registration(self, name: str, registered: Registration | None) -> bool:
+        return self._set(self.registrations, name, registered)
+
+    def keys_of(self, name: str) -> Keys | None:
+        registered = self.registrations.get(name)
+        return registered.keys if registered else None
+
+    def groups(self, labels: tuple[str, ...]) -> Mapping[Group, set[str]]:
+        """All nodes' names, by their registered keys and their values for these labels."""
+        grouping = self._groupings.get(labels)
+        if grouping is None:
+            if len(self._groupings) >= _MAX_GROUPINGS:
+                self._groupings.popitem(last=False)
+                self._answers.clear()
+            grouping = self._groupings[labels] = {}
+            for name, facts in self.nodes.items():
+                group = Group(self.keys_of(name), tuple(map(facts.labels.get, labels)))
+                grouping.setdefault(group, set()).add(name)
+        self._groupings.move_to_end(labels)
+        return grouping
+
+    def key_sets(self) -> list[Keys]:
+        """The sets of keys that nodes registered: the most common first, then the longest."""
+        counts = {group.registered: len(names) for group, names in self.groups(()).items() if group.registered}
+        return sorted(counts, key=lambda keys: (-counts[keys], -len(keys), keys))
+
+    def remember(self, question: Hashable, answer: Callable[[], T]) -> T:
+        """For answers that depend only on which groups exist. They are kept until that changes."""
+        found: T | None = self._answers.get(question)
+        if found is None:
+            found = answer()
+            if len(self._answers) >= _MAX_ANSWERS:
+                del self._answers[next(iter(self._answers))]
+            self._answers[question] = found
+        return found
+
+    def _memberships(self, name: str) -> list[Group | None]:
+        facts, keys = self.nodes.get(name), self.keys_of(name)
+        return [facts and Group(keys, tuple(map(facts.labels.get, labels))) for labels in self._groupings]
+
+    def _set(self, table: dict[str, T], name: str, value: T | None) -> bool:
+        before = self._memberships(name)
+        if value is None:
+            table.pop(name, None)
+        else:
+            table[name] = value
+        reshaped = False
+        for grouping, old, new in zip(self._groupings.values(), before, self._memberships(name), strict=True):
+            if old == new:
+                continue
+            if old is not None:
+                grouping[old].remove(name)
+                if not grouping[old]:
+                    del grouping[old]
+                    reshaped = True
+            if new is not None:
+                reshaped |= new not in grouping
+                grouping.setdefault(new, set()).add(name)
+        if reshaped:
+            self._answers.clear()
+        return reshaped

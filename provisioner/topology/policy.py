@@ -1,0 +1,57 @@
+"""What the operator asked of topology, and which of a driver's keys stand for which labels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from provisioner.topology.segments import REGION, ZONE
+
+# Cinder, vSphere, Ceph and node-name keys have no preset: their zones need not be the cloud's.
+PRESETS = {
+    "ebs.csi.aws.com": {"topology.ebs.csi.aws.com/zone": ZONE},
+    "pd.csi.storage.gke.io": {"topology.gke.io/zone": ZONE},
+    "disk.csi.azure.com": {"topology.disk.csi.azure.com/zone": ZONE},
+    "diskplugin.csi.alibabacloud.com": {"topology.diskplugin.csi.alibabacloud.com/zone": ZONE},
+    "csi.scaleway.com": {"topology.csi.scaleway.com/zone": ZONE},
+    "linodebs.csi.linode.com": {"topology.linode.com/region": REGION},
+    "dobs.csi.digitalocean.com": {"region": REGION},
+    "csi.hetzner.cloud": {"csi.hetzner.cloud/location": REGION},
+}
+
+
+@dataclass(frozen=True)
+class KeyRule:
+    """One of the driver's keys, and the node label that may stand for it."""
+
+    key: str
+    label: str
+    explicit: bool = False
+    values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def label_values(self, value: str) -> tuple[str, ...]:
+        return self.values.get(value, (value,))
+
+    def driver_values(self, label_value: str) -> list[str]:
+        """Under a value map, an unlisted label value says nothing of the driver's."""
+        if not self.values:
+            return [label_value]
+        return [value for value, mapped in self.values.items() if label_value in mapped]
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    strict: bool = False
+    immediate: bool = True
+    translate: bool = True
+    key_map: Mapping[str, str] = field(default_factory=dict)
+    value_map: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
+    node_grace: float = 300
+
+    def rules(self, driver: str) -> dict[str, KeyRule]:
+        """By the driver's key. Mapping a key to itself switches its preset off."""
+        if not self.translate:
+            return {}
+        return {
+            key: KeyRule(key, label, key in self.key_map, self.value_map.get(key, {}))
+            for key, label in sorted({**PRESETS.get(driver, {}), **self.key_map}.items())
+            if key != label
+        }

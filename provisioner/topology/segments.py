@@ -1,0 +1,35 @@
+"""A segment is a place, such as one rack of one zone: a value for each of some keys."""
+
+from collections.abc import Iterable, Mapping
+
+Segment = tuple[tuple[str, str], ...]  # Sorted by key.
+Keys = tuple[str, ...]  # Sorted.
+
+ZONE = "topology.kubernetes.io/zone"
+REGION = "topology.kubernetes.io/region"
+BETA_ZONE = "failure-domain.beta.kubernetes.io/zone"
+BETA_REGION = "failure-domain.beta.kubernetes.io/region"
+STANDARD = {BETA_ZONE: ZONE, BETA_REGION: REGION}
+
+
+def segment(labels: Mapping[str, str]) -> Segment:
+    return tuple(sorted(labels.items()))
+
+
+def in_order(segments: Iterable[Segment]) -> tuple[Segment, ...]:
+    """The Go sidecar's order, without repeats."""
+    return tuple(sorted(set(segments), key=lambda found: (len(found), found)))
+
+
+def within(place: Segment, labels: Mapping[str, str]) -> bool:
+    return all(labels.get(key) == value for key, value in place)
+
+
+def describe(place: Segment) -> str:
+    return ",".join(f"{key}={value}" for key, value in place)
+
+
+def some(texts: Iterable[str], most: int = 6, joint: str = ", ") -> str:
+    """A list short enough for a message."""
+    listed = list(texts)
+    return joint.join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
