@@ -1,0 +1,5 @@
+import sys
+
+from provisioner.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,78 @@
+"""The flags that shape topology: the same on the sidecar and on every subcommand."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from provisioner.cli.goflags import Flag, boolean, duration, one_of
+from provisioner.errors import UsageError
+from provisioner.kube.names import is_label_key, is_label_value
+from provisioner.topology.policy import Policy
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
+
+def _key_map(text: str) -> list[tuple[str, str]]:
+    pairs = [
+        (key.strip(), label.strip()) for part in text.split(",") if part for key, _, label in [part.partition("=")]
+    ]
+    if not all(is_label_key(key) and is_label_key(label) for key, label in pairs):
+        raise ValueError("CSI_KEY=LABEL, both valid label keys, with commas between several")
+    return pairs
+
+
+def _value_map(text: str) -> tuple[str, str, list[str]]:
+    key, _, mapping = text.partition(":")
+    value, _, labels = mapping.partition("=")
+    values = labels.split("|")
+    if not is_label_key(key) or not all(one and is_label_value(one) for one in (value, *values)):
+        raise ValueError("CSI_KEY:CSI_VALUE=V1|V2, with label values that are not empty; repeat the flag for several")
+    return key, value, values
+
+
+TOPOLOGY_FLAGS = (
+    Flag("strict-topology", boolean, "false", "Ask only for the selected node's segment."),
+    Flag("immediate-topology", boolean, "true", "Without a node or allowedTopologies, ask for all nodes' segments."),
+    Flag("topology-translation", one_of("auto", "off"), "auto", "off: requests and PVs as the Go sidecar makes them."),
+    Flag("topology-key-map", _key_map, "", "CSI_KEY=LABEL: a label that stands for a key. Adds up.", adds_up=True),
+    Flag("topology-value-map", _value_map, "", "CSI_KEY:CSI_VALUE=V1|V2: its label's values. Adds up.", adds_up=True),
+    Flag("topology-node-grace", duration, "5m", "How long a new node may lack the driver without stopping a preset."),
+)
+
+
+def add_topology_flags(parser: "ArgumentParser") -> None:
+    """For subcommands: `policy_from(vars(parser.parse_args(argv)))` then gives the Policy."""
+    group = parser.add_argument_group("topology (give the same as to the sidecar)")
+    for flag in TOPOLOGY_FLAGS:
+        how: dict[str, Any] = {"action": "append", "default": []} if flag.adds_up else {"default": flag.default}
+        if flag.parse is boolean:
+            how |= {"nargs": "?", "const": "true"}
+        group.add_argument(f"--{flag.name}", type=flag.read, metavar="VALUE", help=flag.help, **how)
+
+
+def policy_from(values: Mapping[str, Any]) -> Policy:
+    key_map: dict[str, str] = {}
+    for key, label in (pair for pairs in values["topology_key_map"] for pair in pairs):
+        if key_map.setdefault(key, label) != label:
+            raise UsageError(f"--topology-key-map maps {key} to both {key_map[key]} and {label}. Keep one.")
+    value_map: dict[str, dict[str, tuple[str, ...]]] = {}
+    for key, value, labels in values["topology_value_map"]:
+        known = value_map.setdefault(key, {})
+        known[value] = tuple(sorted({*known.get(value, ()), *labels}))
+    return Policy(
+        strict=values["strict_topology"],
+        immediate=values["immediate_topology"],
+        translate=values["topology_translation"] == "auto",
+        key_map=key_map,
+        value_map=value_map,
+        node_grace=values["topology_node_grace"],
+    )
+
+
+def check_policy(policy: Policy, driver: str) -> None:
+    """What can be checked only once the driver's name, and so its preset, is known."""
+    if policy.translate and (unmapped := sorted(policy.value_map.keys() - policy.rules(driver).keys())):
+        raise UsageError(
+            f"--topology-value-map names the key {unmapped[0]}, which is mapped to no label for the driver {driver}. "
+            f"Add --topology-key-map={unmapped[0]}=LABEL."
+        )
