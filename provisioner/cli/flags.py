@@ -207,7 +207,5 @@ def _check(settings: Settings) -> None:
             "--leader-election-retry-period must be shorter than --leader-election-renew-deadline, "
             "and that shorter than --leader-election-lease-duration."
         )
-    if settings.leader_election and settings.node_deployment:
-        raise UsageError("--leader-election cannot go with --node-deployment: only one node would work. Remove one.")
     if not settings.metrics_path.startswith("/"):
         raise UsageError(f"--metrics-path must start with a slash, but is {settings.metrics_path!r}.")

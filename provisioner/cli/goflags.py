@@ -79,7 +79,7 @@ def one_of(*words: str) -> Callable[[str], str]:
 def parse(flags: Iterable[Flag], argv: Sequence[str]) -> dict[str, Any]:
     """Every flag's value, by its attribute name."""
     known = {flag.name: flag for flag in flags}
-    values = {flag.attribute: [] if flag.adds_up else flag.parse(flag.default) for flag in known.values()}
+    values: dict[str, Any] = {f.attribute: [] if f.adds_up else f.parse(f.default) for f in known.values()}
     words = iter(argv)
     previous: Flag | None = None
     for word in words:
