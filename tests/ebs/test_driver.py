@@ -99,6 +99,11 @@ def test_the_standard_zone_key_counts_and_the_os_does_not(client):
         client.create("other", requisite=[{"rack": "1"}])
 
 
+def test_it_does_no_node_work(client):
+    with fails("UNIMPLEMENTED"):
+        client.NodeGetInfo()
+
+
 def test_sharing_and_cloning_are_refused(client):
     volume = client.create()
     assert client.ValidateVolumeCapabilities(volume_id=volume.volume_id, volume_capabilities=[MANY_NODES]).message
