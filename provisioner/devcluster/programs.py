@@ -20,6 +20,7 @@ class Bundle:
     programs: tuple[str, ...]
 
 
+CHANNEL = "conda-forge"
 CONTROL_PLANE = Bundle(
     "kubernetes-1.34",
     ("kubernetes-server 1.34.*", "etcd"),
@@ -88,7 +89,7 @@ async def _install(bundle: Bundle, scratch: Path) -> None:
 
     try:
         records = await rattler.solve(
-            ["conda-forge"],
+            [CHANNEL],
             bundle.specs,
             gateway=rattler.Gateway(cache_dir=scratch / "index"),
             virtual_packages=rattler.VirtualPackage.detect(),

@@ -1,0 +1,65 @@
+# Each target makes the virtual environment that it needs. ARGS goes to the demo, to pytest or to the benchmark:
+#   make demo ARGS=--keep      make test ARGS=tests/unit
+PYTHON ?= python3
+DEV := .venv
+DEMO := .venv-demo
+
+.PHONY: demo test test-oldest lint bench constraints clean
+.DELETE_ON_ERROR:
+
+demo: $(DEMO)/installed $(if $(findstring ebs,$(ARGS)),$(DEMO)/installed-moto)
+	@$(DEMO)/bin/csi-provisioner demo $(ARGS)
+
+test: lint $(DEV)/wheels/fetched
+	$(DEV)/bin/pytest $(ARGS)
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+# The tests again, on the lower bounds of pyproject.toml. The stub generator needs a newer gRPC than those.
+test-oldest: .venv-oldest/bin/pip
+	sed -n '/^dependencies/,$$p' pyproject.toml | sed 's/\[[a-z0-9]*\]//g' | grep -o '[A-Za-z0-9-]*>=[0-9.]*' \
+	  | sed 's/>=/==/' > .venv-oldest/pins
+	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/pins --editable '.[test]'
+	.venv-oldest/bin/pytest --ignore tests/unit/csi/test_stubs.py $(ARGS)
+
+bench: $(DEV)/installed
+	$(DEV)/bin/python -m hack.bench $(ARGS)
+
+# Moves every pin to the newest release that pyproject.toml allows.
+constraints: .venv-constraints/bin/pip
+	.venv-constraints/bin/python -m pip install --quiet --editable '.[dev]'
+	.venv-constraints/bin/python -m pip freeze --exclude-editable > .venv-constraints/pins
+	{ echo '# The versions that the tests and the image use. `make constraints` renews them.'; \
+	  cat .venv-constraints/pins; } > constraints.txt
+	rm -rf .venv-constraints
+
+clean:
+	rm -rf $(DEV) $(DEMO) .venv-oldest .venv-constraints build dist *.egg-info
+
+$(DEV)/bin/pip $(DEMO)/bin/pip .venv-oldest/bin/pip .venv-constraints/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	  echo "This needs Python 3.11 or later, but $(PYTHON) is $$($(PYTHON) -V 2>&1 | grep '^Python' || echo 'not installed')."; \
+	  echo "Name another one: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; } >&2
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+$(DEV)/installed: pyproject.toml constraints.txt | $(DEV)/bin/pip
+	$(DEV)/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# The test of the image installs from these, so that no test needs the network.
+$(DEV)/wheels/fetched: $(DEV)/installed
+	rm -rf $(@D)
+	$(DEV)/bin/python -m pip download --quiet --constraint constraints.txt --dest $(@D) . setuptools
+	@touch $@
+
+$(DEMO)/installed: pyproject.toml | $(DEMO)/bin/pip
+	$(DEMO)/bin/python -m pip install --quiet --editable .
+	@touch $@
+
+$(DEMO)/installed-moto: $(DEMO)/installed
+	$(DEMO)/bin/python -m pip install --quiet --editable '.[demo]'
+	@touch $@
