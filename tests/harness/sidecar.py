@@ -11,6 +11,7 @@ from provisioner.devcluster.processes import free_port, python_command
 from provisioner.devcluster.waiting import eventually
 
 COMMAND = python_command("provisioner.cli.main:main")
+SIDECAR = [os.environ["TEST_SIDECAR"]] if "TEST_SIDECAR" in os.environ else COMMAND
 
 
 def _environment(changes):
@@ -27,12 +28,11 @@ class Sidecar:
 
     def __init__(self, workspace, socket, kubeconfig, args, env):
         self.port = free_port()
-        program = [os.environ["TEST_SIDECAR"]] if "TEST_SIDECAR" in os.environ else COMMAND
         defaults = [f"--csi-address={socket}", f"--kubeconfig={kubeconfig}", "--retry-interval-start=100ms"]
         if not any(arg.startswith("--metrics-address") for arg in args):
             defaults.append(f"--http-endpoint=127.0.0.1:{self.port}")
         env = _environment({"POD_NAMESPACE": CSI, "NAMESPACE": CSI, **env})
-        self._child = workspace.child("sidecar", [*program, *defaults, *args], env).start()
+        self._child = workspace.child("sidecar", [*SIDECAR, *defaults, *args], env).start()
 
     def __getattr__(self, name):
         return getattr(self._child, name)

@@ -1,0 +1,70 @@
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: mock.csi.example.com
+spec:
+  attachRequired: false
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: csi-mock-node
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: csi-mock-node}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: csi-mock-node}
+    spec:
+      automountServiceAccountToken: false
+      # The kubelet's folders belong to root.
+      securityContext:
+        runAsUser: 0
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: driver
+          image: csi-provisioner:0.1.0
+          command: [csi-mock-driver]
+          # Each node plays a zone with one rack, so that the examples work on any cluster.
+          args:
+            - --endpoint=unix:///csi/csi.sock
+            - --node-id=$(NODE_NAME)
+            - --node-zone=$(NODE_NAME)
+            - --node-rack=rack-1
+            - --per-node
+            - --node-only
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          resources:
+            requests: {cpu: 10m, memory: 48Mi}
+            limits: {memory: 128Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: socket, mountPath: /csi}
+            - {name: pods, mountPath: /var/lib/kubelet/pods}
+        - name: registrar
+          image: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.13.0
+          args:
+            - --csi-address=/csi/csi.sock
+            - --kubelet-registration-path=/var/lib/kubelet/plugins/mock.csi.example.com/csi.sock
+          resources:
+            requests: {cpu: 10m, memory: 20Mi}
+            limits: {memory: 64Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: socket, mountPath: /csi}
+            - {name: registration, mountPath: /registration}
+      volumes:
+        - name: socket
+          hostPath: {path: /var/lib/kubelet/plugins/mock.csi.example.com, type: DirectoryOrCreate}
+        - name: pods
+          hostPath: {path: /var/lib/kubelet/pods, type: Directory}
+        - name: registration
+          hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}

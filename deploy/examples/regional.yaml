@@ -1,0 +1,38 @@
+# The volume is mirrored in two zones, so its pod can move when one fails. This rules out --strict-topology.
+apiVersion: storage.k8s.io/v1
+kind: StorageClass
+metadata:
+  name: regional
+provisioner: mock.csi.example.com
+volumeBindingMode: WaitForFirstConsumer
+parameters:
+  scope: regional
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: regional
+spec:
+  replicas: 1
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app: regional}
+  template:
+    metadata:
+      labels: {app: regional}
+    spec:
+      containers:
+        - name: main
+          image: busybox:1.37
+          command: [sleep, infinity]
+          volumeMounts:
+            - {name: data, mountPath: /data}
+      terminationGracePeriodSeconds: 0
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+      spec:
+        storageClassName: regional
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 1Gi}

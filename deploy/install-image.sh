@@ -1,0 +1,13 @@
+#!/bin/sh
+# install-image.sh PREFIX [EXTRAS]: installs the project in the current folder as the image holds it.
+set -eu
+prefix=$1
+extras=${2:+[$2]}
+python=$prefix/bin/python
+
+python3 -m venv "$prefix"
+"$python" -m pip install --no-cache-dir --no-compile --constraint constraints.txt ".$extras"
+# py-rattler only fetches the demo's control plane, and is the largest package of all.
+"$python" -m pip uninstall --yes py-rattler pip setuptools
+# Unchecked, because copying between image layers need not keep the times of the sources.
+"$python" -m compileall -q -f -j 0 --invalidation-mode unchecked-hash "$prefix/lib"
