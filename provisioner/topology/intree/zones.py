@@ -1,0 +1,82 @@
+"""An in-tree PV says where it is under Kubernetes' own zone and region labels."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from provisioner.errors import Refusal
+from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE, some
+
+ZONE_JOINT = "__"
+_MAX_LABEL = 63
+Expressions = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class ZoneNames:
+    """A cloud whose zones are named after their region."""
+
+    example: str
+    patterns: tuple[str, ...]  # The group of each is the region.
+
+    def region(self, zones: Iterable[str]) -> str:
+        regions = sorted({self._region(zone) for zone in zones})
+        if not regions:
+            raise Refusal("its topology names no zone")
+        if len(regions) > 1:
+            raise Refusal(f"its zones are in several regions ({some(regions)})")
+        return regions[0]
+
+    def _region(self, zone: str) -> str:
+        for pattern in self.patterns:
+            if found := re.fullmatch(pattern, zone):
+                return found[1]
+        raise Refusal(f"its zone {zone!r} is not named like {self.example}, so its region is unknown")
+
+
+AWS_ZONES = ZoneNames(
+    "us-east-1a",
+    (
+        r"((?:[^-]*-){2,3}[^-])[^-]",  # us-east-1a, us-gov-west-1a
+        r"([^-]*-[^-]*-[^-]*)(?:(?:-[^-]*){2}){1,2}",  # Local: us-west-2-lax-1a. Wavelength: us-east-1-wl1-bos-wlz-1.
+    ),
+)
+GCE_ZONES = ZoneNames("us-central1-a", (r"([^-]*-[^-]*)-[^-]*",))
+
+
+@dataclass(frozen=True)
+class Zoning:
+    """How a plugin's PVs get their region: from the zone's name, from a key of the driver, or not at all."""
+
+    names: ZoneNames | None = None
+    region_key: str = ""
+    joins_zones: bool = True  # Otherwise the label names only the first zone.
+
+    def apply(self, pv: dict[str, Any], zone_key: str) -> None:
+        """Rewrites the PV's affinity and adds its labels, in place."""
+        required = (pv["spec"].get("nodeAffinity") or {}).get("required") or {}
+        terms: list[Expressions] = [t.setdefault("matchExpressions", []) for t in required.get("nodeSelectorTerms", ())]
+        everywhere = [expression for term in terms for expression in term]
+        keys = {expression["key"] for expression in everywhere}
+        zone, region = (BETA_ZONE, BETA_REGION) if BETA_ZONE in keys and ZONE not in keys else (ZONE, REGION)
+        for expression in everywhere:
+            expression["key"] = {zone_key: zone, self.region_key: region}.get(expression["key"], expression["key"])
+        for term in terms:
+            if self.names and not _values([term], region):
+                term.append({"key": region, "operator": "In", "values": [self.names.region(_values([term], zone))]})
+        zones, regions = _values(terms, zone), _values(terms, region)
+        if zones:
+            _label(pv, zone, ZONE_JOINT.join(zones) if self.joins_zones else zones[0])
+        if (self.names and len(regions) == 1) or (self.region_key and regions):
+            _label(pv, region, regions[0])
+
+
+def _values(terms: list[Expressions], key: str) -> list[str]:
+    return sorted({value for term in terms for e in term if e["key"] == key for value in e.get("values", ())})
+
+
+def _label(pv: dict[str, Any], key: str, value: str) -> None:
+    """The API server would refuse the whole PV for a label that is too long."""
+    if len(value) <= _MAX_LABEL:
+        pv["metadata"].setdefault("labels", {}).setdefault(key, value)
