@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 TERMS = "csi-provisioner/terms"
 
 
-class LeadershipLost(BaseException):
-    """Not an Exception: no retry loop may swallow it."""
+class LeadershipLost(asyncio.CancelledError):
+    """Ends the task that was about to act. No retry loop swallows it."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,16 @@ class Election:
     def leading(self) -> bool:
         return time.monotonic() < self._deadline
 
-    async def confirm(self) -> bool:
+    def guard(self) -> None:
+        if not self.leading:
+            raise LeadershipLost
+
+    async def confirm(self) -> None:
         """Asks the API server, for a process that may have been paused together with its clock."""
         lease = await self._client.get(LEASES, Json, self._terms.name, self._terms.namespace)
         if lease is not None and lease["spec"].get("holderIdentity") != self._terms.identity:
             self._renewed = float("-inf")
-        return self.leading
+        self.guard()
 
     async def acquire(self) -> None:
         log.info("Waiting to lead, on Lease %s/%s", self._terms.namespace, self._terms.name)

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from provisioner import metrics
 from provisioner.kube.client import ApiError
+from provisioner.kube.ratelimit import RETRYING
 
 K = TypeVar("K", bound=Hashable)
 log = logging.getLogger(__name__)
@@ -112,6 +113,7 @@ class Queue(Generic[K]):
             self._active[key] = asyncio.create_task(self._work(key, retry)), now
 
     async def _work(self, key: K, retry: bool) -> None:
+        RETRYING.set(retry)
         outcome: Again | None = Again()
         try:
             outcome = await self._reconcile(key)
@@ -125,9 +127,9 @@ class Queue(Generic[K]):
         if outcome is None:
             self._failures.pop(key, None)
         else:
+            failures = self._failures[key] = self.failures(key) + 1
             delay = outcome.after
             if delay is None:
-                failures = self._failures[key] = self.failures(key) + 1
                 delay = min(self._first_delay * 2 ** min(failures - 1, 60), self._longest_delay)
             self._metrics.retries.inc()
             self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)

@@ -3,23 +3,38 @@
 import asyncio
 import random
 from collections.abc import Iterator
+from contextvars import ContextVar
+
+RETRYING = ContextVar("retrying", default=False)
 
 
 class Budget:
-    """A token bucket that serves its callers in order. A rate of zero or less means no limit."""
+    """A token bucket that serves its callers in order. A rate of zero or less means no limit.
+
+    Tasks that are RETRYING take one place in the line between them, however many they are.
+    """
 
     def __init__(self, per_second: float, burst: int) -> None:
         self._interval = 1 / per_second if per_second > 0 else 0.0
         self._slack = self._interval * max(burst - 1, 0)
         self._next = float("-inf")
+        self._retries = asyncio.Lock()
 
     async def spend(self) -> None:
-        if self._interval:
-            now = asyncio.get_running_loop().time()
-            turn = max(self._next, now - self._slack)
-            self._next = turn + self._interval
-            if turn > now:
-                await asyncio.sleep(turn - now)
+        if not self._interval:
+            return
+        if RETRYING.get():
+            async with self._retries:
+                await self._take_turn()
+        else:
+            await self._take_turn()
+
+    async def _take_turn(self) -> None:
+        now = asyncio.get_running_loop().time()
+        turn = max(self._next, now - self._slack)
+        self._next = turn + self._interval
+        if turn > now:
+            await asyncio.sleep(turn - now)
 
 
 def backoff(first: float = 0.8, longest: float = 30) -> Iterator[float]:

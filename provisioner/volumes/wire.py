@@ -1,0 +1,57 @@
+"""An order as the bytes of a CreateVolume request."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from provisioner.csi import csi_pb2 as pb
+from provisioner.topology.requirement import Requirement
+from provisioner.topology.segments import Segment
+from provisioner.volumes.order import SNAPSHOT, Order
+
+
+def capabilities(order: Order) -> list[pb.VolumeCapability]:
+    listed = []
+    for mode in order.csi_access_modes:
+        capability = pb.VolumeCapability()
+        capability.access_mode.mode = pb.VolumeCapability.AccessMode.Mode.ValueType(mode)
+        if order.block:
+            capability.block.SetInParent()
+        else:
+            capability.mount.fs_type = order.fs_type
+            capability.mount.mount_flags.extend(order.mount_options)
+        listed.append(capability)
+    return listed
+
+
+def create_request(order: Order, requirement: Requirement | None, secrets: Mapping[str, str]) -> bytes:
+    request = pb.CreateVolumeRequest(
+        name=order.name,
+        volume_capabilities=capabilities(order),
+        parameters=order.parameters,
+        secrets=secrets,
+        mutable_parameters=order.mutable_parameters,
+    )
+    request.capacity_range.required_bytes = order.size
+    if order.source and order.source.kind == SNAPSHOT:
+        request.volume_content_source.snapshot.snapshot_id = order.source_handle
+    elif order.source:
+        request.volume_content_source.volume.volume_id = order.source_handle
+    return request.SerializeToString() + (_requirement_field(requirement) if requirement else b"")
+
+
+def _requirement_field(requirement: Requirement) -> bytes:
+    """Protobuf fields may be concatenated, so thousands of segments are encoded once and not for every claim."""
+    requisite, preferred = _encoded(requirement.requisite)
+    body = b"".join((requisite, *preferred[requirement.start :], *preferred[: requirement.start]))
+    head, length = bytearray([pb.CreateVolumeRequest.ACCESSIBILITY_REQUIREMENTS_FIELD_NUMBER << 3 | 2]), len(body)
+    while length > 0x7F:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes(head) + bytes([length]) + body
+
+
+@lru_cache(maxsize=16)
+def _encoded(segments: tuple[Segment, ...]) -> tuple[bytes, list[bytes]]:
+    places = [pb.Topology(segments=dict(place)) for place in segments]
+    each = [pb.TopologyRequirement(preferred=[place]).SerializeToString() for place in places]
+    return pb.TopologyRequirement(requisite=places).SerializeToString(), each
