@@ -10,7 +10,7 @@ _LATER_SHARE = 10  # While both lanes have keys, one turn in this many goes to t
 
 
 class Lanes(Queue[K]):
-    """`add` goes first, then `add_soon`, then `add_later`. The lanes feed the queue only while nothing waits in it."""
+    """`add` goes first, then `add_soon`, then `add_later`. The lanes give keys only to workers with no other."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class Lanes(Queue[K]):
             try:
                 return await reconcile(key)
             finally:
-                self._feed()
+                self._feed(finishing=1)
 
         super().__init__(name, take_turn, workers, first_delay, longest_delay)
 
@@ -38,7 +38,7 @@ class Lanes(Queue[K]):
         return super().__len__() + len(self._soon) + len(self._later)
 
     async def run(self) -> None:
-        asyncio.get_running_loop().call_soon(self._feed)  # Once the queue is open, so that every worker gets a key.
+        asyncio.get_running_loop().call_soon(self._feed)  # By then the queue is open.
         await super().run()
 
     def add_soon(self, keys: Iterable[K]) -> None:
@@ -50,8 +50,10 @@ class Lanes(Queue[K]):
         self._later.update(dict.fromkeys(keys))
         self._feed()
 
-    def _feed(self) -> None:
-        while not super().__len__() and (self._soon or self._later):
+    def _feed(self, finishing: int = 0) -> None:
+        while self._open and (self._soon or self._later):
+            if super().__len__() or len(self._active) - finishing >= self._workers:
+                return
             self._turns += 1
             lane = (self._soon or self._later) if self._turns % _LATER_SHARE else (self._later or self._soon)
             self.add(lane.popitem(last=False)[0])
