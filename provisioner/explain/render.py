@@ -1,0 +1,191 @@
+"""The answers of explain and plan, for people."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import msgspec
+from rich.text import Text
+
+from provisioner.explain.page import BAD, FAINT, GOOD, ODD, Page, sentence, text
+from provisioner.explain.reports import Cause, ClaimReport, Json, NodeGroup, Plan, PodReport, Replica, WorkloadPlan
+from provisioner.explain.selectors import counted, describe_terms
+from provisioner.kube.quantity import format_bytes
+from provisioner.kube.types import NodeSelector
+
+Row = tuple[Text | str, Text | str]
+_MOST_ZONES, _MOST_GROUPS, _MOST_REPLICAS, _MOST_FAILURES = 12, 6, 12, 5
+_TITLES = {
+    "volumeAffinity": "volume",
+    "volumeZone": "PV zone",
+    "selectedNode": "claim",
+    "staticVolume": "free PV",
+    "allowedTopologies": "class",
+    "driverTopology": "keys",
+    "nodeSelector": "selector",
+    "nodeAffinity": "node aff.",
+    "podAffinity": "pod aff.",
+    "podAntiAffinity": "anti-aff.",
+    "existingAntiAffinity": "others",
+    "topologySpread": "spread",
+}
+
+
+def show_claim(page: Page, report: ClaimReport, notes: list[str]) -> None:
+    page.headline(f"Claim {report.namespace}/{report.name}", report.ok, report.summary)
+    if report.way_out:
+        page.heading("Way out")
+        page.show(text(report.way_out), 2)
+    page.heading("Where it stands")
+    facts = {"State": report.state, "Class": report.storage_class, "Driver": report.driver, "Node": report.node}
+    page.pairs((label, value) for label, value in (facts | {"PV": report.volume}).items() if value)
+    if report.request:
+        page.heading("The sidecar's CreateVolume request")
+        page.pairs(_request_rows(page, report.request))
+    if report.request or report.volume:
+        page.heading(
+            "The PV's node affinity" + (", if the driver takes the first preferred place" if report.request else "")
+        )
+        page.show(text(_affinity(report)), 2)
+    page.footer([*report.warnings, *notes])
+
+
+def _affinity(report: ClaimReport) -> str:
+    if report.node_affinity:
+        return describe_terms(msgspec.convert(report.node_affinity["required"], NodeSelector))
+    return "left to the driver" if report.request else "none"
+
+
+def _places(page: Page, places: list[Json], joint: str) -> str:
+    shown = places if page.wide or len(places) <= 5 else places[:4]
+    spelled = joint.join(",".join(f"{key}={value}" for key, value in one["segments"].items()) for one in shown)
+    return spelled + (f"{joint}and {len(places) - len(shown):,} more" if len(shown) < len(places) else "")
+
+
+def _size(request: Json) -> str:
+    return format_bytes(int(request["capacityRange"].get("requiredBytes", 0)))
+
+
+def _request_rows(page: Page, request: Json) -> Iterator[Row]:
+    yield "Name", request["name"]
+    yield "Size", _size(request)
+    for one in request.get("volumeCapabilities", ()):
+        kind = "block" if "block" in one else one.get("mount", {}).get("fsType", "file system")
+        yield "Access", f"{one['accessMode']['mode']}, {kind}"
+    for label, field in (("Parameters", "parameters"), ("Mutable", "mutableParameters")):
+        if field in request:
+            yield label, "\n".join(f"{key}={value}" for key, value in sorted(request[field].items()))
+    for kind, source in request.get("volumeContentSource", {}).items():
+        yield "Source", " ".join([kind, *source.values()])
+    for label, places in request.get("accessibilityRequirements", {}).items():
+        yield label.title(), _places(page, places, "\n")
+
+
+def show_pod(page: Page, report: PodReport, notes: list[str]) -> None:
+    page.headline(f"Pod {report.namespace}/{report.name}", report.ok, report.summary)
+    if report.conflict:
+        page.heading("Ways out (lift any one of the rules that conflict)" if len(report.conflict) > 1 else "Way out")
+        page.pairs((_TITLES.get(cause.rule, cause.rule), cause.way_out) for cause in report.conflict)
+    if report.node_groups and not (report.node and report.ok):
+        page.heading("Nodes")
+        _node_table(page, report)
+        if report.rules:
+            page.heading("Rules")
+            page.pairs((_title(n, rule), sentence(rule.message)) for n, rule in enumerate(report.rules))
+    if report.ranking:
+        page.heading("Ranking by preferred terms")
+        ranks = [(score, [one.node for one in same]) for score, same in groupby(report.ranking, lambda one: one.score)]
+        page.pairs((f"{score:>3}", page.names(nodes)) for score, nodes in ranks[: None if page.wide else 5])
+    if report.claims:
+        page.heading("Claims")
+        page.pairs((text(claim.name), _claim_text(page, claim)) for claim in report.claims)
+    if report.scheduler_message:
+        page.heading("The scheduler last said")
+        page.show(text(report.scheduler_message, FAINT), 2)
+    page.footer([*dict.fromkeys(one for claim in report.claims for one in claim.warnings), *notes], report.not_judged)
+
+
+def _title(number: int, rule: Cause) -> str:
+    return f"{number + 1} {_TITLES.get(rule.rule, rule.rule)}"
+
+
+def _node_table(page: Page, report: PodReport) -> None:
+    """Nodes of one zone that the same rules exclude share a row. Many rules go by their numbers alone."""
+    titles = [_title(n, rule) if len(report.rules) <= 4 else str(n + 1) for n, rule in enumerate(report.rules)]
+    table = page.table("Zone", "", "Nodes", *titles)
+    for column in table.columns[3:]:
+        column.justify, column.no_wrap = "center", True
+    zones = [(zone, list(groups)) for zone, groups in groupby(report.node_groups, lambda group: group.zone)]
+    hidden: list[NodeGroup] = []
+    if not page.wide and len(zones) > _MOST_ZONES:
+        zones.sort(key=lambda zone: bool(zone[1][0].excluded_by))
+        zones, hidden = zones[:_MOST_ZONES], [group for _, groups in zones[_MOST_ZONES:] for group in groups]
+    for zone, groups in zones:
+        shown = groups if page.wide else groups[:_MOST_GROUPS]
+        hidden += groups[len(shown) :]
+        for group in shown:
+            table.add_row(
+                text((zone or "(none)") if group is shown[0] else ""),
+                page.mark(BAD if group.excluded_by else GOOD),
+                text(page.names(group.nodes, 1 if len(group.nodes[0]) > 16 else 3), "" if group.excluded_by else GOOD),
+                *(page.mark(BAD if n in group.excluded_by else FAINT) for n in range(len(titles))),
+            )
+    page.show(table, 2)
+    if hidden:
+        page.show(text(f"and {counted(sum(len(group.nodes) for group in hidden), 'more node')}; see -o wide", FAINT), 2)
+
+
+def _claim_text(page: Page, claim: ClaimReport) -> Text:
+    if not claim.ok:
+        return text(f"{claim.summary} {claim.way_out}".strip(), BAD)
+    if not claim.request:
+        return text(claim.summary + (f"\naffinity {_affinity(claim)}" if claim.node_affinity else ""))
+    lines = [
+        f"new, {_size(claim.request)} of class {claim.storage_class}" + (claim.node and f", for node {claim.node}")
+    ]
+    if wanted := claim.request.get("accessibilityRequirements"):
+        preferred = wanted["preferred"]
+        lines.append(f"request  {_places(page, preferred[:1], '')}")
+        if len(preferred) > 1:
+            values = ["/".join(one["segments"].values()) for one in preferred[1 : None if page.wide else 4]]
+            more = len(preferred) - 1 - len(values)
+            lines[-1] += f", else {', '.join(values)}" + (f" and {more:,} more" if more else "")
+    return text("\n".join([*lines, f"affinity {_affinity(claim)}"]))
+
+
+def show_plan(page: Page, report: Plan, notes: list[str]) -> None:
+    page.headline("Plan", report.ok, report.summary)
+    for workload in report.workloads:
+        _workload(page, workload)
+    if report.claims:
+        page.heading("Claims without a pod")
+        page.pairs((text(f"{claim.namespace}/{claim.name}"), _claim_text(page, claim)) for claim in report.claims)
+    claims = [
+        *report.claims,
+        *(claim for one in report.workloads for replica in one.replicas for claim in replica.claims),
+    ]
+    page.footer([*dict.fromkeys(one for claim in claims for one in claim.warnings), *notes], report.not_judged)
+
+
+def _workload(page: Page, workload: WorkloadPlan) -> None:
+    page.heading(f"{workload.kind} {workload.namespace}/{workload.name}")
+    placed, failed = [one for one in workload.replicas if one.ok], [one for one in workload.replicas if not one.ok]
+    shown = workload.replicas if page.wide else [*placed[:_MOST_REPLICAS], *failed[:_MOST_FAILURES]]
+    page.pairs(row for replica in sorted(shown, key=lambda one: one.replica) for row in _replica_rows(page, replica))
+    if not workload.replicas:
+        page.show(text("no replicas", FAINT), 2)
+    if more := len(workload.replicas) - len(shown):
+        unplaced = max(len(failed) - _MOST_FAILURES, 0)
+        page.show(text(f"and {more:,} more, of which {unplaced:,} cannot be placed; see -o wide", FAINT), 2)
+    ways = dict.fromkeys(cause.way_out for one in shown for cause in one.conflict)
+    page.pairs([*(("Way out", way) for way in ways), *(("Warning", text(one, ODD)) for one in workload.warnings)])
+
+
+def _replica_rows(page: Page, replica: Replica) -> Iterator[Row]:
+    label = Text.assemble(page.mark(GOOD if replica.ok else BAD), " ", text(replica.name))
+    if not replica.node:
+        yield label, text(replica.summary, BAD)
+        return
+    place = f"node {replica.node}" + (replica.zone and f" in zone {replica.zone}")
+    yield label, Text.assemble(text(place), text(f" (of {replica.possible_nodes:,} possible)", FAINT))
+    for claim in replica.claims:
+        yield "", Text.assemble(text(f"claim {claim.name}: "), Text("\n  ").join(_claim_text(page, claim).split()))
