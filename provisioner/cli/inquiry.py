@@ -7,7 +7,7 @@ import io
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -78,7 +78,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     return args
 
 
-def object_named(words: Sequence[str], spellings: dict[str, tuple[str, ...]], usage: str) -> tuple[str, str]:
+def object_named(words: Sequence[str], spellings: Mapping[str, tuple[str, ...]], usage: str) -> tuple[str, str]:
     """The kind and name in `KIND/NAME` or `KIND NAME`, with kubectl's plurals, short names and API groups."""
     given, _, name = "/".join(words).partition("/")
     short = given.lower().partition(".")[0]

@@ -224,6 +224,7 @@ class StorageClass(types.StorageClass, frozen=True):
 
 class DriverSpec(Slim, frozen=True):
     storage_capacity: bool = False
+    attach_required: bool = True
 
 
 class CSIDriver(types.Object, frozen=True):

@@ -68,8 +68,7 @@ class Sidecar:
     def index(self, driver: str) -> NodeIndex:
         if driver not in self._indexes:
             index = self._indexes[driver] = NodeIndex(driver)
-            known = next(iter(self._indexes.values())).nodes
-            index.nodes = known or {name: node_facts(node) for name, node in self._snapshot.nodes.items()}
+            index.nodes = {name: node_facts(node) for name, node in self._snapshot.nodes.items()}
             index.registrations = {name: registration(one, driver) for name, one in self._snapshot.csi_nodes.items()}
         return self._indexes[driver]
 

@@ -16,7 +16,7 @@ MAX_ALIASED = 1_000_000  # Values that all aliases of one file stand for, togeth
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_SWITCHES = frozenset({"unschedulable", "storageCapacity"})
+_SWITCHES = frozenset({"unschedulable", "storageCapacity", "attachRequired"})
 _TRUTH = dict.fromkeys(("y", "yes", "on"), "true") | dict.fromkeys(("n", "no", "off"), "false")
 # Here a null is an empty string: `node-role.kubernetes.io/worker:` is a label.
 STRING_MAPS = frozenset({"labels", "matchLabels", "nodeSelector", "annotations", "parameters"})
