@@ -32,10 +32,17 @@ RECOVERIES = Counter("csi_provisioner_journal_recoveries_total", "Entries of an 
 ABANDONED = Counter("csi_provisioner_journal_abandoned_total", "Entries that ended with their outcome unknown.")
 
 
-def call_seconds(migrated_label: bool) -> Histogram:
-    """The Go sidecar adds the label `migrated` only for drivers that replace an in-tree plugin."""
-    labels = ["driver_name", "method_name", "grpc_status_code", *["migrated"] * migrated_label]
-    return Histogram("csi_sidecar_operations_seconds", "Length of calls to the driver.", labels, buckets=_CALL_BUCKETS)
+class CallMetrics:
+    """Calls to the driver. The Go sidecar adds the label `migrated` for drivers that replace an in-tree plugin."""
+
+    def __init__(self, driver: str, migrates: bool) -> None:
+        labels = ["driver_name", "method_name", "grpc_status_code", *["migrated"] * migrates]
+        self._driver, self._count = driver, len(labels)
+        self._seconds = Histogram("csi_sidecar_operations_seconds", "Length of calls.", labels, buckets=_CALL_BUCKETS)
+
+    def observe(self, method: str, code: str, seconds: float, migrated: bool) -> None:
+        values = self._driver, method, code, "true" if migrated else "false"
+        self._seconds.labels(*values[: self._count]).observe(seconds)
 
 
 _ADDS = Counter("workqueue_adds_total", "Keys added.", ["name"])

@@ -39,9 +39,9 @@ def _run(argv: list[str]) -> int:
         return 0
     if first and not first.startswith("-"):
         raise UsageError(f"Unknown command {first[:200]!r}. The commands are {', '.join(SUBCOMMANDS)}.")
-    from provisioner.cli import sidecar
+    from provisioner.cli.sidecar import main as sidecar
 
-    return sidecar.main(argv)
+    return sidecar(argv)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -14,7 +14,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from provisioner.csi import csi_pb2 as pb
-from provisioner.csi.outcome import CallFailed, redacted
+from provisioner.csi.outcome import CallFailed, go_spelling, redacted
 from provisioner.errors import UsageError
 
 M = TypeVar("M", bound=Message)
@@ -110,14 +110,19 @@ class Driver:
         self, method: str, request: Message | bytes, reply: type[M], secrets: Iterable[str] = (), migrated: bool = False
     ) -> M:
         """Raises CallFailed, with the values in `secrets` taken out of its text."""
-        if not self._present.is_set():
-            try:
-                await asyncio.wait_for(self._present.wait(), self._timeout)
-            except TimeoutError:
-                detail = f"nothing answers at {self._address}; check the driver's container"
-                raise CallFailed(method, "UNAVAILABLE", detail, sent=False) from None
+        await self.wait_if_away(method)
         self.guard()
         return await self._call(method, request, reply, secrets, migrated)
+
+    async def wait_if_away(self, method: str) -> bool:
+        """Returns whether it had to wait. Raises CallFailed."""
+        if self._present.is_set():
+            return False
+        try:
+            return await asyncio.wait_for(self._present.wait(), self._timeout)
+        except TimeoutError:
+            detail = f"nothing answers at {self._address}; check the driver's container"
+            raise CallFailed(method, "UNAVAILABLE", detail, sent=False) from None
 
     async def _call(
         self, method: str, request: Message | bytes, reply: type[M], secrets: Iterable[str] = (), migrated: bool = False
@@ -136,7 +141,7 @@ class Driver:
         except DecodeError:
             raise CallFailed(method, "UNAVAILABLE", "the driver's reply cannot be decoded") from None
         finally:
-            self.observe(method, code, time.monotonic() - began, migrated)
+            self.observe(f"/{_SERVICES[method]}/{method}", go_spelling(code), time.monotonic() - began, migrated)
 
     async def _identify(self) -> Identity:
         complained = time.monotonic() - _COMPLAIN_SECONDS + 1

@@ -27,5 +27,5 @@ def is_label_key(text: str) -> bool:
 
 def lease_name(owner: str) -> str:
     """The name of the Lease on which the Go sidecars elect a leader for this driver."""
-    name = re.sub(r"[^a-zA-Z0-9-]", "-", owner)
+    name = re.sub(r"[^a-zA-Z0-9-]", "-", owner.lower())
     return name + "X" if name.endswith("-") else name

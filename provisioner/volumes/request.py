@@ -61,7 +61,7 @@ def placement(claim: Claim, storage_class: StorageClass) -> Placement:
 
 def source_of(claim: Claim) -> Source | None:
     given = claim.spec.data_source or claim.spec.data_source_ref
-    return given and Source(given.kind, given.namespace or claim.metadata.namespace, given.name)
+    return Source(given.kind, given.namespace or claim.metadata.namespace, given.name) if given else None
 
 
 def belongs_to_populator(claim: Claim) -> bool:

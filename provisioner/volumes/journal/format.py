@@ -4,7 +4,7 @@ import base64
 import hashlib
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -94,13 +94,13 @@ def _unpacked(text: str) -> tuple[Segment, ...]:
     return msgspec.json.decode(plain, type=tuple[Segment, ...])
 
 
-def decode(text: str, annotations: Mapping[str, str]) -> tuple[Record, tuple[str, ...]]:
-    """The record and the keys of its chunks. `annotations` are those of all the journal's pages."""
+def decode(text: str, chunk: Callable[[str], str]) -> tuple[Record, tuple[str, ...]]:
+    """The record and the keys of its chunks. `chunk` looks one up, or raises KeyError."""
     try:
         if (version := _decode_version(text).version) != VERSION:
             raise Unreadable(f"it has format version {version}, and this release reads {VERSION}")
         entry = _decode_entry(text)
-        requisite = _unpacked("".join(annotations[key] for key in entry.table)) if entry.table else entry.requisite
+        requisite = _unpacked("".join(map(chunk, entry.table))) if entry.table else entry.requisite
     except KeyError as missing:
         raise Unreadable(f"its list of segments, {missing}, is missing") from None
     except (ValueError, msgspec.DecodeError, zlib.error) as error:
@@ -114,6 +114,6 @@ def read_entries(annotations: Mapping[str, str]) -> Iterator[tuple[str, Record |
     for key, text in annotations.items():
         if key.startswith(ENTRY):
             try:
-                yield key, decode(text, annotations)[0]
+                yield key, decode(text, annotations.__getitem__)[0]
             except Unreadable as reason:
                 yield key, reason

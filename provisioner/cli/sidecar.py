@@ -1,0 +1,52 @@
+"""The sidecar's start: everything that can be refused is checked before the heavy imports."""
+
+import gc
+import os
+import signal
+import sys
+
+from provisioner import __version__
+from provisioner.cli import endpoint, flags, logs
+from provisioner.errors import UsageError
+from provisioner.kube import config
+
+
+def main(argv: list[str]) -> int:
+    settings = flags.parse(argv)
+    if settings.version:
+        print(f"csi-provisioner {__version__}")
+        return 0
+    # As a container's first process we would otherwise ignore it until the event loop runs.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    logs.configure(settings.v, settings.logging_format)
+    _check_environment(settings)
+    listener = endpoint.listen(settings.http_endpoint) if settings.http_endpoint else None
+    cluster = config.for_sidecar(settings.kubeconfig, settings.master)
+
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # A credential plugin is started with exec at once, so gRPC need not prepare for a fork.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    gc.disable()
+    import uvloop
+
+    from provisioner.cli.lifecycle import run
+
+    # Modules live for ever, and the caches hold no cycles: the collector has little to find, so it looks seldom.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    gc.enable()
+    return uvloop.run(run(settings, cluster, listener))
+
+
+def _check_environment(settings: flags.Settings) -> None:
+    needs = {
+        "NODE_NAME": settings.node_deployment and "--node-deployment needs it: set it from the field spec.nodeName",
+        "POD_NAME": settings.enable_capacity
+        and settings.capacity_ownerref_level >= 0
+        and "--enable-capacity needs it: set it from the field metadata.name, or give --capacity-ownerref-level=-1",
+    }
+    for variable, way_out in needs.items():
+        if way_out and not os.environ.get(variable):
+            raise UsageError(f"The environment variable {variable} is not set. {way_out}.")
+    if settings.enable_capacity and not config.own_namespace(default=""):
+        raise UsageError("--enable-capacity needs the variable NAMESPACE: set it from the field metadata.namespace.")

@@ -1,0 +1,94 @@
+"""Per-node mode: the sidecars of all nodes compete for a claim that the scheduler does not place."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from provisioner.csi import csi_pb2 as pb
+from provisioner.csi.outcome import CallFailed
+from provisioner.errors import Refusal
+from provisioner.kube.client import Json
+from provisioner.kube.queue import Again
+from provisioner.kube.resources import CLAIMS
+from provisioner.kube.types import SELECTED_NODE, Claim, StorageClass
+from provisioner.topology.requirement import NodeTrouble, requirement
+from provisioner.volumes.context import Context
+from provisioner.volumes.inventory import OwnNode
+from provisioner.volumes.request import as_csi, build_order, placement
+from provisioner.volumes.wire import capabilities
+
+
+@dataclass(frozen=True)
+class Delays:
+    base: float = 20
+    longest: float = 60
+
+
+class Bidding:
+    """The first to write its name on the claim wins. Random delays keep most nodes from even trying."""
+
+    def __init__(self, context: Context, node: OwnNode, delays: Delays) -> None:
+        self._context, self._node, self._delays = context, node, delays
+        self._due: dict[str, tuple[float, int]] = {}  # By UID: when to bid, and how often we have waited.
+
+    def forget(self, uid: str) -> None:
+        self._due.pop(uid, None)
+
+    async def bid(self, claim: Claim, storage_class: StorageClass) -> Again | None:
+        uid, now = claim.metadata.uid, asyncio.get_running_loop().time()
+        if not self._allowed(claim, storage_class):
+            return None
+        due, rounds = self._due.get(uid, (None, 0))
+        if due is not None and now < due - 0.01:
+            return Again(due - now)
+        if due is not None and await self._has_room(claim, storage_class):
+            await self._context.client.edit(CLAIMS, claim.metadata.name, claim.metadata.namespace, self._taker(uid))
+            self.forget(uid)
+            return Again()
+        delay = random.uniform(
+            0, min(self._delays.base * 2 ** min(rounds, 30), max(self._delays.longest, self._delays.base))
+        )
+        if rounds:  # Without room, ask the driver no more often than a failed claim would.
+            pace = self._context.pace
+            delay += min(pace.first_delay * 2 ** min(rounds - 1, 30), pace.longest_delay)
+        self._due[uid] = now + delay, rounds + 1
+        return Again(delay)
+
+    def _taker(self, uid: str) -> Callable[[Json], bool]:
+        def take(whole: Json) -> bool:
+            notes = whole["metadata"].setdefault("annotations", {})
+            if whole["metadata"]["uid"] != uid or notes.get(SELECTED_NODE) or whole["spec"].get("volumeName"):
+                return False
+            notes[SELECTED_NODE] = self._node.name
+            return True
+
+        return take
+
+    def _allowed(self, claim: Claim, storage_class: StorageClass) -> bool:
+        context = self._context
+        if context.options.topology and storage_class.allowed_topologies:
+            try:
+                here = placement(claim, storage_class)._replace(node=self._node.name)
+                requirement(context.inventory.index, context.policy, here)
+            except NodeTrouble:
+                return False
+            except Refusal:
+                pass  # The winner tells the claim what is wrong.
+        return True
+
+    async def _has_room(self, claim: Claim, storage_class: StorageClass) -> bool:
+        """True when in doubt: CreateVolume has the last word."""
+        options = self._context.options
+        if "GET_CAPACITY" not in options.capabilities:
+            return True
+        try:
+            order = build_order(claim, as_csi(storage_class, options.driver), options)
+            request = pb.GetCapacityRequest(volume_capabilities=capabilities(order), parameters=order.parameters)
+            if options.topology:
+                request.accessible_topology.segments.update(self._node.topology)
+            reply = await self._context.driver.call("GetCapacity", request, pb.GetCapacityResponse)
+        except (Refusal, CallFailed):
+            return True
+        largest = reply.maximum_volume_size.value if reply.HasField("maximum_volume_size") else order.size
+        return order.size <= min(reply.available_capacity, largest)

@@ -1,0 +1,100 @@
+"""What is kept of a PV, and what it asks of us. Pure."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import NamedTuple
+
+import msgspec
+
+from provisioner.errors import Refusal
+from provisioner.kube.types import MIGRATED_TO, PROVISIONED_BY, NodeSelector, Volume
+from provisioner.topology import intree
+from provisioner.topology.affinity import selects
+from provisioner.topology.segments import Segment, segment
+from provisioner.topology.translation import ORIGINAL_TOPOLOGY
+from provisioner.volumes.pv import FINALIZER
+from provisioner.volumes.request import serves
+
+
+class Task(Enum):
+    PROTECT = "add the finalizer"
+    UNPROTECT = "remove the finalizer"
+    DELETE = "delete the volume"
+
+
+class Chore(NamedTuple):
+    task: Task
+    uid: str
+    policy: str
+    finalizer_at: int  # -1 if ours is not among them.
+    terminating: bool
+
+
+class VolumeRecord(NamedTuple):
+    handle: str
+    claim_uid: str
+    chore: Chore | None
+
+
+def handle_of(volume: Volume, driver: str) -> str | None:
+    """The driver's id of the PV's disk, if it is this driver's. Raises Refusal."""
+    if volume.spec.csi:
+        return volume.spec.csi.volume_handle if volume.spec.csi.driver == driver else None
+    plugin = intree.plugin_for(driver)
+    return plugin.handle(volume) if plugin else None
+
+
+def handle_if_readable(volume: Volume, driver: str) -> str:
+    try:
+        return handle_of(volume, driver) or ""
+    except Refusal:
+        return ""
+
+
+def is_ours(volume: Volume, driver: str) -> bool:
+    """Whether this driver's provisioner deletes it."""
+    notes = volume.metadata.annotations
+    if PROVISIONED_BY in notes:
+        return serves(driver, notes[PROVISIONED_BY]) or serves(driver, notes.get(MIGRATED_TO, ""))
+    return serves(driver, volume.spec.csi.driver if volume.spec.csi else notes.get(MIGRATED_TO, ""))
+
+
+def reachable(volume: Volume, node_labels: Mapping[str, str] | None) -> bool:
+    """`node_labels` are the topology of the one node that we serve, or None if we serve all."""
+    affinity = volume.spec.node_affinity
+    return not node_labels or affinity is None or selects(affinity.required, node_labels)
+
+
+def chore_of(volume: Volume, driver: str) -> Chore | None:
+    meta, policy, phase = volume.metadata, volume.spec.reclaim_policy, volume.status.phase
+    protected, terminating = FINALIZER in meta.finalizers, meta.deletion_timestamp is not None
+    if policy != "Delete":
+        task = Task.UNPROTECT if protected else None
+    elif phase == "Released":
+        # Whoever took our finalizer off a PV that is being deleted wants the disk left alone.
+        task = Task.DELETE if protected or not terminating else None
+    else:
+        task = Task.PROTECT if phase == "Bound" and not protected and not terminating else None
+    if task is None or not is_ours(volume, driver):
+        return None
+    return Chore(task, meta.uid, policy, meta.finalizers.index(FINALIZER) if protected else -1, terminating)
+
+
+def record_of(volume: Volume, driver: str) -> VolumeRecord | None:
+    handle, chore, claim = handle_if_readable(volume, driver), chore_of(volume, driver), volume.spec.claim_ref
+    return VolumeRecord(handle, claim.uid if claim else "", chore) if handle or chore else None
+
+
+def segments_of(volume: Volume) -> list[Segment]:
+    """Where the PV's disk is, in the driver's keys. Empty if that is not known."""
+    if original := volume.metadata.annotations.get(ORIGINAL_TOPOLOGY):
+        try:
+            return [segment(place) for place in msgspec.json.decode(original, type=list[dict[str, str]])]
+        except msgspec.DecodeError:
+            return []
+    required = volume.spec.csi and volume.spec.node_affinity and volume.spec.node_affinity.required
+    terms = required.node_selector_terms if isinstance(required, NodeSelector) else ()
+    return [
+        segment({found.key: found.values[0] for found in term.match_expressions if len(found.values) == 1})
+        for term in terms
+    ]
