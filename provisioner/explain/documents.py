@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 
 from provisioner.explain import yamltree
 from provisioner.explain.kinds import KINDS
-from provisioner.explain.yamltree import MAX_DEPTH, STRING_MAPS, Broken
+from provisioner.explain.yamltree import MAX_DEPTH, STRING_MAPS, TOO_DEEP, Broken
 
 MAX_YAML_BYTES = 128 << 20
 
@@ -27,7 +27,6 @@ _looks_like_json = re.compile(rb"\s*[{\[]").match
 # How kubectl starts every object. Reading the kind from here saves one of three passes over the text.
 _usual_start = re.compile(rb'\{\s*"apiVersion":\s*"([\w./-]*)",\s*"kind":\s*"(\w+)"').match
 _blank = re.compile(r"\s*")
-_TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
 class _Envelope(Struct, rename="camel"):
@@ -53,7 +52,7 @@ def objects_in(data: bytes) -> list[Found]:
         except (msgspec.DecodeError, UnicodeDecodeError):
             return _from_odd_json(data)
     except RecursionError:
-        raise Broken(1, _TOO_DEEP) from None
+        raise Broken(1, TOO_DEEP) from None
 
 
 def _as_utf8(data: bytes) -> bytes:
@@ -126,7 +125,7 @@ def _from_json(raw: bytes | Raw, whole: bytes, version: str = "", kind: str = ""
         own_version, own_kind = envelope.api_version or version, envelope.kind or kind
         if envelope.items is not None and (own_kind.endswith("List") or not own_kind):
             for item in envelope.items:
-                yield from _from_json(item, whole, own_version, own_kind.removesuffix("List"))
+                yield from _from_json(item, whole, *_of_items(own_version, own_kind))
             return
         if _is_ours(own_version, own_kind):
             if (obj := _decoder(KINDS[own_kind].shape)(raw)).metadata.name:
@@ -151,13 +150,18 @@ def _from_loose_json(tree: Any, source: bytes, whole: bytes, version: str = "", 
 def _like_yaml(tree: Any, depth: int = 0, of_strings: bool = False) -> Any:
     """The tree that yamltree would have built."""
     if depth > MAX_DEPTH:
-        raise _Misfit((), _TOO_DEEP)
+        raise _Misfit((), TOO_DEEP)
     if isinstance(tree, dict):
         kept = ((key, value) for key, value in tree.items() if value is not None or of_strings)
         return {key: _like_yaml(value, depth + 1, key in STRING_MAPS) for key, value in kept}
     if isinstance(tree, list):
         return [_like_yaml(value, depth + 1) for value in tree if value is not None]
     return tree if isinstance(tree, str) else "" if tree is None else json.dumps(tree)
+
+
+def _of_items(version: str, kind: str) -> tuple[str, str]:
+    """The API server leaves both out of the items of a PodList. A plain List says nothing of its items."""
+    return ("", "") if kind in ("", "List") else (version, kind.removesuffix("List"))
 
 
 def _is_ours(version: str, kind: str) -> bool:
@@ -169,7 +173,7 @@ def _is_ours(version: str, kind: str) -> bool:
 
 def _from_tree(tree: Any, path: Path = (), version: str = "", kind: str = "") -> Iterator[Found]:
     if len(path) > MAX_DEPTH:
-        raise _Misfit((), _TOO_DEEP)
+        raise _Misfit((), TOO_DEEP)
     if isinstance(tree, list):
         for number, item in enumerate(tree):
             yield from _from_tree(item, (*path, number), version, kind)
@@ -180,7 +184,7 @@ def _from_tree(tree: Any, path: Path = (), version: str = "", kind: str = "") ->
     if not isinstance(version, str) or not isinstance(kind, str):
         raise _Misfit(path, "apiVersion and kind must be plain text")
     if "items" in tree and (kind.endswith("List") or not kind):
-        yield from _from_tree(tree["items"], (*path, "items"), version, kind.removesuffix("List"))
+        yield from _from_tree(tree["items"], (*path, "items"), *_of_items(version, kind))
     elif _is_ours(version, kind):
         yield kind, _converted(tree, path, kind)
     elif kind:

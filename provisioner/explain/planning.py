@@ -10,7 +10,7 @@ from provisioner.explain.model import Claim, Pod, Volume, size_of
 from provisioner.explain.reports import Cause, ClaimReport, Plan, Replica, WorkloadPlan
 from provisioner.explain.selectors import counted, listed
 from provisioner.explain.snapshot import Key, key_of
-from provisioner.explain.storage import claims_of
+from provisioner.explain.storage import NOT_BOUND, claims_of
 from provisioner.explain.verdict import NOT_JUDGED, Verdict, because
 from provisioner.explain.workloads import Expanded, expand
 
@@ -52,6 +52,15 @@ def _summary(replicas: list[Replica], claims: list[ClaimReport]) -> str:
     return " ".join(parts) or "The files hold no StatefulSet, Deployment, new pod or new claim."
 
 
+def _with_reason(cause: Cause, claims: list[ClaimReport]) -> Cause:
+    """The rule says only that an Immediate claim has no volume. The claim's report says why."""
+    for claim in claims:
+        if not claim.ok and cause.message == f"its claim {claim.name} {NOT_BOUND}":
+            message = f"its claim {claim.name} gets no volume: {claim.summary.rstrip('.')}"
+            return Cause(rule=cause.rule, message=message, way_out=claim.way_out)
+    return cause
+
+
 class _Run:
     """One workload's progress."""
 
@@ -88,17 +97,7 @@ class _Planner:
         verdict = Verdict(cluster, pod)
         subject = "it" if run.workload.kind == "Pod" else f"replica {number}"
         if not verdict.feasible:
-            # The rule says only that such a claim has no volume. Its report says why.
-            stuck = [one for one in claims if not one.ok and not one.volume]
-            causes = [
-                Cause(
-                    rule="claim",
-                    message=f"its claim {one.name} is stuck: {one.summary.rstrip('.')}",
-                    way_out=one.way_out,
-                )
-                for one in stuck[:1]
-                if cluster.nodes.all
-            ] or verdict.causes()
+            causes = [_with_reason(cause, claims) for cause in verdict.causes()]
             summary = f"{subject} has 0 possible nodes, because {because(causes)}"
             run.replicas[number] = Replica(
                 name=pod.metadata.name, replica=number, ok=False, summary=summary, conflict=causes, claims=claims

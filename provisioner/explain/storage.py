@@ -19,7 +19,8 @@ from provisioner.topology.allowed import describe_allowed
 from provisioner.topology.segments import some
 from provisioner.volumes.request import belongs_to_populator
 
-IMMUTABLE = "A volume cannot move: let the pod run where it is, or restore a snapshot of it elsewhere."
+NOT_BOUND = "binds immediately, and has no volume yet"
+_IMMUTABLE = "A volume cannot move: let the pod run where it is, or restore a snapshot of it elsewhere."
 
 
 class Obstacle(NamedTuple):
@@ -117,7 +118,7 @@ class Storage:
             yield from self._for_waiting(name, claim, storage_class)
         elif storage_class or "StorageClass" not in snapshot.unread:
             way_out = f"See `csi-provisioner explain pvc/{name}`. Class mode WaitForFirstConsumer avoids the wait."
-            yield self._blocked(name, "binds immediately, and has no volume yet", way_out)
+            yield self._blocked(name, NOT_BOUND, way_out)
 
     def _for_bound(self, name: str, volume: Volume) -> Iterator[Rule]:
         nodes = self._cluster.nodes
@@ -131,7 +132,7 @@ class Storage:
                 text = f"{subject} is in {where}"
             else:
                 text = f"{subject} needs {describe_terms(required)} ({where})"
-            way_out = IMMUTABLE if reach else "Bring back a node with those labels, or restore a snapshot elsewhere."
+            way_out = _IMMUTABLE if reach else "Bring back a node with those labels, or restore a snapshot elsewhere."
             yield confining("volumeAffinity", self._all - reach, text, way_out)
         if (labels := place_labels(volume)) and not self._pod.spec.node_name:
             excluded = self._all - self._cluster.by_labels(volume)

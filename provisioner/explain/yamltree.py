@@ -13,6 +13,7 @@ import yaml
 
 MAX_DEPTH = 100
 MAX_ALIASED = 1_000_000  # Values that all aliases of one file stand for, together.
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
@@ -37,6 +38,7 @@ class _Open:
     anchor: str | None
     values_before: int
     of_strings: bool = False
+    merged: bool = False
     key: Any = _NO_KEY
 
     def put(self, value: Any, line: int) -> None:
@@ -46,21 +48,20 @@ class _Open:
         elif self.key is _NO_KEY:
             if isinstance(value, dict | list):
                 raise Broken(line, "a key is not plain text. If this is a Helm template, give `helm template`'s output")
+            if value in ("kind", "metadata") and {"kind", "metadata"} <= self.tree.keys() and not self.merged:
+                raise Broken(line, f"{value} is given twice. Put a line of --- between two objects")
             self.key = value or ""
         else:
             key, self.key = self.key, _NO_KEY
             if key == "<<":
                 self._merge(value if isinstance(value, list) else [value], line)
-            elif key in ("kind", "apiVersion") and self.tree.get(key, value) != value and "metadata" in self.tree:
-                raise Broken(line, f"{key} is given twice. Put a line of --- between two objects")
-            elif key == "metadata" and key in self.tree and "kind" in self.tree:
-                raise Broken(line, "metadata is given twice. Put a line of --- between two objects")
             elif value is not None:
                 self.tree[key] = _TRUTH.get(str(value).lower(), value) if key in _SWITCHES else value
             elif self.of_strings:
                 self.tree[key] = ""
 
     def _merge(self, sources: list[Any], line: int) -> None:
+        self.merged = True
         for source in sources:
             if not isinstance(source, dict):
                 raise Broken(line, "<< needs a mapping, or a list of them")
@@ -76,7 +77,8 @@ def _events(text: str) -> Iterator[Any]:
         line = min(marks[-1] if marks else 1, text.rstrip().count("\n") + 1)
         if text.split("\n", line)[line - 1].lstrip(" ").startswith("\t"):
             cause = "a tab is used to indent. YAML allows only spaces there"
-        raise Broken(line, cause) from None
+        # Some releases of libyaml meet a limit of their own while they look ahead.
+        raise Broken(line, TOO_DEEP if "nesting depth" in cause else cause) from None
     except yaml.YAMLError as error:
         control = re.search("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]", text)
         raise Broken(text.count("\n", 0, control.start() if control else 0) + 1, str(error).split("\n")[0]) from None
@@ -98,7 +100,7 @@ def trees(text: str) -> Iterator[tuple[int, Any]]:
                 anchors[event.anchor] = (value, 1)
         elif sort is yaml.MappingStartEvent or sort is yaml.SequenceStartEvent:
             if len(stack) >= MAX_DEPTH:
-                raise Broken(line, f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+                raise Broken(line, TOO_DEEP)
             of_strings = bool(stack) and stack[-1].key in STRING_MAPS
             stack.append(_Open({} if sort is yaml.MappingStartEvent else [], event.anchor, values, of_strings))
             values += 1
