@@ -1,0 +1,90 @@
+"""`csi-provisioner label-nodes`: labels nodes with their physical host and rack."""
+
+import argparse
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from provisioner.cli import logs
+from provisioner.cli.goflags import Flag, positive_duration
+from provisioner.errors import UsageError
+from provisioner.kube import config, events
+from provisioner.kube.client import Client
+from provisioner.kube.names import is_label_key
+from provisioner.labelling import lifetime
+from provisioner.labelling.ec2 import Ec2Placements
+from provisioner.labelling.inventory import Inventory
+from provisioner.labelling.node_labels import HOST, RACK, Keys, Source
+from provisioner.labelling.relabelling import Relabelling
+from provisioner.labelling.zone_labels import PLACE_LABELS
+
+_FLUSH_SECONDS = 10
+
+
+def _label_key(text: str) -> str:
+    if not is_label_key(text) or text in (*PLACE_LABELS, "kubernetes.io/hostname"):
+        raise ValueError("a label key such as example.com/rack, other than those for zone, region and hostname")
+    return text
+
+
+_LABELS = (
+    Flag("physical-host-label", _label_key, "topology.kubernetes.io/physical-host", "The label for the host."),
+    Flag("rack-label", _label_key, "topology.kubernetes.io/rack", "The label for the rack."),
+)
+_INTERVAL = Flag("interval", positive_duration, "", "How often --watch asks. Default: 1s for a file, 30s for EC2.")
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "csi-provisioner label-nodes",
+        description="Labels nodes with their physical host and rack, and reports the pods and PVs that a move breaks. "
+        "Without --apply it only shows its plan.",
+        epilog="Exit status: 0; 1 if a node could not be written; 2 if it could not run, and changed nothing.",
+    )
+    add = parser.add_argument
+    add("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, ~/.kube/config, the pod's service account.")
+    add("--context", help="The kubeconfig's context, if not its current one.")
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--inventory", type=Path, metavar="FILE", help="CSV or YAML with the fields node, physical-host and rack.")
+    source("--ec2", action="store_true", help="Ask EC2 for dedicated hosts and partitions. Needs AWS_REGION.")
+    add("--apply", action="store_true", help="Carry the plan out.")
+    add("--watch", action="store_true", help="Keep running, and follow moves and new nodes. Relabels with --apply.")
+    add("--interval", type=_INTERVAL.read, metavar="DURATION", help=_INTERVAL.help)
+    for flag in _LABELS:
+        add(
+            f"--{flag.name}",
+            type=flag.read,
+            default=flag.default,
+            metavar="KEY",
+            help=f"{flag.help} Default: %(default)s",
+        )
+    return parser.parse_args(argv)
+
+
+async def _run(options: argparse.Namespace, source: Source, keys: Keys) -> int:
+    async with Client(config.for_command(options.kubeconfig, options.context)) as client:
+        recorder = events.Recorder(client, "csi-provisioner-label-nodes")
+        sending = asyncio.create_task(recorder.run())
+        relabelling = Relabelling(
+            client, source, keys, recorder if options.apply else None, lambda line: print(line, flush=True)
+        )
+        try:
+            if options.watch:
+                await relabelling.watch(options.interval or (30 if options.ec2 else 1))
+            return 0 if await relabelling.once() else 1
+        finally:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(recorder.flush(), _FLUSH_SECONDS)
+            sending.cancel()
+
+
+def main(argv: list[str]) -> int:
+    options = _parse(argv)
+    keys = {HOST: options.physical_host_label, RACK: options.rack_label}
+    if keys[HOST] == keys[RACK]:
+        raise UsageError("--physical-host-label and --rack-label name the same label. Give each its own.")
+    logs.configure()
+    # The recorder logs each Warning, which the report has already printed.
+    events.log.addFilter(lambda record: record.funcName != events.Recorder.warning.__name__)
+    source = Ec2Placements(keys) if options.ec2 else Inventory(options.inventory, options.watch)
+    return lifetime.run(_run(options, source, keys), stopped=0 if options.watch else 143)

@@ -1,0 +1,116 @@
+"""From what a provider says of a disk to the affinity and labels that it calls for. No I/O."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from provisioner.errors import Refusal
+from provisioner.kube.types import Volume
+from provisioner.labelling.providers import Disk
+from provisioner.labelling.zone_labels import BETA, kinds_of_node
+from provisioner.topology.affinity import Affinity, Term, admits, flaw, from_segments
+from provisioner.topology.index import NodeIndex
+from provisioner.topology.intree import PLUGINS, Plugin, plugin_for
+from provisioner.topology.policy import Policy
+from provisioner.topology.segments import REGION, ZONE, Segment, segment
+from provisioner.topology.translation import translate
+
+Facts = dict[str, frozenset[str]]
+
+
+class Spot(NamedTuple):
+    """One of the segments that reach a disk. `facts` has what its nodes are labelled, under every known spelling."""
+
+    original: Segment
+    term: Term
+    facts: Facts
+
+
+class Place(NamedTuple):
+    spots: tuple[Spot, ...]
+    objections: tuple[str, ...] = ()
+
+    @property
+    def affinity(self) -> Affinity:
+        return tuple(dict.fromkeys(spot.term for spot in self.spots))
+
+    def values(self, key: str) -> frozenset[str]:
+        """Empty unless it is known for every spot."""
+        known = [spot.facts.get(key, frozenset()) for spot in self.spots]
+        return frozenset().union(*known) if all(known) else frozenset()
+
+
+def owner_of(volume: Volume) -> tuple[str, Plugin | None]:
+    """The driver that serves a PV, or "", and the plugin if its source is in-tree."""
+    if volume.spec.csi:
+        return volume.spec.csi.driver, None
+    return next(((each.driver, each) for each in PLUGINS if each.source.of(volume.spec) is not None), ("", None))
+
+
+def with_in_tree_keys(policy: Policy, driver: str) -> Policy:
+    """For an in-tree PV, Kubernetes itself takes the standard labels for the driver's keys."""
+    plugin = plugin_for(driver)
+    keys = {plugin.zone_key: ZONE, plugin.zoning.region_key if plugin.zoning else "": REGION} if plugin else {}
+    return replace(policy, key_map={**{key: label for key, label in keys.items() if key}, **policy.key_map})
+
+
+def place_of(disk: Disk, index: NodeIndex, policy: Policy, now: float) -> Place:
+    segments = list(dict.fromkeys(segment(each) for each in disk.segments if each))
+    if wrong := flaw([*segments, ((REGION, disk.region),)]):
+        raise Refusal(f"The place of its disk cannot be written down: {wrong}. Report this to the driver's makers.")
+    policy = _before_the_driver_runs(policy, index)
+    spots = []
+    objections: dict[str, None] = {}
+    for original in segments:
+        translation = translate(index, policy, [original], now)
+        objections |= dict.fromkeys(translation.objections)
+        [term] = translation.affinity
+        spots.append(Spot(original, term, _facts(original, term, disk.region, index, policy)))
+    return Place(tuple(spots), tuple(objections))
+
+
+def _before_the_driver_runs(policy: Policy, index: NodeIndex) -> Policy:
+    """PVs are often restored before the driver is installed. While no node has a preset's key, none can disagree."""
+    if index.key_sets():
+        return policy
+    unopposed = {}
+    for key, rule in policy.rules(index.driver).items():
+        groups = index.groups((key, rule.label))
+        if not any(group.values[0] for group in groups) and any(group.values[1] for group in groups):
+            unopposed[key] = rule.label
+    return replace(policy, key_map={**policy.key_map, **unopposed})
+
+
+def _facts(original: Segment, term: Term, region: str, index: NodeIndex, policy: Policy) -> Facts:
+    facts = {key: frozenset(values) for key, values in (*from_segments([original])[0], *term)}
+    nodes = [labels for labels, _ in kinds_of_node(index, dict(term)) if admits((term,), labels)]
+    rules = policy.rules(index.driver)
+    # Even where it is not proved for all nodes, a mapped label is true of the disk if its own nodes do not deny it.
+    for key, value in original:
+        if value and (rule := rules.get(key)):
+            _suppose(facts, rule.label, frozenset(rule.label_values(value)), nodes)
+    if policy.translate and (zone := _shared(nodes, ZONE)) and zone in dict(original).values():
+        facts.setdefault(ZONE, frozenset({zone}))
+    region = region or _region_of_zones(index.driver, facts) or (_shared(nodes, REGION) if ZONE in facts else "")
+    if region and policy.translate:
+        _suppose(facts, REGION, frozenset({region}), nodes)
+    return {BETA[key]: values for key, values in facts.items() if key in BETA} | facts
+
+
+def _suppose(facts: Facts, key: str, values: frozenset[str], nodes: list[dict[str, str]]) -> None:
+    if all(labels[key] in values for labels in nodes if key in labels):
+        facts.setdefault(key, values)
+
+
+def _shared(nodes: list[dict[str, str]], key: str) -> str:
+    values = {labels.get(key, "") for labels in nodes}
+    return values.pop() if len(values) == 1 else ""
+
+
+def _region_of_zones(driver: str, facts: Mapping[str, frozenset[str]]) -> str:
+    plugin = plugin_for(driver)
+    with suppress(Refusal):
+        if plugin and plugin.zoning and plugin.zoning.names:
+            return plugin.zoning.names.region(facts.get(plugin.zone_key) or facts.get(ZONE, ()))
+    return ""

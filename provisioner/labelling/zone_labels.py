@@ -1,0 +1,34 @@
+"""A PV's zone and region labels, read as the scheduler reads them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from provisioner.topology.affinity import ZONE_JOINT
+from provisioner.topology.index import NodeIndex
+from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, STANDARD, ZONE
+
+PLACE_LABELS = (ZONE, REGION, BETA_ZONE, BETA_REGION)
+BETA = {standard: beta for beta, standard in STANDARD.items()}
+
+
+def values_of(label: str | None) -> frozenset[str]:
+    """Empty for a label that the scheduler ignores: one that is missing or empty, or has an empty part."""
+    parts = (label or "").split(ZONE_JOINT)
+    return frozenset(parts if all(parts) else ())
+
+
+def labels_admit(volume: Mapping[str, str], node: Mapping[str, str]) -> bool:
+    """A node with none of the four labels passes. A PV's beta label falls back on the node's standard one."""
+    if not any(key in node for key in PLACE_LABELS):
+        return True
+    return all(
+        node.get(key, node.get(STANDARD.get(key, key))) in values
+        for key in PLACE_LABELS
+        if (values := values_of(volume.get(key)))
+    )
+
+
+def kinds_of_node(index: NodeIndex, keys: Iterable[str] = ()) -> Iterator[tuple[dict[str, str], set[str]]]:
+    """Each combination that nodes have of these labels and the four, with the names of those nodes."""
+    labels = tuple(sorted({*keys, *PLACE_LABELS}))
+    for group, names in index.groups(labels).items():
+        yield {key: value for key, value in zip(labels, group.values, strict=True) if value is not None}, names
