@@ -1,0 +1,133 @@
+"""doctor on a live cluster, with a real driver and the sidecar's real journal."""
+
+import asyncio
+import itertools
+import time
+
+from provisioner.devcluster import objects, permissions
+from provisioner.devcluster.objects import APPS, CSI, named
+from provisioner.explain import disks
+from provisioner.explain.kinds import RBAC
+from provisioner.explain.live import Wanted, read_cluster
+from provisioner.explain.rbac import Account
+from provisioner.explain.snapshot import Snapshot
+from provisioner.kube import config, resources
+from tests.harness import eventually, handed_claim
+from tests.unit.explain.running import run, saved
+from tests.unit.explain.scenes import controller, volume
+
+ACCOUNT = f"system:serviceaccount:{CSI}:provisioner"
+
+
+def findings(ran, check):
+    return [one for one in ran.json["findings"] if one["check"] == check]
+
+
+def test_a_deployment_in_the_cluster_or_in_a_file_is_checked_against_the_live_roles(api, cluster, tmp_path):
+    for obj in permissions.stock(ACCOUNT, [("persistentvolumes", "delete")]):
+        api.create(
+            obj
+            | {"metadata": obj["metadata"] | {"name": "theirs"}}
+            | ({"roleRef": obj["roleRef"] | {"name": "theirs"}} if "roleRef" in obj else {})
+        )
+    api.create(controller("--leader-election"))
+    where = ["--kubeconfig", cluster.kubeconfig(), "-o", "json"]
+    for given in (["deployment/controller", "-n", CSI], [], ["-f", saved(tmp_path, [controller(name="next")])]):
+        ran = run("doctor", *given, *where)
+        [finding] = ran.json["findings"]
+        assert ran.status == 1 and "may not delete persistentvolumes" in finding["message"]
+
+    ran = run("doctor", "-f", tmp_path, "--kubeconfig", cluster.kubeconfig("sidecar"), "-o", "json")
+    assert (ran.status, ran.json["sidecars"][0]["permissionsOk"]) == (0, None)
+    assert any("list clusterroles" in note for note in ran.json["notes"])
+
+
+def test_permissions_are_read_as_the_api_server_reads_them(api, cluster):
+    def grant(name, namespace, role_kind, subject, **rule):
+        api.create(named(role_kind, name, namespace if role_kind == "Role" else None, rules=[rule]))
+        kind = "RoleBinding" if namespace else "ClusterRoleBinding"
+        api.create(named(kind, name, namespace, roleRef={"kind": role_kind, "name": name}, subjects=[subject]))
+
+    own, group = (
+        {"kind": "ServiceAccount", "name": "provisioner"},
+        {"kind": "Group", "name": f"system:serviceaccounts:{CSI}"},
+    )
+    grant("a", CSI, "Role", own, apiGroups=["*"], resources=["leases"], verbs=["*"])
+    grant("b", APPS, "Role", own, apiGroups=[""], resources=["*"], verbs=["list"])
+    grant("c", APPS, "ClusterRole", group, apiGroups=[""], resources=["pods", "nodes"], verbs=["get"])
+    grant(
+        "d",
+        None,
+        "ClusterRole",
+        own | {"namespace": CSI},
+        apiGroups=[""],
+        resources=["secrets"],
+        verbs=["get"],
+        resourceNames=["one"],
+    )
+    grant(
+        "e",
+        None,
+        "ClusterRole",
+        {"kind": "User", "name": ACCOUNT},
+        apiGroups=[""],
+        resources=["nodes", "csinodes"],
+        verbs=["list"],
+    )
+    snapshot = Snapshot(time.time())
+    asyncio.run(read_cluster(config.for_command(str(cluster.kubeconfig())), snapshot, map(Wanted, RBAC)))
+    account = Account(snapshot, CSI, "provisioner")
+
+    def server_allows(verb, resource, namespace, name):
+        asked = {"verb": verb, "resource": resource.plural, "namespace": namespace, "name": name}
+        spec = {
+            "user": ACCOUNT,
+            "groups": ["system:authenticated", "system:serviceaccounts", group["name"]],
+            "resourceAttributes": asked | {"group": resource.api_version.rpartition("/")[0]},
+        }
+        return api.request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec})["status"][
+            "allowed"
+        ]
+
+    eventually(lambda: server_allows("list", resources.NODES, "", ""))
+    kinds = (resources.LEASES, resources.PODS, resources.SECRETS, resources.NODES, resources.CSI_NODES)
+    for question in itertools.product(("get", "list"), kinds, ("", CSI, APPS), ("", "one")):
+        assert account.may(*question) == server_allows(*question), question
+
+
+def test_disks_without_a_pv_are_listed_over_all_pages_and_none_is_deleted(
+    api, cluster, driver, start_driver, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(disks, "_PAGE", 2)
+    for name in ("lost-1", "disk-kept", "disk-foreign", "lost-2", "lost-3"):
+        driver.add_disk(name)
+    api.create_all([volume("kept"), volume("foreign", driver="other.example.com")])
+    where = ["--kubeconfig", cluster.kubeconfig(), "-o", "json"]
+
+    ran = run("doctor", "--csi-address", driver.socket, *where)
+    assert ran.status == 1
+    assert findings(ran, "disk")[0]["objects"] == ["disk/disk-foreign", "disk/lost-1", "disk/lost-2", "disk/lost-3"]
+    assert len(driver.disks()) == 5 and not driver.calls("DeleteVolume")
+
+    blind = run("doctor", "--csi-address", driver.socket, "--kubeconfig", cluster.kubeconfig("nobody"), "-o", "json")
+    assert not findings(blind, "disk") and any("not compared" in note for note in blind.json["notes"])
+
+    mute = start_driver(capabilities={"CREATE_DELETE_VOLUME"})
+    assert any("LIST_VOLUMES" in note for note in run("doctor", "--csi-address", mute.socket, *where).json["notes"])
+
+    monkeypatch.setattr(disks, "CONNECT_SECONDS", 0.2)
+    absent = run("doctor", f"--csi-address={driver.socket}.no", *where)
+    assert absent.status == 2 and "No driver is ready" in absent.err
+
+
+def test_an_entry_that_a_dead_sidecar_left_is_listed_as_stuck(api, cluster, driver, start_sidecar):
+    api.create_all([*objects.zonal_nodes("a"), objects.storage_class("fast")])
+    held, sidecar = driver.hold("CreateVolume"), start_sidecar(driver)
+    api.create(handed_claim("data", "fast", "a-1"))
+    [request] = held.wait()
+    sidecar.kill()
+    api.delete("PersistentVolumeClaim", "data")
+
+    ran = run("doctor", "--kubeconfig", cluster.kubeconfig(), "-o", "json")
+    [finding] = findings(ran, "journal")
+    assert ran.status == 1 and f"volume {request.name} of claim apps/data is stuck" in finding["message"]

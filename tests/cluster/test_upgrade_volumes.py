@@ -1,0 +1,139 @@
+"""upgrade-volumes, under its shipped permissions."""
+
+import json
+
+import pytest
+
+from provisioner.cli.upgrade_volumes import _write
+from provisioner.devcluster import objects
+from provisioner.devcluster.objects import DRIVER_ZONE, ZONE
+from provisioner.kube import config
+from provisioner.kube.client import Client
+from provisioner.kube.resources import VOLUMES
+from provisioner.kube.types import Volume
+from provisioner.topology.index import NodeIndex
+from tests.harness import MAP_ZONE, affinity, eventually, run_cli, wait_for_volume
+from tests.harness.labelling import BETA_REGION, BETA_ZONE, REGION, Shipped, labels_of, node_of, volume
+
+
+@pytest.fixture
+def command(cluster):
+    made = Shipped(cluster, "upgrade-volumes")
+    yield made
+    assert made.forbidden() == []
+
+
+def stored(api):
+    return {pv["metadata"]["name"]: pv for pv in api.list("PersistentVolume")}
+
+
+def test_it_plans_then_upgrades_once_and_skips_what_would_lose_a_node(cluster, api, command):
+    nodes = {"a": {ZONE: "a", REGION: "r"}, "b": {ZONE: "b", REGION: "r"}, "old-node": {BETA_ZONE: "c"}}
+    api.create_all(obj for name, labels in nodes.items() for obj in objects.node(name, labels, None))
+    in_tree = {"awsElasticBlockStore": {"volumeID": "aws://a/vol-1"}}
+    api.create_all(
+        [
+            volume("beta", labels={BETA_ZONE: "a", BETA_REGION: "r", "team": "db"}, source=in_tree),
+            volume("either", labels={ZONE: "b__a"}),
+            volume("needs-beta", labels={BETA_ZONE: "c"}),
+            volume("at-odds", labels={BETA_ZONE: "a", ZONE: "b"}),
+            volume("vendor", driver="ebs.csi.aws.com", terms=[{"topology.ebs.csi.aws.com/zone": ["a"]}]),
+            volume("modern", labels={BETA_ZONE: "a__b"}, terms=[{ZONE: ["a"]}]),
+            volume("plain"),
+        ]
+    )
+    before = stored(api)
+    plan = command.run(*command.args[1:])
+    assert f"upgrade    beta: affinity {REGION}=r,{ZONE}=a; new labels {REGION}=r, {ZONE}=a" in plan
+    assert f"needs-beta: it would exclude nodes that it admits today (old-node): old-node lacks {ZONE}=c" in plan
+    assert "at-odds: its labels" in plan
+    assert "vendor key vendor:" in plan
+    assert "2 to upgrade, 2 skipped, 1 with a vendor key, 2 with nothing to do" in plan
+    assert (stored(api), command.writes()) == (before, [])
+
+    assert "[1/2] upgraded beta\n[2/2] upgraded either\n" in command.run("--apply")
+    after = stored(api)
+    assert labels_of(after["beta"]) == {BETA_ZONE: "a", BETA_REGION: "r", "team": "db", ZONE: "a", REGION: "r"}
+    assert affinity(after["beta"]) == [{ZONE: ["a"], REGION: ["r"]}]
+    assert affinity(after["either"]) == [{ZONE: ["a", "b"]}]
+    assert {name for name in after if after[name] != before[name]} == {"beta", "either"}
+
+    cluster.forget_requests()
+    assert "0 upgraded" in command.run("--apply")
+    assert (stored(api), command.writes()) == (after, [])
+
+
+def test_the_scheduler_admits_the_same_nodes_before_and_after(api, command, controller_manager, scheduler):
+    nodes = {"standard": {ZONE: "a"}, "beta": {BETA_ZONE: "b"}, "elsewhere": {ZONE: "c"}}
+    api.create_all(obj for name, labels in nodes.items() for obj in objects.node(name, labels, None))
+    volumes = {"beta-a": {BETA_ZONE: "a"}, "beta-b": {BETA_ZONE: "b"}, "standard-b": {ZONE: "b"}}
+    for name, labels in volumes.items():
+        api.create_all([volume(name, labels=labels), objects.claim(name, "", volumeName=name)])
+    for name in volumes:
+        api.wait("PersistentVolumeClaim", name, lambda claim: claim["status"]["phase"] == "Bound")
+
+    def placed(round):
+        api.create_all(objects.pod(f"{name}-{round}", [name]) for name in volumes)
+        api.wait("Pod", f"standard-b-{round}", lambda pod: "didn't match" in str(pod) or "volume zone" in str(pod))
+        return [node_of(api, f"{name}-{round}") for name in ("beta-a", "beta-b")]
+
+    assert placed(1) == ["standard", "beta"]
+    assert "2 upgraded, 1 skipped" in command.run("--apply")
+    assert placed(2) == ["standard", "beta"]
+
+
+async def test_a_volume_that_changed_since_the_plan_is_judged_again(api, command):
+    api.create(volume("moved", labels={ZONE: "a"}))
+    async with Client(config.for_command(str(command.kubeconfig))) as client:
+        planned = await client.get(VOLUMES, Volume, "moved")
+        api.patch("PersistentVolume", "moved", {"metadata": {"labels": {ZONE: "b"}}})
+        await _write(client, planned, NodeIndex(""))
+    assert affinity(api.get("PersistentVolume", "moved")) == [{ZONE: ["b"]}]
+
+
+def test_one_volume_that_cannot_be_written_does_not_stop_the_others(cluster, api, command):
+    api.create_all(volume(name, labels={ZONE: "a"}) for name in ("first", "second"))
+    rule = {"op": "replace", "path": "/rules/0/verbs", "value": ["get", "list"]}
+    named = {"apiGroups": [""], "resources": ["persistentvolumes"], "resourceNames": ["second"], "verbs": ["patch"]}
+    api.patch(
+        "ClusterRole", "csi-provisioner-upgrade-volumes", [rule, {"op": "add", "path": "/rules/-", "value": named}]
+    )
+    assert "failed first: No permission to patch persistentvolumes" in command.run("--apply", status=1)
+    assert [affinity(pv) for pv in stored(api).values()] == [[], [{ZONE: ["a"]}]]
+    cluster.forget_requests()
+
+    refused = run_cli("upgrade-volumes", f"--kubeconfig={cluster.kubeconfig('nobody')}")
+    assert (refused.returncode, "No permission to list nodes" in refused.stderr) == (2, True)
+
+
+def test_the_documented_steps_re_create_a_volume_and_keep_its_disk(
+    api, command, driver, start_sidecar, controller_manager, scheduler
+):
+    api.create_all([*objects.zonal_nodes(["a", "b"]), objects.storage_class("fast")])
+    start_sidecar(driver, "--topology-translation=off")
+    claim = api.create(objects.claim("data", "fast", node="b-1", driver=objects.DRIVER))
+    name = wait_for_volume(api, claim)["metadata"]["name"]
+    api.wait("PersistentVolumeClaim", "data", lambda each: each["status"]["phase"] == "Bound")
+    old, disks = api.get("PersistentVolume", name), driver.disks()
+    assert (affinity(old), old["spec"]["persistentVolumeReclaimPolicy"]) == ([{DRIVER_ZONE: ["b"]}], "Delete")
+    assert "--topology-key-map" in command.run(f"--replacement={name}", status=2)
+    assert f"Re-create it to get {ZONE}=b" in command.run(MAP_ZONE)
+
+    replacement = json.loads(command.run(f"--replacement={name}", MAP_ZONE))
+    api.patch("PersistentVolume", name, {"spec": {"persistentVolumeReclaimPolicy": "Retain"}})
+    api.delete("PersistentVolume", name)
+    api.patch("PersistentVolume", name, {"metadata": {"finalizers": None}})
+    api.wait("PersistentVolumeClaim", "data", lambda each: each["status"]["phase"] == "Lost")
+    api.create(replacement)
+    api.wait("PersistentVolumeClaim", "data", lambda each: each["status"]["phase"] == "Bound")
+
+    new = api.get("PersistentVolume", name)
+    assert (affinity(new), labels_of(new)) == ([{ZONE: ["b"]}], {ZONE: "b"})
+    assert new["spec"] | {"nodeAffinity": None} == old["spec"] | {"nodeAffinity": None}
+    api.create(objects.pod("user", ["data"]))
+    assert node_of(api, "user") == "b-1"
+    assert (driver.disks(), driver.calls("DeleteVolume")) == (disks, [])
+
+    api.delete("Pod", "user")
+    api.delete("PersistentVolumeClaim", "data")
+    eventually(lambda: not driver.disks(), what="the reclaim policy to act as before")
