@@ -50,6 +50,8 @@ Fixtures
                         they win. None in `env` unsets. It returns at once, with: log, wait_for_log(text), http(path),
                         metric(name, **labels), kill(), stop() (SIGTERM; the exit status), signal(n), wait(),
                         start(), restart(), running, pid. TEST_SIDECAR in the environment names another program to run.
+    proxy               In front of the API server: start_sidecar(…, kubeconfig=proxy.kubeconfig). It can hold, drop
+                        or refuse calls, and silence or expire watches: see `proxy`.
     workspace           A short folder (`.folder`) and `.child(name, command, env, ready).start()` for any other
                         process, such as `[*COMMAND, "webhook"]`. All are killed after the test, and a failure
                         shows the end of their logs.

@@ -1,5 +1,7 @@
 """The fixtures that the docstring of this package describes."""
 
+from contextlib import closing
+
 import pytest
 
 from provisioner.devcluster.plane import ControlPlane
@@ -7,6 +9,7 @@ from provisioner.devcluster.processes import Workspace
 from tests.harness.crds import Crds
 from tests.harness.driver import RecordingDriver
 from tests.harness.permissions import USER, Permissions
+from tests.harness.proxy import Proxy
 from tests.harness.sidecar import Sidecar
 from tests.harness.wipe import Wiper
 
@@ -68,6 +71,12 @@ def permissions(cluster, _shared_plane):
 @pytest.fixture
 def crds(api):
     return Crds(api)
+
+
+@pytest.fixture
+def proxy(cluster):
+    with closing(Proxy(cluster)) as made:
+        yield made
 
 
 @pytest.fixture

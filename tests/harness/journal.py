@@ -1,0 +1,65 @@
+"""The journal as the API server has it, and the promise that it serves."""
+
+import time
+import uuid
+
+from provisioner.devcluster import objects
+from provisioner.devcluster.objects import CSI, DRIVER
+from provisioner.kube.types import Reference
+from provisioner.volumes.journal import format as stored
+from provisioner.volumes.order import Order
+
+
+def pages(api):
+    return api.list("Lease", CSI, labels=stored.JOURNAL_LABEL)
+
+
+def annotations(api, prefix=""):
+    notes = (page["metadata"].get("annotations", {}) for page in pages(api))
+    return {key: text for some in notes for key, text in some.items() if key.startswith(prefix)}
+
+
+def entries(api, claim=None):
+    """The texts of the stored entries by their keys: all, or those of one claim."""
+    return annotations(api, stored.ENTRY + (claim["metadata"]["uid"] if claim else ""))
+
+
+def order(name="data", uid=None, **fields):
+    uid = uid or str(uuid.uuid4())
+    usual = {
+        "name": f"pvc-{uid}",
+        "claim": Reference("v1", "PersistentVolumeClaim", objects.APPS, name, uid),
+        "class_name": "fast",
+        "class_uid": "c1a55000-0000-4000-8000-000000000000",
+        "provisioner": DRIVER,
+        "reclaim_policy": "Delete",
+        "size": 1 << 30,
+        "access_modes": ("ReadWriteOnce",),
+        "csi_access_modes": (1,),
+    }
+    return Order(**usual | fields)
+
+
+def entry(ordered, age=0, term=None):
+    """The annotation that an earlier run would have left for this order."""
+    text, _ = stored.encode(stored.Record(ordered, None, time.time() - age, term))
+    return {f"{stored.ENTRY}{ordered.claim.uid}.00000000": text}
+
+
+def page(notes, number=0):
+    metadata = {"labels": stored.page_labels(DRIVER), "annotations": notes}
+    return objects.named("Lease", stored.page_name(DRIVER, "", number), CSI, metadata=metadata)
+
+
+def claim_of(ordered):
+    """Enough of the order's claim to look up its events."""
+    return objects.named("PersistentVolumeClaim", ordered.claim.name, objects.APPS, metadata={"uid": ordered.claim.uid})
+
+
+def balanced(api, driver, count):
+    """There are this many disks, each has one PV, and no entry could change that. For `eventually`."""
+    assert not entries(api)
+    handles = sorted(pv["spec"]["csi"]["volumeHandle"] for pv in api.list("PersistentVolume"))
+    assert handles == sorted(disk.id for disk in driver.disks())
+    assert len(handles) == count
+    return True
