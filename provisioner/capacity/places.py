@@ -7,11 +7,14 @@ from provisioner.topology.segments import Keys, Segment
 
 
 def node_segments(index: NodeIndex | None) -> set[Segment]:
-    """One for each node of the driver, by that node's own keys. A driver without topology has the empty segment."""
+    """One for each node of the driver, by that node's own keys. Only a driver without topology has the empty segment.
+
+    That one selects all nodes, so for a node that registers no keys it would make every full place look free.
+    """
     if index is None:
         return {()}
     found = set()
-    for keys in {group.registered for group in index.groups(()) if group.registered is not None}:
+    for keys in {group.registered for group in index.groups(()) if group.registered}:
         for group in index.groups(keys):
             place = tuple((key, value) for key, value in zip(keys, group.values, strict=True) if value is not None)
             if group.registered == keys and len(place) == len(keys):

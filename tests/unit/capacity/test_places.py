@@ -19,6 +19,13 @@ def test_each_node_counts_by_its_own_keys_once_it_has_their_labels():
     assert node_segments(index) == {(("zone", "a"),), (("rack", "1"), ("zone", "b"))}
 
 
+def test_a_node_without_keys_does_not_offer_room_to_all_nodes():
+    index = NodeIndex("d")
+    index.set_node("keyless", NodeFacts({"zone": "a"}))
+    index.set_registration("keyless", Registration(()))
+    assert node_segments(index) == set()
+
+
 def test_without_topology_there_is_one_segment_for_everywhere():
     assert node_segments(None) == {()}
 
