@@ -57,9 +57,11 @@ $(DEV)/wheels/fetched: $(DEV)/installed
 	@touch $@
 
 $(DEMO)/installed: pyproject.toml | $(DEMO)/bin/pip
-	$(DEMO)/bin/python -m pip install --quiet --editable .
+	@echo "Installing into $(DEMO), once."
+	@$(DEMO)/bin/python -m pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
 $(DEMO)/installed-moto: $(DEMO)/installed
-	$(DEMO)/bin/python -m pip install --quiet --editable '.[demo]'
+	@echo "Installing boto3 and moto into $(DEMO), once."
+	@$(DEMO)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[demo]'
 	@touch $@
