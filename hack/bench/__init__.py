@@ -1,0 +1,9 @@
+"""Measures the sidecar from outside, on a real etcd and API server, with the mock driver in a process of its own.
+
+make bench ARGS="--quick"
+make bench ARGS="small large --peer /path/to/other-sidecar --json results.json --chart chart.svg"
+"""
+
+
+class BenchError(Exception):
+    """A measurement cannot be made, or would not mean what it says."""

@@ -1,0 +1,90 @@
+"""Which measurements each scenario needs, on which cluster, and in what order."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from hack.bench import measurements as measure
+from hack.bench.cluster import Size
+from hack.bench.population import LOCAL_DRIVER
+from hack.bench.results import Figures
+from hack.bench.run import Run
+from provisioner.devcluster.objects import DRIVER
+
+SCENARIOS = {
+    "small": "30 nodes: memory, CPU, a burst, lone claims, the start, and backlogs under a rate limit",
+    "large": "the same costs among --nodes nodes and twice as many bound volumes",
+    "growth": "the costs at a tenth of --nodes and at all; --claims waiting claims and ten times as many",
+    "segments": "a driver with one segment per node, with and without --strict-topology",
+    "failing": "good claims behind --claims claims that keep failing",
+    "heartbeats": "--updates Node status updates a second",
+    "relist": "the longest hold of the event loop while everything is listed again",
+    "soak": "--soak seconds of creates and deletes; once, unless named as soak:N",
+}
+
+
+@dataclass(frozen=True)
+class Scale:
+    nodes: int = 5000
+    claims: int = 1000
+    updates: int = 500
+    window: int = 10
+    soak: int = 600
+
+
+QUICK = Scale(nodes=100, claims=60, updates=100, window=2, soak=10)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`grown_from` is the key of the trial that measures the same at a smaller size."""
+
+    key: str
+    title: str
+    scenarios: tuple[str, ...]
+    size: Size
+    measure: Callable[[Run], Awaitable[Figures]]
+    with_peer: bool = True
+    driver: str = DRIVER
+    grown_from: str = ""
+    rounds: int = 0
+
+
+def _catalogue(scale: Scale) -> list[Trial]:
+    """In an order in which the cluster only grows."""
+    claims, window = scale.claims, scale.window
+    small, tenth, large = Size(30), Size(scale.nodes // 10, scale.nodes // 10 * 2), Size(scale.nodes, scale.nodes * 2)
+    costs = partial(measure.costs, claims=claims)
+    backlog = partial(measure.backlog, seconds=max(2, window / 2))
+    limited = partial(backlog, flags=["--kube-api-qps=20", "--kube-api-burst=20"])
+    failing = partial(measure.failing, claims=claims, seconds=window)
+    soak = partial(measure.soak, seconds=scale.soak)
+    few, many = (partial(measure.waiting, claims=number) for number in (claims, claims * 10))
+    strict = partial(costs, flags=["--strict-topology"])
+    # Every request then names every node twice, so fewer claims take as long.
+    loose = partial(measure.costs, claims=claims // 10, lone_claims=5)
+    heartbeats = partial(measure.heartbeats, rate=scale.updates, seconds=window)
+    burst, local = f"burst of {claims:,}", f"A segment for each of {large.nodes:,} nodes"
+    return [
+        Trial("small", f"{small}; {burst}", ("small",), small, costs),
+        Trial("backlog", "Backlog at default flags", ("small",), small, backlog),
+        Trial("backlog-20", "Backlog at 20 QPS", ("small",), small, limited),
+        Trial("failing", f"Beside {claims:,} failing claims, at default flags", ("failing",), small, failing),
+        Trial("soak", f"{scale.soak} s of creates and deletes", ("soak",), small, soak, with_peer=False),
+        Trial("few", f"{claims:,} waiting claims", ("growth",), small, few, with_peer=False),
+        Trial("many", f"{claims * 10:,} waiting claims", ("growth",), small, many, with_peer=False, grown_from="few"),
+        Trial("tenth", f"{tenth}; {burst}", ("growth",), tenth, costs),
+        Trial("large", f"{large}; {burst}", ("large", "growth"), large, costs, grown_from="tenth"),
+        Trial("strict", f"{local}, --strict-topology; {burst}", ("segments",), large, strict, driver=LOCAL_DRIVER),
+        Trial("loose", f"{local}; burst of {claims // 10:,}", ("segments",), large, loose, driver=LOCAL_DRIVER),
+        Trial("heartbeats", f"{scale.updates:,} status updates a second; {large}", ("heartbeats",), large, heartbeats),
+        Trial("relist", f"Relist of {large}", ("relist",), large, measure.relist, with_peer=False),
+    ]
+
+
+def trials_for(rounds: Mapping[str, int], scale: Scale) -> list[Trial]:
+    """`rounds` is by scenario. A trial that two scenarios share is made once, as often as either asks."""
+    counted = (
+        replace(trial, rounds=max(rounds.get(name, 0) for name in trial.scenarios)) for trial in _catalogue(scale)
+    )
+    return [trial for trial in counted if trial.rounds]
