@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from provisioner.errors import UsageError
-from provisioner.kube.credentials import Credentials, ExecPlugin, TokenFile, load_certificate
+from provisioner.kube.credentials import Credentials, ExecPlugin, TokenFile, checked_token, load_certificate
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 MAX_KUBECONFIG_BYTES = 16 << 20
@@ -36,7 +36,7 @@ class _Cluster(_Section):
     server: str = ""
     certificate_authority: str = ""
     certificate_authority_data: str = ""
-    insecure_skip_tls_verify: bool = False
+    insecure_skip_tls_verify: bool | str = False
     tls_server_name: str | None = None
     proxy_url: str | None = None
 
@@ -46,7 +46,7 @@ class _Exec(msgspec.Struct, rename="camel"):
     api_version: str = "client.authentication.k8s.io/v1"
     args: list[str] | None = None
     env: list[dict[str, str]] | None = None
-    provide_cluster_info: bool = False
+    provide_cluster_info: bool | str = False
 
 
 class _User(_Section):
@@ -57,8 +57,12 @@ class _User(_Section):
     client_key: str = ""
     client_key_data: str = ""
     exec: _Exec | None = None
+    username: str = ""
+    password: str = ""
     auth_provider: object = None
     act_as: str = msgspec.field(default="", name="as")
+    as_uid: str = ""
+    as_groups: list[str] = []
 
 
 class _Context(_Section):
@@ -128,8 +132,8 @@ def in_cluster(folder: Path = SERVICE_ACCOUNT) -> Config:
 
 
 def from_files(paths: list[Path], context: str | None = None, master: str = "") -> Config:
-    """Of several files, the first to define a name wins."""
-    files = [(path, _read(path)) for path in paths]
+    """Of several files or documents, the first to define a name wins."""
+    files = [(path, document) for path in paths for document in _read(path)]
     where = f"kubeconfig {', '.join(map(str, paths))}"
 
     def find(section: str, name: str) -> tuple[Path, _Named]:
@@ -152,12 +156,21 @@ def from_files(paths: list[Path], context: str | None = None, master: str = "") 
         server = _server(master or cluster.server)
         authority = _pem(cluster.certificate_authority_data, cluster.certificate_authority, cluster_folder)
         credentials = _credentials(cluster, authority, user, user_folder)
+        headers = _headers(user)
     except ssl.SSLError:
         raise UsageError(f"The {where} holds a certificate or key that is not valid, unencrypted PEM.") from None
     except (OSError, ValueError, KeyError) as error:
         raise UsageError(f"The {where} cannot be used: {error}.") from None
-    headers = {"Impersonate-User": user.act_as} if user.act_as else {}
-    return Config(server, credentials, chosen.namespace, cluster.tls_server_name, cluster.proxy_url, headers)
+    name, proxy = cluster.tls_server_name or None, cluster.proxy_url or None
+    return Config(server, credentials, chosen.namespace, name, proxy, headers)
+
+
+def _headers(user: _User) -> dict[str, str]:
+    if user.as_groups:
+        raise ValueError("as-groups is not supported; impersonate a user who has those groups")
+    basic = user.username and "Basic " + base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
+    headers = {"Authorization": basic, "Impersonate-User": user.act_as, "Impersonate-Uid": user.as_uid}
+    return {name: value for name, value in headers.items() if value}
 
 
 def _listed(variable: str) -> list[Path]:
@@ -165,34 +178,52 @@ def _listed(variable: str) -> list[Path]:
     return [path for path in paths if os.path.exists(path)] or paths[:1]
 
 
-def _read(path: Path) -> _File:
+def _read(path: Path) -> list[_File]:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_KUBECONFIG_BYTES + 1)
         if len(raw) > MAX_KUBECONFIG_BYTES:
             raise ValueError(f"it is larger than {MAX_KUBECONFIG_BYTES >> 20} MiB")
-        return msgspec.convert(_parse(raw.decode(json.detect_encoding(raw), "replace")) or {}, _File)
+        documents = _parse(raw.decode(json.detect_encoding(raw), "replace"))
+        return [msgspec.convert(document, _File) for document in documents if document]
     except OSError as error:
         raise UsageError(f"Cannot read the kubeconfig {path}: {error.strerror}.") from None
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise UsageError(f"The kubeconfig {path} is not valid: {error}.") from None
 
 
-def _parse(text: str) -> Any:
+def _without_nulls(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in mapping.items() if value is not None}
+
+
+def _parse(text: str) -> list[Any]:
+    """As for kubectl, a null is a field left out, and a name such as 2024 or `no` is text."""
     try:
-        return json.loads(text)
+        return [json.loads(text, object_hook=_without_nulls)]
     except ValueError:
         import yaml  # A sidecar in a pod never needs it.
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            return _without_nulls(super().construct_mapping(node, deep))
+
+    for tag in ("bool", "int", "float", "timestamp"):
+        Loader.add_constructor(f"tag:yaml.org,2002:{tag}", lambda _, node: node.value)
     try:
-        return next(filter(None, yaml.safe_load_all(text)), None)
+        return list(yaml.load_all(text, Loader))
     except yaml.MarkedYAMLError as error:
         # The parser's own message quotes the line, which may hold a token.
-        raise ValueError(f"broken YAML on line {error.problem_mark.line + 1 if error.problem_mark else 1}") from None
+        raise ValueError(f"bad syntax on line {error.problem_mark.line + 1 if error.problem_mark else 1}") from None
     except yaml.YAMLError:
         raise ValueError("it is neither YAML nor JSON") from None
 
 
+def _is_true(switch: bool | str) -> bool:
+    return str(switch).lower() in ("true", "yes", "on", "y")
+
+
 def _server(address: str) -> str:
+    address = address.strip()
     url = address if "://" in address else f"https://{address}"
     try:
         parts = urlsplit(url)
@@ -211,7 +242,7 @@ def _credentials(cluster: _Cluster, authority: bytes, user: _User, folder: Path)
     def new_tls() -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As in Go, any certificate given is an anchor.
-        if cluster.insecure_skip_tls_verify:
+        if _is_true(cluster.insecure_skip_tls_verify):
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         elif authority:
             context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
@@ -223,16 +254,15 @@ def _credentials(cluster: _Cluster, authority: bytes, user: _User, folder: Path)
     if certificate := _pem(user.client_certificate_data, user.client_certificate, folder):
         load_certificate(tls, certificate, _pem(user.client_key_data, user.client_key, folder))
     if user.token_file:
-        return TokenFile(
-            tls, user.token or (folder / user.token_file).read_text().strip(), path=folder / user.token_file
-        )
+        path = folder / user.token_file
+        return TokenFile(tls, checked_token(user.token or path.read_text("utf-8-sig", "replace")), path=path)
     if user.exec and not user.token:
         plugin = user.exec
         spec: dict[str, object] = {"interactive": False}
-        if plugin.provide_cluster_info:
+        if _is_true(plugin.provide_cluster_info):
             encoded = base64.b64encode(authority).decode()
             spec["cluster"] = {"server": cluster.server, "certificate-authority-data": encoded}
-        env = {variable["name"]: variable["value"] for variable in plugin.env or ()}
+        env = {variable["name"]: variable.get("value", "") for variable in plugin.env or ()}
         env["KUBERNETES_EXEC_INFO"] = json.dumps(
             {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
         )
@@ -240,4 +270,4 @@ def _credentials(cluster: _Cluster, authority: bytes, user: _User, folder: Path)
         return ExecPlugin(tls, argv=[command, *(plugin.args or ())], env=env, new_tls=new_tls)
     if user.auth_provider:
         raise ValueError("auth-provider is not supported; use an exec plugin, a token or a client certificate")
-    return Credentials(tls, user.token.strip())
+    return Credentials(tls, checked_token(user.token))

@@ -24,6 +24,14 @@ class CredentialError(Exception):
     """Never quotes what it read: that may be a secret."""
 
 
+def checked_token(text: str) -> str:
+    """Raises ValueError for what cannot go into a header, before an HTTP library can quote it in its own error."""
+    token = text.strip()
+    if not (token.isascii() and token.isprintable()):
+        raise ValueError("its token holds a line break or another character that no token has")
+    return token
+
+
 @contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
     """OpenSSL loads keys only from paths, and a container may have no writable folder."""
@@ -73,8 +81,8 @@ class TokenFile(Credentials):
 
     async def _renew(self) -> float:
         try:
-            self.token = self.path.read_text(encoding="utf-8-sig").strip() or self.token
-        except (OSError, UnicodeError) as error:
+            self.token = checked_token(self.path.read_text(encoding="utf-8-sig")) or self.token
+        except (OSError, ValueError) as error:
             if not self.token:
                 raise CredentialError(f"cannot read the token file {self.path}: {type(error).__name__}") from None
             log.warning("Cannot read the token file %s again; keeping the last token", self.path)
@@ -99,9 +107,9 @@ class ExecPlugin(Credentials):
     def _adopt(self, status: dict[str, Any]) -> float:
         if status.get("clientCertificateData") and (tls := self.new_tls()):
             load_certificate(tls, status["clientCertificateData"].encode(), status["clientKeyData"].encode())
-            self.tls, self.token = tls, status.get("token", "").strip()
+            self.tls, self.token = tls, checked_token(status.get("token") or "")
         else:
-            self.token = status["token"].strip()
+            self.token = checked_token(status["token"])
         if not status.get("expirationTimestamp"):
             return float("inf")
         left = datetime.fromisoformat(status["expirationTimestamp"]).timestamp() - time.time()
