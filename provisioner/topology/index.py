@@ -1,7 +1,7 @@
 """The cluster's nodes as one driver sees them, grouped so that no question costs time in the number of nodes."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from sys import intern
 from typing import Any, NamedTuple, TypeVar
 
@@ -53,6 +53,8 @@ class NodeIndex:
         self.registrations: dict[str, Registration] = {}
         self._groupings: OrderedDict[tuple[str, ...], dict[Group, set[str]]] = OrderedDict()
         self._answers: dict[Hashable, Any] = {}
+        self._evictions = 0
+        self._by_age: dict[tuple[tuple[str, ...], Group], list[str]] = {}
 
     def set_node(self, name: str, facts: NodeFacts | None) -> bool:
         """Returns whether a group appeared or vanished, so that answers may have changed."""
@@ -72,12 +74,20 @@ class NodeIndex:
             if len(self._groupings) >= _MAX_GROUPINGS:
                 self._groupings.popitem(last=False)
                 self._answers.clear()
+                self._evictions += 1
             grouping = self._groupings[labels] = {}
             for name, facts in self.nodes.items():
                 group = Group(self.keys_of(name), tuple(map(facts.labels.get, labels)))
                 grouping.setdefault(group, set()).add(name)
         self._groupings.move_to_end(labels)
         return grouping
+
+    def oldest_first(self, labels: tuple[str, ...], group: Group) -> Sequence[str]:
+        """The names in one group. They are sorted again only after a node has changed."""
+        if (labels, group) not in self._by_age:
+            names = self.groups(labels)[group]
+            self._by_age[labels, group] = sorted(names, key=lambda name: (self.nodes[name].created, name))
+        return self._by_age[labels, group]
 
     def key_sets(self) -> list[Keys]:
         """The sets of keys that nodes registered: the most common first, then the longest."""
@@ -88,7 +98,9 @@ class NodeIndex:
         """For answers that depend only on which groups exist. They are kept until that changes."""
         found: T | None = self._answers.get(question)
         if found is None:
-            found = answer()
+            evictions, found = self._evictions, answer()
+            if evictions != self._evictions:  # It may rest on a grouping that events no longer reach.
+                return found
             if len(self._answers) >= _MAX_ANSWERS:
                 del self._answers[next(iter(self._answers))]
             self._answers[question] = found
@@ -100,6 +112,7 @@ class NodeIndex:
 
     def _set(self, table: dict[str, T], name: str, value: T | None) -> bool:
         before = self._memberships(name)
+        self._by_age.clear()
         if value is None:
             table.pop(name, None)
         else:

@@ -1,5 +1,6 @@
 """From the driver's keys to Kubernetes' labels. Node affinity is immutable, so this happens on proof only."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -103,14 +104,14 @@ def _disagreement(
     for group in touched:
         own, labelled = group.values
         if group.registered is not None and (own == value) != (labelled in wanted):
-            names = index.groups((rule.key, rule.label))[group]
-            return Objection(f"node {min(names)} has {_has(rule.key, own)} but {_has(rule.label, labelled)}", names)
+            names = index.oldest_first((rule.key, rule.label), group)
+            return Objection(f"node {names[0]} has {_has(rule.key, own)} but {_has(rule.label, labelled)}", names)
     if rule.explicit or value in rule.values:
         return None
     for group in touched:
         if group.registered is None:
-            names = index.groups((rule.key, rule.label))[group]
-            if settled := sorted(name for name in names if index.nodes[name].created <= settled_before):
+            names = index.oldest_first((rule.key, rule.label), group)
+            if settled := names[: bisect_right(names, settled_before, key=lambda name: index.nodes[name].created)]:
                 has = _has(rule.label, group.values[1])
                 return Objection(f"node {settled[0]} has {has} but not the driver {index.driver}", settled)
     return None
