@@ -75,7 +75,10 @@ async def _source_handle(context: Context, order: Order, source: Source) -> str:
 async def _mutable_parameters(context: Context, name: str) -> dict[str, str]:
     found = await context.client.get(resources.ATTRIBUTE_CLASSES, _AttributesClass, name)
     if found is None:
-        raise Refusal(f"The VolumeAttributesClass {name} does not exist. Create it, or name another in the claim.")
+        raise Refusal(
+            f"The VolumeAttributesClass {name} does not exist. Create it, or name another in the claim. "
+            "Before Kubernetes 1.34, give the sidecar --feature-gates=VolumeAttributesClass=false."
+        )
     if found.driver_name != context.options.driver:
         raise Refusal(
             f"The VolumeAttributesClass {name} is for the driver {found.driver_name}, not for "

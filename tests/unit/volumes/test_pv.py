@@ -1,0 +1,54 @@
+import pytest
+
+from provisioner.csi import csi_pb2 as pb
+from provisioner.devcluster.objects import DRIVER, affinity
+from provisioner.topology.index import NodeIndex
+from provisioner.topology.policy import Policy
+from provisioner.topology.segments import ZONE
+from provisioner.topology.translation import ORIGINAL_TOPOLOGY
+from provisioner.volumes import pv
+from tests.unit.volumes.orders import UID, options, order
+
+MAPPED = Policy(key_map={"zone": ZONE})
+
+
+def stored(made, *segments, **fields):
+    volume = pb.Volume(volume_id="vol-1", accessible_topology=[{"segments": one} for one in segments], **fields)
+    place = pv.locate(made, pv.reported_segments(made, volume), NodeIndex(DRIVER), MAPPED, 0)
+    return pv.build_volume(made, volume, place, DRIVER, "run-1")
+
+
+@pytest.mark.parametrize(("reported", "size"), [(0, "1Gi"), (3 << 30, "3Gi"), ((1 << 30) + 1, "1073741825")])
+def test_a_pv_has_the_size_that_the_driver_gave(reported, size):
+    assert stored(order(), capacity_bytes=reported)["spec"]["capacity"] == {"storage": size}
+
+
+def test_a_pv_names_its_claim_its_secrets_and_the_drivers_context():
+    default = {"csi.storage.k8s.io/secret-name": "key", "csi.storage.k8s.io/secret-namespace": "csi"}
+    made = stored(order(default), volume_context={"pool": "7"})
+    source, reference = made["spec"]["csi"], {"name": "key", "namespace": "csi"}
+
+    assert made["spec"]["claimRef"].uid == UID
+    assert source["volumeAttributes"] == {"pool": "7", "storage.kubernetes.io/csiProvisionerIdentity": "run-1"}
+    uses = ("controllerPublish", "controllerExpand", "nodeStage", "nodePublish", "nodeExpand")
+    assert [source[f"{use}SecretRef"] for use in uses] == [reference] * 5
+    assert made["metadata"]["annotations"] == {"pv.kubernetes.io/provisioned-by": DRIVER} | {
+        f"volume.kubernetes.io/{use}-secret-{part}": value
+        for use in ("provisioner-deletion", "controller-modify")
+        for part, value in reference.items()
+    }
+
+
+def test_empty_and_repeated_segments_add_no_term():
+    assert "nodeAffinity" not in stored(order(), {})["spec"]
+    assert affinity(stored(order(), {}, {"rack": "1"}, {"rack": "1"})) == [{"rack": ["1"]}]
+
+
+def test_topology_in_a_reply_is_ignored_while_topology_is_off():
+    assert "nodeAffinity" not in stored(order(given=options(topology=False)), {"not a key": "a"})["spec"]
+
+
+def test_a_volume_is_translated_only_if_the_drivers_words_fit_an_annotation():
+    small, huge = stored(order(), {"zone": "a"}), stored(order(), *({"zone": f"{n:063}"} for n in range(3000)))
+    assert (affinity(small), small["metadata"]["annotations"][ORIGINAL_TOPOLOGY]) == ([{ZONE: ["a"]}], '[{"zone":"a"}]')
+    assert set(affinity(huge)[0]) == {"zone"} and ORIGINAL_TOPOLOGY not in huge["metadata"]["annotations"]

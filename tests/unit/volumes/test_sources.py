@@ -1,0 +1,109 @@
+import msgspec
+import pytest
+
+from provisioner.devcluster.objects import DRIVER
+from provisioner.errors import Refusal
+from provisioner.kube.types import Volume
+from provisioner.volumes import sources
+from provisioner.volumes.order import CLAIM, SNAPSHOT, Source
+from tests.unit.volumes.orders import claim, options, order
+
+GROUP = "snapshot.storage.k8s.io"
+DELETED = {"deletionTimestamp": "2025-01-01T00:00:00Z"}
+MODE_CHANGE = "snapshot.storage.kubernetes.io/allow-volume-mode-change"
+
+
+def restored(meta=None, status=None, spec=None, notes=None, given=None):
+    owner = {"namespace": "apps", "name": "nightly", "uid": "1"}
+    snapshot = {"metadata": owner | (meta or {}), "status": {"readyToUse": True, "restoreSize": "1Gi"} | (status or {})}
+    content = {
+        "metadata": {"annotations": notes or {}},
+        "spec": {"driver": DRIVER, "volumeSnapshotRef": owner} | (spec or {}),
+        "status": {"snapshotHandle": "snap-1", "restoreSize": 1 << 30},
+    }
+    return sources.check_snapshot(
+        order(dataSource={"apiGroup": GROUP, "kind": SNAPSHOT, "name": "nightly"}),
+        msgspec.convert(snapshot, sources.Snapshot),
+        msgspec.convert(content, sources.Content),
+        given or options(),
+    )
+
+
+def cloned(meta=None, size="1Gi", phase="Bound", **spec):
+    original = claim("original", {"uid": "1"} | (meta or {}), {"phase": "Bound"}, size=size)
+    spec = {"claimRef": {"uid": "1"}, "csi": {"driver": DRIVER, "volumeHandle": "vol-1"}} | spec
+    volume = msgspec.convert({"spec": spec, "status": {"phase": phase}}, Volume)
+    return sources.check_clone(order(dataSource={"kind": CLAIM, "name": "original"}), original, volume, options())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"status": {"restoreSize": None}},
+        {"meta": DELETED | {"finalizers": [sources.FINALIZERS[SNAPSHOT]]}},
+        {"spec": {"sourceVolumeMode": "Block"}, "notes": {MODE_CHANGE: "True"}},
+        {"spec": {"sourceVolumeMode": "Block"}, "given": options(prevent_mode_conversion=False)},
+    ],
+)
+def test_a_fit_snapshot_gives_its_handle(change):
+    assert restored(**change) == "snap-1"
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        ({"meta": DELETED}, "being deleted"),
+        ({"meta": {"uid": "2"}}, "another snapshot"),
+        ({"meta": {"namespace": "other"}}, "another snapshot"),
+        ({"spec": {"driver": "other"}}, "of the driver other"),
+        ({"status": {"readyToUse": None}}, "not ready"),
+        ({"status": {"restoreSize": (1 << 30) + 1}}, "at least that"),
+        ({"status": {"restoreSize": "much"}}, "cannot be read"),
+        ({"spec": {"sourceVolumeMode": "Block"}, "notes": {MODE_CHANGE: "false"}}, "of a Block volume"),
+    ],
+)
+def test_an_unfit_snapshot_is_refused(change, text):
+    with pytest.raises(Refusal, match=text):
+        restored(**change)
+
+
+def test_a_fit_claim_gives_its_volumes_handle():
+    assert cloned() == cloned(size="1G") == "vol-1"
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        ({"meta": DELETED}, "being deleted"),
+        ({"claimRef": {"uid": "someone-else"}}, "not Bound"),
+        ({"phase": "Released"}, "not Bound"),
+        ({"csi": None}, "not a CSI volume"),
+        ({"csi": {"driver": "other"}}, "not a CSI volume"),
+        ({"volumeMode": "Block"}, "volumeMode Block"),
+        ({"size": "2Gi"}, "at least that"),
+    ],
+)
+def test_an_unfit_claim_is_not_cloned(change, text):
+    with pytest.raises(Refusal, match=text):
+        cloned(**change)
+
+
+def test_one_grant_must_match_both_the_user_and_the_source():
+    user, target = {"kind": CLAIM, "namespace": "apps"}, {"group": GROUP, "kind": SNAPSHOT}
+
+    def check(*pairs):
+        grants = [msgspec.convert({"spec": {"from": [one], "to": [other]}}, sources.Grant) for one, other in pairs]
+        sources.check_grant(Source(SNAPSHOT, "images", "golden"), "apps", grants)
+
+    near_misses = [
+        (user | {"namespace": "other"}, target),
+        (user | {"kind": "Pod"}, target),
+        (user | {"group": "example.com"}, target),
+        (user, target | {"name": "silver"}),
+        (user, {"kind": CLAIM}),
+    ]
+    with pytest.raises(Refusal, match="No ReferenceGrant in namespace images"):
+        check(*near_misses)
+    check(*near_misses, (user, target))
+    check((user, target | {"name": "golden"}))
