@@ -5,33 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 from provisioner.cli import goflags
+from provisioner.cli.gates import GATES, gates_from, read_gates
 from provisioner.cli.goflags import Flag, boolean, duration, integer, number, one_of, positive_duration
 from provisioner.cli.topology_flags import TOPOLOGY_FLAGS, policy_from
 from provisioner.errors import UsageError
 from provisioner.kube.names import is_label_key, is_label_value
 from provisioner.topology.policy import Policy
 from provisioner.volumes.naming import Naming
-
-GATES = {
-    "Topology": True,
-    "VolumeAttributesClass": True,
-    "CrossNamespaceVolumeDataSource": False,
-    "ReleaseLeaderElectionOnExit": False,
-}
-IDLE_GATES = (
-    *("HonorPVReclaimPolicy", "CSIStorageCapacity", "AllAlpha", "AllBeta"),
-    *("ContextualLogging", "LoggingAlphaOptions", "LoggingBetaOptions"),
-)
-
-
-def _gates(text: str) -> dict[str, bool]:
-    gates = {}
-    for part in filter(None, (part.strip() for part in text.split(","))):
-        name, _, value = (word.strip() for word in part.partition("="))
-        if name not in GATES and name not in IDLE_GATES:
-            raise ValueError(f"NAME=true or NAME=false, where NAME is one of {', '.join(GATES)}")
-        gates[name] = boolean(value)
-    return gates
 
 
 def _labels(text: str) -> dict[str, str]:
@@ -84,7 +64,7 @@ FLAGS = (
     Flag("leader-election-lease-duration", positive_duration, "15s", "How long others wait for a silent leader."),
     Flag("leader-election-renew-deadline", positive_duration, "10s", "How long a leader works without renewing."),
     Flag("leader-election-retry-period", positive_duration, "5s", "The time between renewals, and between bids."),
-    Flag("leader-election-labels", _labels, "", "Labels for the Lease, as KEY:VALUE,KEY:VALUE."),
+    Flag("leader-election-labels", _labels, "", "Labels for the Lease, as KEY:VALUE,…. Adds up.", adds_up=True),
     Flag("http-endpoint", address, "", "Where to serve metrics and health checks, such as :8080."),
     Flag("metrics-address", address, "", "The old spelling of --http-endpoint."),
     Flag("metrics-path", str, "/metrics", "The path of the metrics."),
@@ -99,7 +79,7 @@ FLAGS = (
     Flag("node-deployment-immediate-binding", boolean, "true", "Compete with other nodes for Immediate claims."),
     Flag("node-deployment-base-delay", duration, "20s", "The longest wait before a first bid for such a claim."),
     Flag("node-deployment-max-delay", duration, "60s", "The longest wait before a later bid."),
-    Flag("feature-gates", _gates, "", f"NAME=BOOL,… for {', '.join(GATES)}.", adds_up=True),
+    Flag("feature-gates", read_gates, "", f"NAME=BOOL,… for {', '.join(GATES)}.", adds_up=True),
     Flag("v", integer(0), "0", "Log detail: 0 for trouble and changes of state, 2 for each volume, 4 for all."),
     Flag("logging-format", one_of("text", "json"), "text", "text or json."),
     Flag("version", boolean, "false", "Print the version and exit."),
@@ -179,13 +159,13 @@ def parse(argv: Sequence[str]) -> Settings:
                 "own volumes by the driver's keys. Remove the maps."
             )
         policy = replace(policy, translate=False)
-    given = {name: value for gates in values["feature_gates"] for name, value in gates.items()}
     values |= {
         "policy": policy,
         "naming": Naming(
             values["volume_name_prefix"], values["volume_name_uuid_length"], values["volume_name_template"]
         ),
-        "gates": GATES | given,
+        "gates": gates_from(values["feature_gates"]),
+        "leader_election_labels": dict(pair for some in values["leader_election_labels"] for pair in some.items()),
         "http_endpoint": values["http_endpoint"] or values["metrics_address"],
         "annotation_prefixes": tuple(one for some in values["claim_annotation_prefix"] for one in some),
         "label_prefixes": tuple(one for some in values["claim_label_prefix"] for one in some),

@@ -83,10 +83,11 @@ def parse(flags: Iterable[Flag], argv: Sequence[str]) -> dict[str, Any]:
     words = iter(argv)
     previous: Flag | None = None
     for word in words:
-        if word == "--":
+        bare = previous is not None and previous.parse is boolean
+        # Go ignores every stray word. We do where that changes no meaning: templates leave empty ones behind.
+        if word.strip() in ("", "--") or (bare and word.lower() == "true"):
             continue
         if not word.startswith("-"):
-            bare = previous and previous.parse is boolean
             hint = f"Write --{previous.name}={word}." if previous and bare else "See --help."
             raise UsageError(f"Unexpected argument {word[:200]!r}. {hint}")
         name, equals, text = word.removeprefix("-").removeprefix("-").partition("=")

@@ -29,7 +29,7 @@ def _help() -> str:
 
 
 def _run(argv: list[str]) -> int:
-    first = argv[0] if argv else ""
+    first = argv[0].strip() if argv else ""
     if first in SUBCOMMANDS:
         # Each is imported only when it runs: the sidecar must stay small and quick to start.
         status: int = import_module(f"provisioner.cli.{first.replace('-', '_')}").main(argv[1:])
