@@ -1,0 +1,72 @@
+"""One sidecar on each node, beside a driver whose disks are that node's own."""
+
+import json
+
+from csi_provisioner_drivers.spec import GIB
+
+from provisioner.devcluster import objects
+from provisioner.devcluster.objects import SELECTED_NODE
+from tests.harness import affinity, eventually, handed_claim, release, stays, wait_for_volume
+from tests.harness.asking import claim_with_class
+
+NODE_KEY = "topology.mock.csi.example.com/node"
+# With no delay, all sidecars bid for each claim at the same moment.
+FLAGS = (
+    "--node-deployment",
+    "--strict-topology",
+    "--node-deployment-base-delay=0s",
+    "--timeout=2m",
+    "--http-endpoint=",
+)
+
+
+def test_three_sidecars_make_one_disk_for_each_claim_with_journals_of_their_own(
+    api, cluster, start_driver, start_sidecar
+):
+    api.create_all([objects.storage_class("late"), objects.storage_class("now", immediate=True)])
+    drivers = {node: start_driver(per_node=True, node_id=node) for node in ("n1", "n2", "n3")}
+    holds = [driver.hold("CreateVolume") for driver in drivers.values()]
+    for node, driver in drivers.items():
+        start_sidecar(driver, *FLAGS, env={"NODE_NAME": node})
+    placed = {node: api.create(handed_claim(f"on-{node}", "late", node)) for node in drivers}
+
+    for hold in holds:
+        hold.wait()
+    for node in drivers:
+        pages = json.dumps(api.list("Lease", objects.CSI, labels=f"csi-provisioner/node={node}"))
+        assert [other for other, claim in placed.items() if claim["metadata"]["uid"] in pages] == [node]
+    for hold in holds:
+        hold.release()
+
+    claims = [*placed.values(), *api.create_all(handed_claim(f"free-{number}", "now") for number in range(12))]
+    for claim in claims:
+        pv = wait_for_volume(api, claim)
+        node = api.get(claim["kind"], claim["metadata"]["name"])["metadata"]["annotations"][SELECTED_NODE]
+        assert affinity(pv) == [{NODE_KEY: [node]}]
+        assert pv["spec"]["csi"]["volumeHandle"] in [disk.id for disk in drivers[node].disks()]
+    assert sum(len(driver.calls("CreateVolume")) for driver in drivers.values()) == len(claims)
+    assert not {"nodes", "csinodes"} & {request.resource for request in cluster.requests()}
+
+    pv = wait_for_volume(api, placed["n2"])
+    release(api, placed["n2"], pv)
+    api.wait_gone("PersistentVolume", pv["metadata"]["name"])
+    assert [node for node, driver in drivers.items() if driver.calls("DeleteVolume")] == ["n2"]
+
+
+def test_a_node_bids_only_if_the_class_allows_it_and_it_has_room(api, start_driver, start_sidecar):
+    driver = start_driver(per_node=True, node_id="n1", capacity=2 * GIB)
+    start_sidecar(driver, *FLAGS, "--retry-interval-max=200ms", env={"NODE_NAME": "n1"})
+    claim_with_class(api, "elsewhere", allowed=[{NODE_KEY: ["n2"]}])
+    here = claim_with_class(api, "here", allowed=[{NODE_KEY: ["n1", "n2"]}])
+    big = api.create(handed_claim("big", "here", size="5Gi"))
+
+    def taken():
+        claims = api.list("PersistentVolumeClaim")
+        return [claim["metadata"]["name"] for claim in claims if SELECTED_NODE in claim["metadata"]["annotations"]]
+
+    wait_for_volume(api, here)
+    eventually(lambda: len(driver.calls("GetCapacity")) >= 3)
+    stays(lambda: taken() == ["here"], 0.3)
+    driver.config.capacity = 10 * GIB
+    wait_for_volume(api, big)
+    assert taken() == ["big", "here"]
