@@ -13,7 +13,7 @@ from provisioner.csi import csi_pb2 as csi
 from provisioner.devcluster import objects, permissions
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import DRIVER_ZONE, named
-from tests.harness import affinity, eventually
+from tests.harness import affinity, eventually, run_cli
 from tests.harness.manifests import DEPLOY, ROOT, Pod, build, install
 
 NAMESPACE = "csi-provisioner"
@@ -88,6 +88,13 @@ def test_no_permission_goes_beyond_the_stock_ones_or_reads_secrets(folder):
         assert resource != "secrets"
         assert group == stock_group
         assert verbs <= set(stock_verbs)
+
+
+def test_doctor_finds_no_argument_or_permission_amiss():
+    for folder in ("overlays/mock", "overlays/per-node"):
+        run = run_cli("doctor", "-f", "-", stdin=yaml.safe_dump_all(build(folder)))
+        assert run.returncode == 0, run.stdout + run.stderr
+        assert "✓ permissions of service account csi-provisioner/csi-provisioner" in run.stdout
 
 
 def test_the_secrets_component_lets_the_account_get_secrets_but_not_list_them(cluster, api, tmp_path):

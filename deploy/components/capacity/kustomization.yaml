@@ -9,7 +9,7 @@ patches:
         value:
           apiGroups: [storage.k8s.io]
           resources: [csistoragecapacities]
-          verbs: [get, list, watch, create, update, patch, delete]
+          verbs: [list, watch, create, update, delete]
       - op: add
         path: /rules/-
         value: {apiGroups: [""], resources: [pods], verbs: [get]}
