@@ -153,6 +153,7 @@ class ControlPlane:
             f"--service-account-signing-key-file={signing.key}",
             "--service-cluster-ip-range=10.96.0.0/16",
             "--endpoint-reconciler-type=none",
+            "--delete-collection-workers=8",
             f"--disable-admission-plugins={','.join(_ADMISSION_OFF)}",
             "--feature-gates=CrossNamespaceVolumeDataSource=true",
         ]
