@@ -30,6 +30,8 @@ _METADATA_TAGS = {
 _VOLUME_PARAMETERS = ("type", "iops", "iopsPerGB", "allowAutoIOPSPerGBIncrease", "throughput", "encrypted", "kmsKeyId")
 # The sidecar acts on these old spellings, and passes them on as well.
 _FOR_THE_SIDECAR = re.compile(r"fstype|csi[a-z]+secretname(space)?")
+# Written by a claim's owner, so never made tags: IAM policies trust those.
+_FROM_THE_CLAIM = ("csi.storage.k8s.io/pvc/annotations/", "csi.storage.k8s.io/pvc/labels/")
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,7 @@ def _split(
             if tag.lower().startswith("aws:") or tag in (VOLUME_NAME_TAG, SNAPSHOT_NAME_TAG, OWNER_TAG):
                 raise invalid(f"The tag {tag!r} in {key} is reserved. Choose another key.")
             tags[tag] = text
-        elif not _FOR_THE_SIDECAR.fullmatch(lower):
+        elif not (_FOR_THE_SIDECAR.fullmatch(lower) or key.startswith(_FROM_THE_CLAIM)):
             raise invalid(f"There is no parameter {key!r}. Use {', '.join((*known, 'tagSpecification_N'))}.")
     _check_tags(tags)
     return given, tags

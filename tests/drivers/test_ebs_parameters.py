@@ -72,3 +72,8 @@ def test_iops_stay_within_what_ec2_takes(parameters, gib, iops):
 def test_what_ec2_would_refuse_is_invalid_and_explained(parameters, saying):
     with pytest.raises(Status, match=f"INVALID_ARGUMENT.*{saying}"):
         volume_class("disk", parameters).iops_at(10)
+
+
+def test_a_claims_annotations_and_labels_are_accepted_and_change_nothing():
+    passed = {"csi.storage.k8s.io/pvc/annotations/type": "io2", "csi.storage.k8s.io/pvc/labels/example.com/team": "a"}
+    assert volume_class("name", passed) == volume_class("name", {})
