@@ -5,9 +5,9 @@ prefix=$1
 extras=${2:+[$2]}
 python=$prefix/bin/python
 
-python3 -m venv "$prefix"
-"$python" -m pip install --no-cache-dir --no-compile --constraint constraints.txt ".$extras"
+python3 -m venv --without-pip "$prefix"
+python3 -m pip --python "$python" install --no-cache-dir --no-compile --constraint constraints.txt ".$extras"
 # py-rattler only fetches the demo's control plane, and is the largest package of all.
-"$python" -m pip uninstall --yes py-rattler pip setuptools
+python3 -m pip --python "$python" uninstall --yes py-rattler
 # Unchecked, because copying between image layers need not keep the times of the sources.
 "$python" -m compileall -q -f -j 0 --invalidation-mode unchecked-hash "$prefix/lib"
