@@ -1,10 +1,12 @@
 """Finds etcd, the Kubernetes servers and kustomize: in $KUBE_BIN, or as conda-forge's builds, fetched once per user."""
 
 import asyncio
+import fcntl
 import os
 import platform
+import shutil
 import sys
-import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,10 +72,17 @@ def _cached(bundle: Bundle) -> Path:
 def _fetch(bundle: Bundle, prefix: Path) -> None:
     """Install aside and rename, so that an interrupted or concurrent fetch never leaves half a bundle in the cache."""
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="fetching-", dir=prefix.parent, ignore_cleanup_errors=True) as folder:
-        scratch = Path(folder)
-        asyncio.run(_install(bundle, scratch))
+    scratch = prefix.parent / "fetching"
+    with ExitStack() as stack:
+        lock = os.open(prefix.parent, os.O_RDONLY)
+        stack.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # Before as well as after: downloads go on writing there until an interrupted process has ended.
+        shutil.rmtree(scratch, ignore_errors=True)
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         if _missing(bundle, prefix / "bin"):
+            scratch.mkdir()
+            asyncio.run(_install(bundle, scratch))
             if prefix.exists():
                 prefix.rename(scratch / "damaged")
             (scratch / "prefix").rename(prefix)

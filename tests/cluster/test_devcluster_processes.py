@@ -70,6 +70,7 @@ def test_a_failed_fetch_points_to_kube_bin_and_leaves_the_cache_empty(tmp_path, 
     if index:
         (tmp_path / "channel/noarch").mkdir(parents=True)
         (tmp_path / "channel/noarch/repodata.json").write_text(index)
+    (tmp_path / "cache/csi-provisioner/fetching/left-by-an-interrupted-fetch").mkdir(parents=True)
     monkeypatch.setattr(programs, "CHANNEL", (tmp_path / "channel").as_uri())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("KUBE_BIN", raising=False)
