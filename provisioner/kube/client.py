@@ -6,7 +6,7 @@ import random
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from functools import cache
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
@@ -15,9 +15,10 @@ from msgspec import Raw, Struct
 from provisioner import __version__
 from provisioner.kube.config import Config
 from provisioner.kube.credentials import CredentialError
+from provisioner.kube.http import Reply
 from provisioner.kube.ratelimit import Budget
 from provisioner.kube.resources import Resource
-from provisioner.kube.transport import Reply, Transport
+from provisioner.kube.transport import Transport
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -65,6 +66,14 @@ class Page(Struct, Generic[T]):
     items: list[T] | None = None
 
 
+class Write(NamedTuple):
+    """A merge patch of the named object, or without a name, an object to create."""
+
+    body: object
+    namespace: str
+    name: str = ""
+
+
 class Change(Struct, Generic[T], gc=False):
     type: str
     object: T
@@ -106,15 +115,15 @@ class Client:
     ) -> None:
         self.guard: Callable[[], None] = lambda: None
         self._credentials, self._timeout = config.credentials, timeout
-        self._headers = {"User-Agent": f"csi-provisioner/{__version__}", "Accept": "application/json", **config.headers}
         self._budget = Budget(qps, burst)
-        self._transport = Transport(config, connections)
+        headers = {"User-Agent": f"csi-provisioner/{__version__}", "Accept": "application/json", **config.headers}
+        self._transport = Transport(config, headers, connections)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._transport.close()
+        self._transport.close()
 
     async def get(self, resource: Resource, shape: type[T], name: str, namespace: str = "") -> T | None:
         """Reads the live object. None if there is none, or if its kind is not installed."""
@@ -164,6 +173,42 @@ class Client:
             if error.status != 404:
                 raise
 
+    async def write_some(
+        self, resource: Resource, take: Callable[[int], list[Write]], most: int
+    ) -> list[ApiError | None]:
+        """Pipelines as many writes as the budget allows just now, at a fraction of the CPU of one call each.
+
+        `take` is told how many that is. Returns what went wrong with each, and repeats none.
+        """
+        await self._budget.spend()
+        writes = take(1 + self._budget.spare(most - 1))
+        self._budget.charge(len(writes) - 1)
+        replies: list[Reply] = []
+        token = silence = ""
+        try:
+            token = await self._token()
+            self.guard()
+            requests = [
+                self._transport.request(
+                    "PATCH" if name else "POST",
+                    resource.path(name, namespace),
+                    token,
+                    msgspec.json.encode(body),
+                    MERGE_PATCH if name else "application/json",
+                )
+                for body, namespace, name in writes
+            ]
+            await self._transport.exchange(requests, replies, self._timeout)
+        except (OSError, CredentialError) as error:
+            silence = str(error) or "no answer in time"
+        if any(reply.status == 401 for reply in replies):
+            self._credentials.rejected(token)
+        replies += [Reply(0, silence.encode())] * (len(writes) - len(replies))
+        return [
+            None if 0 < reply.status < 300 else _refused("patch" if name else "create", resource, reply, namespace)
+            for (_, namespace, name), reply in zip(writes, replies, strict=True)
+        ]
+
     async def pages(
         self, resource: Resource, shape: type[T], namespace: str = "", query: Mapping[str, str] | None = None
     ) -> AsyncGenerator[tuple[list[T], str]]:
@@ -209,8 +254,9 @@ class Client:
         target = f"{resource.path('', namespace)}?{urlencode({**(query or {}), **asked, 'resourceVersion': version})}"
         decode, rest = _decoder(shape, Change), b""
         try:
-            headers, token = await self._authorized()
-            async with aclosing(self._transport.stream(target, headers, WATCH_SILENCE_SECONDS)) as pieces:
+            token = await self._token()
+            request = self._transport.request("GET", target, token)
+            async with aclosing(self._transport.stream(request, WATCH_SILENCE_SECONDS)) as pieces:
                 async for piece in pieces:
                     if piece.status != 200:
                         if piece.status == 401:
@@ -243,10 +289,9 @@ class Client:
             raise ApiError(verb, resource, 0, f"the answer cannot be read: {error}") from None
         return decoded
 
-    async def _authorized(self) -> tuple[dict[str, str], str]:
+    async def _token(self) -> str:
         await self._credentials.refresh()
-        token = self._credentials.token
-        return self._headers | ({"Authorization": f"Bearer {token}"} if token else {}), token
+        return self._credentials.token
 
     async def _call(
         self,
@@ -258,17 +303,19 @@ class Client:
         content_type: str = "application/json",
     ) -> bytes:
         """Repeats only what the server refused unseen or asked to have repeated. Reconciles retry all else."""
-        method, data = _METHODS[verb], None if body is None else msgspec.json.encode(body)
+        method, data = _METHODS[verb], b"" if body is None else msgspec.json.encode(body)
         for attempt in range(_TRIES):
             await self._budget.spend()
+            replies: list[Reply] = []
             try:
-                headers, token = await self._authorized()
-                if data is not None:
-                    headers["Content-Type"] = content_type
+                token = await self._token()
+                if data:
                     self.guard()
-                reply = await self._transport.exchange(method, target, headers, data, self._timeout)
+                request = self._transport.request(method, target, token, data, content_type)
+                await self._transport.exchange([request], replies, self._timeout)
             except (OSError, CredentialError) as error:
                 raise ApiError(verb, resource, 0, str(error) or "no answer in time", namespace) from None
+            [reply] = replies
             if reply.status < 300:
                 return reply.body
             if reply.status == 401 and not attempt:

@@ -5,11 +5,10 @@ import logging
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
-
-from msgspec import Raw
+from functools import lru_cache
 
 from provisioner import metrics
-from provisioner.kube.client import ApiError, Client
+from provisioner.kube.client import ApiError, Client, Write
 from provisioner.kube.resources import EVENTS
 from provisioner.kube.types import Reference
 
@@ -18,7 +17,10 @@ MAX_WAITING = 25_000
 MAX_REMEMBERED = 4096
 MAX_MESSAGE = 1024
 REPEAT_SECONDS = 10
+GATHER_SECONDS = 0.1  # Events wait this long for company, and so stay out of the way of the claim that they are about.
 _SENDERS = 2
+_BATCH = 32
+_TRIES = 60
 _Key = tuple[Reference, str, str, str]
 
 
@@ -28,11 +30,16 @@ class _Series:
     last: float
     count: int = 1
     name: str = ""
+    stored: bool = False
     sent: float = 0
     tries: int = 0
 
 
-def _timestamp(moment: float) -> str:
+_Lane = OrderedDict[_Key, _Series]
+
+
+@lru_cache(maxsize=4)
+def _timestamp(moment: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
@@ -41,8 +48,8 @@ class Recorder:
 
     def __init__(self, client: Client, component: str) -> None:
         self._client, self._component = client, component
-        self._lanes: tuple[OrderedDict[_Key, _Series], ...] = (OrderedDict(), OrderedDict(), OrderedDict())
-        self._recent: OrderedDict[_Key, _Series] = OrderedDict()
+        self._lanes: tuple[_Lane, ...] = (OrderedDict(), OrderedDict(), OrderedDict())
+        self._recent: _Lane = OrderedDict()
         self._wake, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
         self._sending = 0
@@ -83,61 +90,79 @@ class Recorder:
 
     async def _send_forever(self) -> None:
         while True:
-            lane = next(filter(None, self._lanes), None)
-            if lane is None:
+            if not any(self._lanes):
                 if not self._sending:
                     self._idle.set()
                 self._wake.clear()
                 await self._wake.wait()
-                continue
-            key, series = lane.popitem(last=False)
-            series.sent = time.time()
-            self._recent[key] = series
-            self._recent.move_to_end(key)
-            if len(self._recent) > MAX_REMEMBERED:
-                self._recent.popitem(last=False)
-            self._sending += 1
-            try:
-                await self._send(key, series)
-            except ApiError as error:
-                await self._failed(lane, key, series, error)
-            finally:
-                self._sending -= 1
+            if sum(map(len, self._lanes)) < _BATCH:
+                await asyncio.sleep(GATHER_SECONDS)
+            if any(self._lanes):
+                self._sending += 1
+                try:
+                    await self._send_batch()
+                finally:
+                    self._sending -= 1
 
-    async def _failed(self, lane: OrderedDict[_Key, _Series], key: _Key, series: _Series, error: ApiError) -> None:
+    async def _send_batch(self) -> None:
+        batch: list[tuple[_Lane, _Key, _Series]] = []
+
+        def take(count: int) -> list[Write]:
+            now = time.time()
+            for lane in self._lanes:
+                while lane and len(batch) < count:
+                    key, series = lane.popitem(last=False)
+                    batch.append((lane, key, series))
+                    series.sent = now
+                    self._recent[key] = series
+                    self._recent.move_to_end(key)
+            while len(self._recent) > MAX_REMEMBERED:
+                self._recent.popitem(last=False)
+            return [self._write(key, series) for _, key, series in batch]
+
+        errors = await self._client.write_some(EVENTS, take, _BATCH)
+        troubled = False
+        for (lane, key, series), error in zip(batch, errors, strict=True):
+            # A conflict means that an earlier try, whose answer was lost, did store it.
+            if error is None or (error.status == 409 and not series.stored):
+                series.stored, series.tries = True, 0
+            elif error.status == 404 and series.stored:  # Events expire after an hour.
+                series.stored, lane[key] = False, series
+            else:
+                troubled |= self._failed(lane, key, series, error)
+        if troubled:
+            await asyncio.sleep(1)
+
+    def _failed(self, lane: _Lane, key: _Key, series: _Series, error: ApiError) -> bool:
+        """Returns whether it is tried again."""
         if time.monotonic() - self._complained > 60:
             self._complained = time.monotonic()
             log.warning("%s", error)
         series.tries += 1
-        if error.passing and series.tries < 10:
+        if error.passing and series.tries < _TRIES:
             lane[key] = series
-            await asyncio.sleep(1)
-        else:
-            metrics.EVENTS_DROPPED.inc()
+            return True
+        metrics.EVENTS_DROPPED.inc()
+        return False
 
-    async def _send(self, key: _Key, series: _Series) -> None:
+    def _write(self, key: _Key, series: _Series) -> Write:
         about, kind, reason, message = key
         namespace = about.namespace or "default"
-        tally = {"count": series.count, "lastTimestamp": _timestamp(series.last)}
-        if series.name:
-            try:
-                return await self._client.patch(EVENTS, series.name, tally, namespace)
-            except ApiError as error:
-                if error.status != 404:  # Events expire after an hour.
-                    raise
-        self._serial = max(self._serial + 1, time.time_ns())
-        name = f"{about.name[:230].rstrip('.-')}.{self._serial:x}"
+        tally = {"count": series.count, "lastTimestamp": _timestamp(int(series.last))}
+        if series.stored:
+            return Write(tally, namespace, series.name)
+        if not series.name:
+            self._serial = max(self._serial + 1, time.time_ns())
+            series.name = f"{about.name[:230].rstrip('.-')}.{self._serial:x}"
         event = {
-            "metadata": {"name": name},
+            "metadata": {"name": series.name},
             "involvedObject": about,
             "type": kind,
             "reason": reason,
             "message": message,
             "source": {"component": self._component},
             "reportingComponent": self._component,
-            "firstTimestamp": _timestamp(series.first),
+            "firstTimestamp": _timestamp(int(series.first)),
             **tally,
         }
-        await self._client.create(EVENTS, Raw, event, namespace)
-        series.name = name
-        return None
+        return Write(event, namespace)

@@ -29,6 +29,16 @@ class Budget:
         else:
             await self._take_turn()
 
+    def spare(self, most: int) -> int:
+        """How many more could be spent now without a wait."""
+        if not self._interval:
+            return most
+        now = asyncio.get_running_loop().time()
+        return max(0, min(most, int((now - max(self._next, now - self._slack)) // self._interval) + 1))
+
+    def charge(self, count: int) -> None:
+        self._next = max(self._next, asyncio.get_running_loop().time() - self._slack) + count * self._interval
+
     async def _take_turn(self) -> None:
         now = asyncio.get_running_loop().time()
         turn = max(self._next, now - self._slack)
