@@ -9,8 +9,7 @@ from provisioner.cli import flags, inquiry
 from provisioner.cli.topology_flags import check_policy
 from provisioner.errors import UsageError
 from provisioner.explain import audit, keys, swap
-from provisioner.explain.kinds import RBAC, WORKLOADS
-from provisioner.explain.live import Wanted
+from provisioner.explain.kinds import RBAC, WORKLOADS, Wanted
 from provisioner.explain.render_doctor import HEADINGS, show_diagnosis
 from provisioner.explain.reports import Diagnosis, DriverReport, Finding, SidecarReport
 from provisioner.explain.selectors import counted
@@ -23,7 +22,7 @@ _AUDITED = ("Node", "CSINode", "StorageClass", "PersistentVolume", "PersistentVo
 
 def main(argv: list[str]) -> int:
     parser = inquiry.parser_for(
-        "doctor", "Check a driver's Deployment for a swap, and audit topology. Changes nothing."
+        "doctor", "[deployment/NAME]", "Check a driver's Deployment for a swap, and audit topology. Changes nothing."
     )
     parser.add_argument("object", nargs="*", metavar="deployment/NAME", help="Without it, every sidecar that is found.")
     parser.add_argument("--csi-address", metavar="SOCKET", help="The driver's socket: lists disks that have no PV.")

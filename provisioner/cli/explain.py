@@ -2,7 +2,7 @@
 
 from provisioner.cli import flags, inquiry
 from provisioner.explain.claims import explain_claim
-from provisioner.explain.live import Wanted
+from provisioner.explain.kinds import Wanted
 from provisioner.explain.pods import explain_pod
 from provisioner.explain.render import show_claim, show_pod
 
@@ -11,8 +11,10 @@ _WARNINGS = Wanted("Event", True, {"fieldSelector": "involvedObject.kind=Persist
 
 
 def main(argv: list[str]) -> int:
-    parser = inquiry.parser_for("explain", "Say where a claim or pod stands, and why it is stuck. Changes nothing.")
-    parser.add_argument("object", nargs="+", metavar="pvc/NAME|pod/NAME")
+    parser = inquiry.parser_for(
+        "explain", "pvc/NAME|pod/NAME", "Say where a claim or pod stands, and why it is stuck. Changes nothing."
+    )
+    parser.add_argument("object", nargs="+", metavar="pvc/NAME|pod/NAME", help="Or two words, as in `pod NAME`.")
     args = inquiry.parse(parser, argv)
     kind, name = inquiry.object_named(args.object, _SPELLINGS, "Give pvc/NAME or pod/NAME.")
     wanted = [Wanted(each, name=name if each == kind else "") for each in inquiry.FOR_PLACEMENT]

@@ -18,12 +18,11 @@ from provisioner.cli.topology_flags import TOPOLOGY_FLAGS
 from provisioner.errors import UsageError
 from provisioner.explain.cluster import Cluster
 from provisioner.explain.files import read_files
-from provisioner.explain.live import Wanted, read_cluster
+from provisioner.explain.kinds import Wanted
 from provisioner.explain.page import Page
 from provisioner.explain.reports import ClaimReport, Diagnosis, Plan, PodReport
 from provisioner.explain.sidecar import CAPABILITIES, Sidecar
 from provisioner.explain.snapshot import Snapshot
-from provisioner.kube import config
 from provisioner.volumes.request import Options
 
 R = TypeVar("R", ClaimReport, PodReport, Plan, Diagnosis)
@@ -39,9 +38,10 @@ FOR_PLACEMENT = (
 )
 
 
-def parser_for(command: str, description: str) -> argparse.ArgumentParser:
+def parser_for(command: str, operands: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"csi-provisioner {command}",
+        usage=f"%(prog)s {operands} [FLAGS]",
         description=description,
         epilog="Exit status: 0 if all is well, 1 if a problem was found, 2 if the command could not run.",
         allow_abbrev=False,
@@ -98,6 +98,10 @@ def read_snapshot(args: argparse.Namespace, wanted: Iterable[Wanted], needs_node
     at_hand = os.environ.get("KUBECONFIG") or os.path.exists(os.path.expanduser("~/.kube/config"))
     implied = not named and needs_nodes and at_hand and not any(kind == "Node" and obj for kind, obj in found)
     if named or implied or not args.filename:
+        # The HTTP client is slow to import, and files do not need it.
+        from provisioner.explain.live import read_cluster
+        from provisioner.kube import config
+
         cluster = config.for_command(args.kubeconfig, args.context)
         snapshot.namespace = args.namespace or cluster.namespace or "default"
         asyncio.run(read_cluster(cluster, snapshot, wanted))

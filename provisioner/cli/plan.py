@@ -2,14 +2,18 @@
 
 from provisioner.cli import flags, inquiry
 from provisioner.errors import UsageError
-from provisioner.explain.live import Wanted
+from provisioner.explain.kinds import Wanted
 from provisioner.explain.planning import plan
 from provisioner.explain.render import show_plan
 
 
 def main(argv: list[str]) -> int:
-    parser = inquiry.parser_for("plan", "Say where manifests' pods and volumes would go. Changes nothing.")
+    parser = inquiry.parser_for(
+        "plan", "-f FILE...", "Say where manifests' pods and volumes would go. Changes nothing."
+    )
+    parser.add_argument("more", nargs="*", metavar="FILE", help="More files, as the shell gives them for -f *.yaml.")
     args = inquiry.parse(parser, argv)
+    args.filename += args.more
     if not args.filename:
         raise UsageError("Give the manifests to plan with -f FILE, -f FOLDER or -f - for standard input.")
     snapshot = inquiry.read_snapshot(args, map(Wanted, inquiry.FOR_PLACEMENT), needs_nodes=True)

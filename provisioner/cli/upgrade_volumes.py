@@ -143,7 +143,8 @@ async def _run(options: argparse.Namespace) -> int:
             return 0
         outcomes = await _apply(console, client, planned, indexes.of(""))
     failed = f" {outcomes['failed']} failed: run this again." if outcomes["failed"] else ""
-    console.print(f"{outcomes['upgraded']} upgraded, {rest}.{failed}", style="bold")
+    overtaken = f" {outcomes['skipped']} changed meanwhile, and were left alone." if outcomes["skipped"] else ""
+    console.print(f"{outcomes['upgraded']} upgraded, {rest}.{overtaken}{failed}", style="bold")
     return 1 if failed else 0
 
 

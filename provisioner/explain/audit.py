@@ -132,8 +132,8 @@ def _vendor_keys(
                 objects=list(objects),
                 message=f"The node affinity uses {key}. A node has that label only once the driver runs on it, "
                 "so an autoscaler cannot scale a node group from zero for such a volume.",
-                way_out="Affinity cannot be changed: give the autoscaler's node templates that label, or restore the "
-                "volume from a snapshot once the key is translated.",
+                way_out="Affinity cannot be edited. Give the autoscaler's node templates that label, or re-create the "
+                "PV with its disk: see `csi-provisioner upgrade-volumes`.",
             )
 
 

@@ -20,7 +20,7 @@ from provisioner.explain.reports import ClaimReport, Json
 from provisioner.explain.selectors import describe_terms, domains, listed
 from provisioner.explain.sidecar import NO_PROVISIONER, driver_behind, driver_of
 from provisioner.explain.snapshot import key_of
-from provisioner.explain.storage import obstacle
+from provisioner.explain.storage import mismatch, obstacle
 from provisioner.explain.verdict import Verdict, because
 from provisioner.volumes.request import belongs_to_populator
 
@@ -37,6 +37,8 @@ def explain_claim(cluster: Cluster, claim: Claim) -> ClaimReport:
     if meta.deletion_timestamp and users:
         summary = f"It is being deleted, but is still in use by {listed('pod', (pod.metadata.name for pod in users))}."
         return report.stands("Stuck", summary, "Delete its pods, and the claim will go.")
+    if report.state == "Provisioning" and report.request and claim.status.phase == "Pending":
+        report.warnings.append(f"If it stays Pending, check that the sidecar of {report.driver} runs, and see its log.")
     if report.state != "WaitingForPod" or "Node" in cluster.snapshot.unread or not (users or cluster.snapshot.nodes):
         return report
     stuck = []
@@ -78,6 +80,8 @@ def foresee(
             return report.stands(
                 "Bound", f"It is bound to PV {name}, which {snapshot.absent('PersistentVolume')}."
             ), None
+        if difference := mismatch(snapshot, claim, volume):  # Of a manifest, which may leave out what it pleases.
+            report.warnings.append(f"As written, claim {report.name} would not bind to PV {name}, {difference}.")
         return _with_volume(cluster, report.stands("Bound", f"It is bound to PV {name}."), volume), volume
     waits = storage_class is not None and storage_class.waits_for_pod
     if volume := static if waits else next(iter(cluster.candidates(claim)), None):

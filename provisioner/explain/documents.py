@@ -4,15 +4,19 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from functools import cache
-from typing import Any
+from functools import cache, reduce
+from mmap import mmap
+from operator import or_
+from types import GenericAlias
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
 
 from provisioner.explain import yamltree
-from provisioner.explain.kinds import KINDS
+from provisioner.explain.kinds import KINDS, is_ours, meant_by
 from provisioner.explain.yamltree import MAX_DEPTH, STRING_MAPS, TOO_DEEP, Broken
+from provisioner.kube.types import Slim
 
 MAX_YAML_BYTES = 128 << 20
 
@@ -27,6 +31,8 @@ _looks_like_json = re.compile(rb"\s*[{\[]").match
 # How kubectl starts every object. Reading the kind from here saves one of three passes over the text.
 _usual_start = re.compile(rb'\{\s*"apiVersion":\s*"([\w./-]*)",\s*"kind":\s*"(\w+)"').match
 _blank = re.compile(r"\s*")
+# What `kubectl get all` and its like put into a List beside our kinds.
+_OFTEN_LISTED = ("Service", "ReplicaSet", "Job", "CronJob", "HorizontalPodAutoscaler", "ConfigMap", "VolumeAttachment")
 
 
 class _Envelope(Struct, rename="camel"):
@@ -41,11 +47,14 @@ class _Misfit(Exception):
         self.path = path
 
 
-def objects_in(data: bytes) -> list[Found]:
+def objects_in(content: bytes | mmap) -> list[Found]:
     """Raises Broken."""
-    data = _as_utf8(data)
-    if not _looks_like_json(data):
-        return _from_yaml(data)
+    content = _as_utf8(content)
+    if not _looks_like_json(content):
+        return _from_yaml(content[: MAX_YAML_BYTES + 1])
+    if found := _in_one_pass(content):
+        return found
+    data = content[:]
     try:
         try:
             return list(_from_json(data, data))
@@ -55,14 +64,14 @@ def objects_in(data: bytes) -> list[Found]:
         raise Broken(1, TOO_DEEP) from None
 
 
-def _as_utf8(data: bytes) -> bytes:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+def _as_utf8(data: bytes | mmap) -> bytes | mmap:
+    encoding = next((name for mark, name in _MARKS if data[:4].startswith(mark)), None)
     if encoding is None and len(data) > 1 and (data[0] == 0) != (data[1] == 0):
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     if encoding is None:
-        return data.removeprefix(codecs.BOM_UTF8)
+        return data[3:] if data[:3] == codecs.BOM_UTF8 else data
     try:
-        return data.decode(encoding).encode()
+        return str(data, encoding).encode()
     except UnicodeError as error:
         raise Broken(1, f"it starts as {encoding.upper()}, but is not: {getattr(error, 'reason', error)}") from None
 
@@ -99,6 +108,8 @@ def _from_odd_json(data: bytes) -> list[Found]:
     try:
         while (blank := _blank.match(text, at)) and (start := blank.end()) < len(text):
             tree, at = decoder.raw_decode(text, start)
+            if re.search(r"\\u[dD][89a-fA-F]", text[start:at]):  # Half of a surrogate pair could not be printed.
+                tree = json.loads(json.dumps(tree, ensure_ascii=False).encode(errors="replace"))
             found += _from_loose_json(tree, text[start:at].encode(), data)
     except json.JSONDecodeError as error:
         try:
@@ -115,6 +126,26 @@ def _decoder(shape: type) -> Any:
     return msgspec.json.Decoder(shape).decode
 
 
+@cache
+def _plain_list() -> type:
+    def tagged(kind: str, shape: type) -> type:
+        return msgspec.defstruct(kind, [("api_version", str, "")], bases=(shape,), tag_field="kind", tag=kind)
+
+    shapes = {**dict.fromkeys(_OFTEN_LISTED, Slim), **{name: kind.shape for name, kind in KINDS.items()}}
+    item = reduce(or_, (tagged(kind, shape) for kind, shape in shapes.items()))
+    return msgspec.defstruct("List", [("items", GenericAlias(list, item)), ("kind", Literal["List"], "List")])
+
+
+def _in_one_pass(data: bytes | mmap) -> list[Found]:
+    """Most of a large snapshot's time goes into scanning its text. Empty unless it is a List as kubectl prints it."""
+    try:
+        items = [(type(item).__name__, item) for item in _decoder(_plain_list())(data).items]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return []
+    found = [(kind, item if is_ours(item.api_version, kind) else None) for kind, item in items]
+    return found if all(obj is None or obj.metadata.name for _, obj in found) else []
+
+
 def _from_json(raw: bytes | Raw, whole: bytes, version: str = "", kind: str = "") -> Iterator[Found]:
     """Decodes straight from the bytes what the API server wrote, and leaves all else to the slower, lenient way."""
     try:
@@ -127,11 +158,11 @@ def _from_json(raw: bytes | Raw, whole: bytes, version: str = "", kind: str = ""
             for item in envelope.items:
                 yield from _from_json(item, whole, *_of_items(own_version, own_kind))
             return
-        if _is_ours(own_version, own_kind):
+        if is_ours(own_version, own_kind):
             if (obj := _decoder(KINDS[own_kind].shape)(raw)).metadata.name:
                 yield own_kind, obj
                 return
-        elif own_kind and raw is not whole:
+        elif own_kind and raw is not whole and not meant_by(own_version, own_kind):
             yield own_kind, None
             return
     except msgspec.ValidationError:
@@ -164,13 +195,6 @@ def _of_items(version: str, kind: str) -> tuple[str, str]:
     return ("", "") if kind in ("", "List") else (version, kind.removesuffix("List"))
 
 
-def _is_ours(version: str, kind: str) -> bool:
-    """Custom resources may have our kinds' names: Longhorn has a Node."""
-    if kind not in KINDS:
-        return False
-    return not version or version.rpartition("/")[0] == KINDS[kind].resource.api_version.rpartition("/")[0]
-
-
 def _from_tree(tree: Any, path: Path = (), version: str = "", kind: str = "") -> Iterator[Found]:
     if len(path) > MAX_DEPTH:
         raise _Misfit((), TOO_DEEP)
@@ -185,8 +209,10 @@ def _from_tree(tree: Any, path: Path = (), version: str = "", kind: str = "") ->
         raise _Misfit(path, "apiVersion and kind must be plain text")
     if "items" in tree and (kind.endswith("List") or not kind):
         yield from _from_tree(tree["items"], (*path, "items"), *_of_items(version, kind))
-    elif _is_ours(version, kind):
+    elif is_ours(version, kind):
         yield kind, _converted(tree, path, kind)
+    elif meant := meant_by(version, kind):
+        raise _Misfit((*path, "kind"), f"there is no kind {kind[:100]!r}. Write {meant}")
     elif kind:
         yield kind, None
     elif "metadata" in tree:
@@ -201,8 +227,9 @@ def _converted(tree: dict[str, Any], path: Path, kind: str) -> Any:
     try:
         return msgspec.convert({**tree, "metadata": {**meta, "name": name}}, KINDS[kind].shape, strict=False)
     except msgspec.ValidationError as error:
-        cause, _, where = str(error).partition(" - at `$")
-        where = where.strip(".`").replace("[...]", "")
+        # A check of ours names a field within its object, and msgspec then names that object.
+        cause, *places = str(error).split(" - at `$")
+        where = "".join(place.rstrip("`") for place in reversed(places)).strip(".").replace("[...]", "")
         steps = (int(step) if step.isdecimal() else step for step in re.findall(r"\w+", where))
         for theirs, ours in _WORDS.items():
             cause = cause.replace(theirs, ours)

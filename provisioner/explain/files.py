@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from mmap import ACCESS_READ, mmap
 from typing import BinaryIO
 
 from provisioner.errors import UsageError
@@ -22,7 +23,7 @@ def read_files(names: Sequence[str]) -> list[Found]:
                 found += objects_in(_bounded(sys.stdin.buffer, shown))
             else:
                 with open(path, "rb") as stream:
-                    found += objects_in(_bounded(stream, shown))
+                    found += objects_in(_mapped(stream) or _bounded(stream, shown))
         except OSError as error:
             raise UsageError(f"Cannot read {shown}: {error.strerror}.") from None
         except Broken as error:
@@ -48,6 +49,15 @@ def _paths(name: str) -> Iterator[str]:
         for file in sorted(files):
             if file.lower().endswith(_SUFFIXES) and not file.startswith("."):
                 yield os.path.join(folder, file)
+
+
+def _mapped(stream: BinaryIO) -> mmap | None:
+    """Spares a large snapshot a copy. None for what cannot be mapped, such as a pipe or an empty file."""
+    try:
+        content = mmap(stream.fileno(), 0, access=ACCESS_READ)
+    except (OSError, ValueError):
+        return None
+    return content if len(content) <= MAX_BYTES else None
 
 
 def _bounded(stream: BinaryIO, shown: str) -> bytes:

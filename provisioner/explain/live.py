@@ -1,11 +1,10 @@
 """Reads a snapshot from the API server, with `list` and `get` alone. A refusal narrows it."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from provisioner.errors import UsageError
-from provisioner.explain.kinds import KINDS, RBAC, WORKLOADS
+from provisioner.explain.kinds import KINDS, RBAC, WORKLOADS, Wanted
 from provisioner.explain.snapshot import Snapshot
 from provisioner.kube.client import ApiError, Client
 from provisioner.kube.config import Config
@@ -27,15 +26,6 @@ _COSTS = {
     **dict.fromkeys(WORKLOADS, "a sidecar in a hidden one is not checked"),
     **dict.fromkeys(RBAC, "the sidecar's permissions are not checked"),
 }
-
-
-class Wanted(NamedTuple):
-    """`local` keeps to the snapshot's namespace. With a `name`, that one object is read if the list is refused."""
-
-    kind: str
-    local: bool = False
-    query: Mapping[str, str] | None = None
-    name: str = ""
 
 
 async def read_cluster(config: Config, snapshot: Snapshot, wanted: Iterable[Wanted]) -> None:

@@ -20,6 +20,13 @@ def size_of(quantity: Quantity | None) -> int:
     return 0 if quantity is None else parse_bytes(str(quantity))
 
 
+def _check_size(quantity: Quantity | None, path: str) -> None:
+    try:
+        size_of(quantity)
+    except ValueError as error:
+        raise ValueError(f"{error} - at `$.{path}`") from None
+
+
 def _check_operators(expressions: tuple[Expression, ...], *more: str) -> None:
     known = ("In", "NotIn", "Exists", "DoesNotExist", *more)
     for expression in expressions:
@@ -39,6 +46,7 @@ class Selector(Slim, frozen=True):
 class Owner(Slim, frozen=True):
     kind: str = ""
     name: str = ""
+    uid: str = ""
 
 
 class Taint(Slim, frozen=True):
@@ -117,9 +125,15 @@ class Spread(Slim, frozen=True):
     match_label_keys: tuple[str, ...] = ()
 
 
+class OwnedMeta(types.Meta, frozen=True):
+    owner_references: tuple[Owner, ...] = ()
+
+
 class Claim(types.Claim, frozen=True):
+    metadata: OwnedMeta = OwnedMeta()
+
     def __post_init__(self) -> None:
-        size_of(self.spec.resources.requests.get("storage"))
+        _check_size(self.spec.resources.requests.get("storage"), "spec.resources.requests.storage")
 
     @property
     def size(self) -> int:
@@ -202,7 +216,7 @@ class Volume(types.Volume, frozen=True):
     spec: VolumeSpec = VolumeSpec()
 
     def __post_init__(self) -> None:
-        size_of(self.spec.capacity.get("storage"))
+        _check_size(self.spec.capacity.get("storage"), "spec.capacity.storage")
 
     @property
     def size(self) -> int:
@@ -238,7 +252,8 @@ class Capacity(types.Object, frozen=True):
     maximum_volume_size: Quantity | None = None
 
     def __post_init__(self) -> None:
-        size_of(self.capacity), size_of(self.maximum_volume_size)
+        _check_size(self.capacity, "capacity")
+        _check_size(self.maximum_volume_size, "maximumVolumeSize")
 
     @property
     def largest(self) -> int:

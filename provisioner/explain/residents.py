@@ -8,6 +8,7 @@ from provisioner.explain.selectors import expressions_of, matches, narrowed
 from provisioner.explain.snapshot import Key, Snapshot, key_of
 
 Label = tuple[str, str]
+_NO_AFFINITY = Pod().spec.affinity
 
 
 def term_selector(term: PodTerm, owner: Pod) -> Selector | None:
@@ -26,6 +27,8 @@ def _needed(selector: Selector) -> Iterator[list[Label]]:
 
 def _shelves(pod: Pod) -> set[Label | None]:
     """Labels, one of which every pod has that this pod's terms are about. None stands for any pod."""
+    if pod.spec.affinity is _NO_AFFINITY:
+        return set()
     near, far = pod.spec.affinity.pod_affinity, pod.spec.affinity.pod_anti_affinity
     shelves: set[Label | None] = set()
     for term in (*near.required, *far.required, *(one.pod_affinity_term for one in near.preferred + far.preferred)):
@@ -40,7 +43,7 @@ class Residents:
         self._snapshot = snapshot
         self.pods: dict[Key, Pod] = {}
         self.load: Counter[str] = Counter()
-        self._by_label: dict[Label, dict[Key, Pod]] = defaultdict(dict)
+        self._by_label: dict[str, dict[str, dict[Key, Pod]]] = {}  # Only the keys that a selector has asked for.
         self._by_interest: dict[Label | None, dict[Key, Pod]] = defaultdict(dict)
         self.users: dict[Key, dict[Key, Pod]] = defaultdict(dict)  # By claim.
         for pod in snapshot.pods.values():
@@ -60,7 +63,8 @@ class Residents:
                 del shelf[key]
 
     def _places(self, pod: Pod) -> list[dict[Key, Pod]]:
-        labelled = [self._by_label[label] for label in pod.metadata.labels.items()]
+        labels = pod.metadata.labels
+        labelled = [by_value[labels[key]] for key, by_value in self._by_label.items() if key in labels]
         claims = {(pod.metadata.namespace, name) for volume in pod.spec.volumes if (name := pod.claim_name(volume))}
         return [
             self.pods,
@@ -69,11 +73,19 @@ class Residents:
             *(self._by_interest[shelf] for shelf in _shelves(pod)),
         ]
 
+    def _having(self, label: str, value: str) -> dict[Key, Pod]:
+        if label not in self._by_label:
+            by_value = self._by_label[label] = defaultdict(dict)
+            for key, pod in self.pods.items():
+                if label in pod.metadata.labels:
+                    by_value[pod.metadata.labels[label]][key] = pod
+        return self._by_label[label].get(value, {})
+
     def labelled(self, selector: Selector | None, but: Pod | None = None) -> list[Pod]:
         """In any namespace."""
         if selector is None:
             return []
-        options = ([self._by_label.get(label, {}) for label in labels] for labels in _needed(selector))
+        options = ([self._having(*label) for label in labels] for labels in _needed(selector))
         shelves = min(options, key=lambda shelves: sum(map(len, shelves)), default=[self.pods])
         own = but and key_of(but)
         return [

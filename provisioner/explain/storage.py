@@ -20,6 +20,7 @@ from provisioner.topology.segments import some
 from provisioner.volumes.request import belongs_to_populator
 
 NOT_BOUND = "binds immediately, and has no volume yet"
+_BIND_COMPLETED = "pv.kubernetes.io/bind-completed"
 _IMMUTABLE = "A volume cannot move: let the pod run where it is, or restore a snapshot of it elsewhere."
 
 
@@ -45,6 +46,32 @@ def from_template(template: Claim, name: str, namespace: str) -> Claim:
     return Claim(replace(template.metadata, name=name, namespace=namespace), template.spec)
 
 
+def _is_foreign(claim: Claim, pod: Pod) -> bool:
+    """Whether it only has the name of an ephemeral volume's claim. A manifest without UIDs or owners cannot tell."""
+    if not any(volume.ephemeral and pod.claim_name(volume) == claim.metadata.name for volume in pod.spec.volumes):
+        return False
+    own, owners = pod.metadata, claim.metadata.owner_references
+    if any(owner.name == own.name and (not own.uid or owner.uid in ("", own.uid)) for owner in owners):
+        return False
+    return bool(owners or claim.metadata.uid)
+
+
+def mismatch(snapshot: Snapshot, claim: Claim, volume: Volume) -> str:
+    """Why Kubernetes will not bind the claim to the PV that it names. It does not check a PV reserved for the claim."""
+    if volume.spec.claim_ref or claim.status.phase == "Bound" or _BIND_COMPLETED in claim.metadata.annotations:
+        return ""
+    # A new claim that names no class gets the default one, even if it names a PV.
+    as_stored = claim if claim.metadata.uid else replace(claim, spec=replace(claim.spec, volume_name=""))
+    if (wanted := snapshot.class_name_of(as_stored)) != volume.class_name:
+        return f'whose class is "{volume.class_name}" and not "{wanted}"'
+    if volume.size < claim.size:
+        return f"which has {format_bytes(volume.size)} and not {format_bytes(claim.size)}"
+    if volume.spec.volume_mode != claim.spec.volume_mode:
+        return f"whose volumeMode is {volume.spec.volume_mode} and not {claim.spec.volume_mode}"
+    lacking = set(claim.spec.access_modes) - set(volume.spec.access_modes)
+    return f"which lacks the access mode {some(sorted(lacking))}" if lacking else ""
+
+
 def obstacle(cluster: Cluster, claim: Claim) -> Obstacle | None:
     """What keeps a claim from having a volume, on whatever node."""
     snapshot = cluster.snapshot
@@ -61,6 +88,8 @@ def obstacle(cluster: Cluster, claim: Claim) -> Obstacle | None:
             return Obstacle(
                 cause, "Name another PV, or remove the claimRef of this one if its data may be handed over."
             )
+        if claim.status.phase == "Pending" and (difference := mismatch(snapshot, claim, volume)):
+            return Obstacle(f"names the PV {name}, {difference}", "Change the PV, or create the claim again to fit it.")
         return None
     name = snapshot.class_name_of(claim)
     if name in snapshot.classes or "StorageClass" in snapshot.unread or cluster.candidates(claim):
@@ -101,6 +130,9 @@ class Storage:
             return
         if claim.metadata.deletion_timestamp:
             yield self._blocked(name, "is being deleted", "Create the claim again once it has gone.")
+        if _is_foreign(claim, self._pod):
+            cause = "was not made for this pod, so its ephemeral volume cannot use it"
+            yield self._blocked(name, cause, "Rename the pod or its volume, or delete that claim if nothing needs it.")
         if "ReadWriteOncePod" in claim.spec.access_modes and not self._pod.spec.node_name:
             users = self._cluster.residents.users[key_of(claim)].keys() - {key_of(self._pod)}
             if users:

@@ -158,12 +158,12 @@ def _needs(snapshot: Snapshot, sidecar: Installed, uses: Uses, drivers: Sequence
                 yield Need(resource, _WATCH, "it serves no driver with topology", severity(needing))
     attaching = sum(name not in snapshot.drivers or snapshot.drivers[name].spec.attach_required for name in drivers)
     if attaching or not drivers:
-        yield Need(api.ATTACHMENTS, _WATCH, "it deletes no volume of a driver that attaches", severity(attaching))
+        yield Need(api.ATTACHMENTS, _WATCH, "it serves no driver that attaches its volumes", severity(attaching))
     leases = uses.lease_namespace or sidecar.namespace
     if uses.leader_election:
         yield Need(api.LEASES, ("get", "create", "update"), "it never becomes the leader", namespace=leases)
     cost = "the journal lives in memory, and a restart in the middle of a CreateVolume can leak a disk"
-    yield Need(api.LEASES, ("get", "list", "create", "update", "delete"), cost, "warning", leases)
+    yield Need(api.LEASES, ("get", "list", "create", "update"), cost, "warning", leases)
     if uses.capacity:
         cost, own = "it publishes no capacity", sidecar.namespace
         yield Need(api.CAPACITIES, (*_WATCH, "create", "update", "delete"), cost, namespace=own)

@@ -25,9 +25,8 @@ class Verdict:
         self._cluster, self._pod = cluster, pod
         self.storage = Storage(cluster, pod)
         # Two claims of one class give the same rule twice.
-        distinct = {
-            (rule.kind, rule.words(rule.excluded), len(rule.excluded)): rule for rule in self._rules() if rule.excluded
-        }
+        biting = (rule for rule in self._rules() if rule.excluded)
+        distinct = {(rule.kind, rule.words(rule.excluded), frozenset(rule.excluded)): rule for rule in biting}
         self.rules = sorted(distinct.values(), key=lambda rule: not rule.confines)
         self.feasible: Names = cluster.nodes.all.difference(*(rule.excluded for rule in self.rules))
 

@@ -56,7 +56,7 @@ class _Open:
             if key == "<<":
                 self._merge(value if isinstance(value, list) else [value], line)
             elif value is not None:
-                self.tree[key] = _TRUTH.get(str(value).lower(), value) if key in _SWITCHES else value
+                self.tree[key] = _TRUTH.get(value.lower(), value) if key in _SWITCHES and type(value) is str else value
             elif self.of_strings:
                 self.tree[key] = ""
 
@@ -75,8 +75,11 @@ def _events(text: str) -> Iterator[Any]:
         marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
         cause = f"{error.problem}" + (f" ({error.context} from line {marks[0]})" if error.context and marks else "")
         line = min(marks[-1] if marks else 1, text.rstrip().count("\n") + 1)
-        if text.split("\n", line)[line - 1].lstrip(" ").startswith("\t"):
+        written = text.split("\n", line)[line - 1]
+        if written.lstrip(" ").startswith("\t"):
             cause = "a tab is used to indent. YAML allows only spaces there"
+        elif "cannot start any token" in cause and error.problem_mark:
+            cause = f"YAML allows no {written[error.problem_mark.column :][:1]!r} here. Remove it, or quote the value"
         # Some releases of libyaml meet a limit of their own while they look ahead.
         raise Broken(line, TOO_DEEP if "nesting depth" in cause else cause) from None
     except yaml.YAMLError as error:

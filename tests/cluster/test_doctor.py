@@ -7,8 +7,8 @@ import time
 from provisioner.devcluster import objects, permissions
 from provisioner.devcluster.objects import APPS, CSI, named
 from provisioner.explain import disks
-from provisioner.explain.kinds import RBAC
-from provisioner.explain.live import Wanted, read_cluster
+from provisioner.explain.kinds import RBAC, Wanted
+from provisioner.explain.live import read_cluster
 from provisioner.explain.rbac import Account
 from provisioner.explain.snapshot import Snapshot
 from provisioner.kube import config, resources

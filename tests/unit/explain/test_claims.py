@@ -149,3 +149,27 @@ def test_an_in_tree_class_is_asked_of_its_driver(ask):
 def test_a_driver_without_topology_gets_no_requirement(ask):
     ran = ask([*node("n", {}, []), NOW, claim("data", "fast")], "explain", "pvc/data")
     assert ran.status == 0 and "accessibilityRequirements" not in ran.json["request"]
+
+
+@pytest.mark.parametrize(
+    ("differs", "cause"),
+    [
+        ({"storageClassName": "slow"}, 'whose class is "slow" and not "fast"'),
+        ({"size": "1Mi"}, "which has 1Mi and not 1Gi"),
+        ({"volumeMode": "Block"}, "whose volumeMode is Block"),
+        ({"accessModes": ["ReadOnlyMany"]}, "lacks the access mode ReadWriteOnce"),
+    ],
+)
+def test_a_named_pv_that_does_not_fit_leaves_a_claim_stuck_and_a_manifest_with_a_warning(ask, differs, cause):
+    spec, manifest = {"storageClassName": "fast", **differs}, objects.claim("data", "fast", volumeName="v")
+    pending = manifest | {"status": {"phase": "Pending"}}
+    stuck = ask([volume("v", **spec), pending], "explain", "pvc/data")
+    assert stuck.status == 1 and cause in stuck.json["summary"]
+    assert cause in ask([volume("v", **spec), manifest], "explain", "pvc/data").json["warnings"][0]
+    reserved = volume("v", claimRef={"name": "data"}, **spec)
+    assert ask([reserved, pending], "explain", "pvc/data").status == 0
+
+
+def test_a_pending_claim_with_nothing_wrong_points_to_the_sidecar(ask):
+    ran = ask([*ZONES, NOW, claim("data", "fast") | {"status": {"phase": "Pending"}}], "explain", "pvc/data")
+    assert ran.status == 0 and f"check that the sidecar of {DRIVER} runs" in ran.json["warnings"][-1]

@@ -18,6 +18,11 @@ LIST = {"apiVersion": "v1", "kind": "List", "items": OBJECTS}
 YAML, JSON = yaml.safe_dump_all(OBJECTS), json.dumps(LIST, indent=4)
 UNUSED = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: x}\ndata: {a: !!binary aGk=}\n---\n"
 LONGHORN = "apiVersion: longhorn.io/v1beta2\nkind: Node\nmetadata: {name: x, labels: {rack: '01', worker: ''}}\n---\n"
+SERVICE = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "x"}}
+OTHERS = [
+    *({"kind": kind} for kind in ("PodTemplate", "ReplicaSet", "VolumeSnapshotClass", "VolumeAttachment", "Binding")),
+    {"apiVersion": "example.com/v1", "kind": "Nodes"},
+]
 TYPED = {"kind": "NodeList", "apiVersion": "v1", "items": [{"metadata": one["metadata"]} for one in OBJECTS[:2]]}
 FORMS = {
     "documents": YAML,
@@ -27,12 +32,19 @@ FORMS = {
     "JSON lines": "\n".join(map(json.dumps, OBJECTS)),
     "JSON documents": "\n---\n".join(map(json.dumps, OBJECTS)),
     "JSON with nulls": JSON.replace('"spec": {}', '"spec": {"taints": null}').replace('"labels": {}', '"labels": null'),
+    "half an emoji": JSON.replace(
+        '"spec": {}', '"spec": {"taints": [{"key": "\\ud83d", "effect": "NoSchedule"}]}'
+    ).replace('"NoSchedule"', '"PreferNoSchedule"', 1),
     "the API's own list": json.dumps(TYPED) + json.dumps(OBJECTS[2]),
     "flow style": yaml.safe_dump(LIST, default_flow_style=True),
     "empty documents and comments": f"# top\n---\n---\n# nothing\n---\n{YAML}...\n---\n",
     "helm template": "---\n# Source: a/b.yaml\n" + YAML.replace("labels: {}", "labels:\n  annotations:"),
     "helm install": f"NAME: x\nSTATUS: pending\nHOOKS:\nMANIFEST:\n---\n{YAML}\nNOTES:\n1. Run: this: {{\n",
     "kinds that we do not use": UNUSED + LONGHORN + YAML,
+    "kinds that we do not use, in JSON": json.dumps([*OTHERS, *OBJECTS]),
+    "kubectl get all": json.dumps(LIST | {"items": [SERVICE, next(yaml.safe_load_all(LONGHORN)), *OBJECTS]}),
+    "a List with rare kinds": json.dumps(LIST | {"items": [*OBJECTS, *OTHERS]}),
+    "another built-in group": YAML.replace("apiVersion: v1", "apiVersion: apps/v1"),
     "values without quotes": YAML.replace("'01'", "01").replace("''", ""),
     "anchors": YAML + "---\nkind: Node\nx: &m {name: c, labels: {rack: '3'}}\nmetadata: {<<: *m, name: d}\n",
     "cordoned with yes": YAML
@@ -91,8 +103,8 @@ BROKEN = {
     "replicas": ("kind: Deployment\nmetadata: {name: d}\nspec:\n  replicas: many\n", 4, "a whole number"),
     "size": (
         "kind: PersistentVolume\nmetadata: {name: v}\nspec: {capacity: {storage: 1GB}}\n",
-        1,
-        "'1GB' is not a quantity",
+        3,
+        "spec.capacity.storage: '1GB' is not a quantity",
     ),
     "operator": (
         POD
@@ -101,6 +113,21 @@ BROKEN = {
         7,
         "'in' is none of",
     ),
+    "size in a template": (
+        "kind: StatefulSet\nmetadata: {name: s}\nspec:\n  volumeClaimTemplates:\n  - spec:\n"
+        "      resources:\n        requests:\n          storage: 1 Gi\n",
+        8,
+        "spec.volumeClaimTemplates[0].spec.resources.requests.storage: '1 Gi' is not",
+    ),
+    "kind in another case": ("apiVersion: apps/v1\nkind: Statefulset\n", 2, "Write StatefulSet"),
+    "misspelled kind": ("kind: Deploymnet\n", 1, "Write Deployment"),
+    "misspelled List": ("kind: list\nitems: []\n", 1, "Write List"),
+    "plural in JSON": (
+        '{"kind": "List", "items": [\n{"apiVersion": "v1", "kind": "nodes"}]}',
+        2,
+        "Write Node",
+    ),
+    "pasted from Markdown": (f"```yaml\n{POD}```\n", 1, "allows no '`' here"),
     "no name": ("\nkind: Pod\nmetadata: {}\n", 3, "no metadata.name"),
     "no kind": ("metadata: {name: a}\n", 1, "no kind"),
     "no separator": (POD + POD, 4, "Put a line of ---"),

@@ -12,7 +12,7 @@ from provisioner.devcluster.objects import (
     stateful_set,
     storage_class,
 )
-from tests.unit.explain.running import run
+from tests.unit.explain.running import run, saved
 from tests.unit.explain.scenes import REQUIRED, bound, capacity, deployment, in_place, term, volume
 
 ZONES = [*objects.zonal_nodes("abc", 2), storage_class("fast")]
@@ -119,6 +119,11 @@ def test_replicas_that_share_a_claim_follow_its_volume_with_a_warning(ask):
     ran = ask([*ZONES, objects.claim("shared", "fast"), deployment("web", 2, ["shared"])], "plan")
     assert [one["node"] for one in replicas(ran)] == ["a-1", "a-2"]
     assert "ReadWriteOnce" in ran.json["workloads"][0]["warnings"][0]
+
+
+def test_one_f_takes_all_the_files_that_a_shell_pattern_gives(tmp_path):
+    files = saved(tmp_path, ZONES, "cluster.json"), saved(tmp_path, [deployment("web", 2)], "web.json")
+    assert len(replicas(run("plan", "-f", *files, "-o", "json"))) == 2
 
 
 def test_defaults_may_be_left_out(tmp_path):

@@ -145,6 +145,12 @@ CASES = {
         ["b-1"],
         ["allowedTopologies"],
     ),
+    "an ephemeral volume's name is taken": (
+        [CLASS, claim("it-tmp", "fast", metadata={"uid": "1"})],
+        {"volumes": [{"name": "tmp", "ephemeral": {"volumeClaimTemplate": {"spec": NEW[1]["spec"]}}}]},
+        [],
+        ["claim"],
+    ),
     "spread": (
         [db(), *BARE],
         {"labels": DB, "topologySpreadConstraints": spread()},
