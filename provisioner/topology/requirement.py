@@ -45,13 +45,6 @@ def requirement(index: NodeIndex, policy: Policy, placement: Placement) -> Requi
     """None leaves the place to the driver. Raises Refusal."""
     if placement.allowed:
         check_size(placement.class_name, placement.allowed)
-        # Charts render `allowedTopologies: [{}]`, for which the Go sidecar sends no requirement.
-        if not any(term.match_label_expressions for term in placement.allowed):
-            if not placement.node:
-                return None
-            if not policy.strict:
-                node_segment(index, placement.node)
-                return None
     if placement.node:
         return _for_node(index, policy, placement)
     if not placement.allowed and not policy.immediate:

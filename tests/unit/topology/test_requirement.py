@@ -49,14 +49,6 @@ def test_without_immediate_topology_only_a_class_makes_a_requirement():
     assert preferred(zonal("a"), {KEY: "z"}, policy=policy) == [{KEY: "z"}]
 
 
-def test_a_class_with_only_empty_terms_leaves_the_place_to_the_driver():
-    assert preferred(zonal("a"), {}) is None
-    assert preferred(zonal("a"), {}, node="a") is None
-    assert preferred(zonal("a"), {}, {KEY: "a"}) == [{KEY: "a"}]
-    with pytest.raises(Refusal, match="an empty term"):
-        preferred(zonal("a"), {}, node="a", policy=STRICT)
-
-
 def test_shorter_segments_come_first_and_none_comes_twice():
     found = requirement(index_of({}), OFF, placement([{KEY: "a", RACK: "21"}, {KEY: "ba"}, {KEY: "b"}]))
     assert [dict(place) for place in found.requisite] == [
