@@ -1,0 +1,132 @@
+import argparse
+import re
+from pathlib import Path
+
+import pytest
+
+from provisioner.cli import goflags
+from provisioner.cli.flags import FLAGS, IDLE_FLAGS, parse
+from provisioner.cli.gates import GATES, IDLE_GATES
+from provisioner.cli.topology_flags import add_topology_flags, policy_from
+from provisioner.errors import UsageError
+from provisioner.topology.policy import PRESETS
+
+DOCS = Path(__file__).parents[3] / "docs"
+
+
+@pytest.mark.parametrize("line", ["-v=5", "--v=5", "-v 5", "--v 5", "-v5", "-v=1 -v=5"])
+def test_a_value_may_be_given_in_each_of_gos_ways_and_the_last_wins(line):
+    assert parse(line.split()).v == 5
+
+
+@pytest.mark.parametrize(
+    ("words", "value"),
+    [
+        ([], False),
+        (["--leader-election"], True),
+        (["--leader-election=T"], True),
+        (["--leader_election"], True),
+        (["--leader-election", "--leader-election=0"], False),
+        (["--leader-election", "true"], True),
+        (["", "--leader-election", " "], True),
+    ],
+)
+def test_a_switch_needs_no_value(words, value):
+    assert parse(words).leader_election is value
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("1m50s", 110), ("500ms", 0.5), ("1.5h", 5400), (".5s", 0.5), ("0", 0)])
+def test_durations_are_gos(text, seconds):
+    assert goflags.duration(text) == pytest.approx(seconds)
+
+
+def test_gates_maps_prefixes_and_labels_add_up():
+    settings = parse(
+        [
+            "--feature-gates=Topology=false,HonorPVReclaimPolicy=true",
+            "--feature-gates= CrossNamespaceVolumeDataSource = true,",
+            "--topology-key-map=a=x,b=y",
+            "--topology-key-map=c=z",
+            "--topology-value-map=a:nova=2|1",
+            "--topology-value-map=a:nova=3",
+            "--claim-label-prefix=team,example.com/",
+            "--claim-label-prefix=app",
+            "--leader-election-labels=a:1,b:2",
+            "--leader-election-labels=c:3",
+        ]
+    )
+    assert (settings.gates["Topology"], settings.gates["CrossNamespaceVolumeDataSource"]) == (False, True)
+    assert settings.policy.key_map == {"a": "x", "b": "y", "c": "z"}
+    assert settings.policy.value_map == {"a": {"nova": ("1", "2", "3")}}
+    assert settings.label_prefixes == ("team", "example.com/", "app")
+    assert settings.leader_election_labels == {"a": "1", "b": "2", "c": "3"}
+
+
+def test_all_alpha_turns_on_the_gates_that_are_not_named():
+    gates = parse(["--feature-gates=ReleaseLeaderElectionOnExit=false,AllAlpha=true"]).gates
+    assert [name for name in GATES if not gates[name]] == ["ReleaseLeaderElectionOnExit"]
+
+
+def test_per_node_mode_turns_translation_off():
+    assert parse([]).policy.translate and not parse(["--node-deployment"]).policy.translate
+
+
+@pytest.mark.parametrize(("text", "address"), [(":8080", ("", 8080)), ("[::1]:80", ("::1", 80)), ("", None)])
+def test_both_spellings_of_the_endpoint_take_an_address(text, address):
+    for flag in ("--http-endpoint", "--metrics-address"):
+        assert parse([flag, text]).http_endpoint == address
+
+
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [
+        ("--timout=1s", "Did you mean --timeout?"),
+        ("--timeout", "--timeout needs a value"),
+        ("--timeout=30", "a duration with a unit"),
+        ("--timeout=-1s", "a duration with a unit"),
+        ("--timeout=0s", "above zero"),
+        ("--strict-topology false", "Write --strict-topology=false"),
+        ("--strict-topology=yes", "true or false"),
+        ("--worker-threads=0", "from 1 up"),
+        ("--volume-name-uuid-length=33", "from -1 to 32"),
+        ("--kube-api-qps=nan", "a number"),
+        ("--feature-gates=Topologie=true", "one of Topology"),
+        ("--feature-gates=Topology", "true or false"),
+        ("--http-endpoint=8080", "HOST:PORT"),
+        ("--http-endpoint=:1 --metrics-address=:2", "only one of"),
+        ("--metrics-path=metrics", "start with a slash"),
+        ("--leader-election --leader-election-renew-deadline=15s", "shorter than"),
+        ("--claim-annotation-prefix=", "the start of a key"),
+        ("--topology-key-map=zone", "CSI_KEY=LABEL"),
+        ("--topology-key-map=a=x,a=y", "both x and y"),
+        ("--topology-value-map=a:nova=", "CSI_KEY:CSI_VALUE=V1|V2"),
+        ("--node-deployment --topology-key-map=a=x", "cannot go with --node-deployment"),
+    ],
+)
+def test_a_wrong_command_line_is_told_what_is_expected(line, text):
+    with pytest.raises(UsageError, match=re.escape(text)):
+        parse(line.split())
+
+
+@pytest.mark.parametrize(
+    "line", ["", "--strict-topology --immediate-topology=false --topology-key-map=a=b --topology-value-map a:1=2|3"]
+)
+def test_subcommands_read_the_topology_flags_as_the_sidecar_does(line):
+    parser = argparse.ArgumentParser()
+    add_topology_flags(parser)
+    assert vars(policy_from(vars(parser.parse_args(line.split())))) == vars(parse(line.split()).policy)
+
+
+def test_the_manual_has_every_flag_and_gate_with_its_default_and_no_other():
+    page = (DOCS / "flags.md").read_text()
+    assert dict(re.findall(r"^\| `--([\w-]+)` \|(?: `(.*?)`)? \|", page, re.M)) == {f.name: f.default for f in FLAGS}
+    gates = re.findall(r"^\| `([A-Z][a-z]\w+)` \| `(\w+)` \|", page, re.M)
+    assert {name: goflags.boolean(value) for name, value in gates} == GATES
+    switching = (DOCS / "switching.md").read_text()
+    assert [name for name in (*(f"--{f.name}" for f in IDLE_FLAGS), *IDLE_GATES) if f"`{name}`" not in switching] == []
+
+
+def test_the_manual_has_every_preset():
+    page = (DOCS / "topology.md").read_text()
+    rows = re.findall(r"^\| `(\S+)` \| `(\S+)` \| `(topology\.kubernetes\.io/\w+)` \|$", page, re.M)
+    assert {driver: {key: label} for driver, key, label in rows} == PRESETS
