@@ -171,6 +171,7 @@ def main() -> None:
         for nodes in args.nodes:
             path, pods = (args.keep or Path(scratch)) / f"snapshot-{nodes}.json", nodes * PODS_PER_NODE
             if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
                 write(path, nodes)
             wall, cpu, peak = map(statistics.median, zip(*(timed(path) for _ in range(args.runs)), strict=True))
             times = f"{wall:.1f} s | {cpu:.1f} s | {cpu / pods * 1e6:.0f} ms"

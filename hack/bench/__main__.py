@@ -37,7 +37,10 @@ def _scenario(text: str) -> tuple[str, int | None]:
 
 
 def _command(text: str) -> list[str]:
-    words = shlex.split(text)
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a command: {error}") from None
     if not words or not (program := shutil.which(os.path.expanduser(words[0]))):
         raise argparse.ArgumentTypeError(f"{text!r} does not start with a program that can be run")
     return [os.path.abspath(program), *words[1:]]  # It runs in another folder.

@@ -10,7 +10,7 @@ from hack.bench.results import BURST, CPU, LONE, OURS, PEAK, PEER, START, Result
 _ROWS = {PEAK: "less", CPU: "less", BURST: "more", LONE: "less", START: "less"}
 _INK = "#737c87"
 _COLOURS = {OURS: "#2f81f7", PEER: "#c98a2b"}
-_LABELS, _COLUMN, _LONGEST_BAR = 160, 330, 230
+_LABELS, _COLUMN, _LONGEST_BAR = 160, 345, 230
 _TOP, _ROW, _BAR, _GAP = 70, 56, 16, 4
 
 

@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from statistics import median
 
+import msgspec
+
 from hack.bench import BenchError, population
 from hack.bench.cluster import CLAIMS, NODES, VOLUMES
 from hack.bench.load import PROTOBUF, at_full_speed, at_pace
@@ -121,12 +123,16 @@ async def failing(run: Run, claims: int, seconds: float) -> Figures:
 
 async def heartbeats(run: Run, rate: int, seconds: float) -> Figures:
     """Status updates that change no label. On few cores the API server may not reach the rate."""
-    await run.warm_up()
-    paths = [f"{NODES}/{population.node_name(n)}/status" for n in range(min(run.cluster.size.nodes, _REPORTING_NODES))]
+    paths = [f"{NODES}/{population.node_name(n)}" for n in range(min(run.cluster.size.nodes, _REPORTING_NODES))]
     rested: asyncio.Queue[tuple[str, bytes]] = asyncio.Queue()
     mark = population.BEAT.encode()
 
-    async def fetch(path: str) -> None:
+    async def prepare(path: str) -> None:
+        # Tracking managedFields is most of what an update costs the server, and it tracks none once they are
+        # cleared. An annotation takes over their bytes, so that the sidecar has as much to read.
+        if fields := (await run.api.read(path, dict))["metadata"].get("managedFields"):
+            ballast = {"example.com/ballast": "x" * len(msgspec.json.encode(fields))}
+            await run.api.merge(path, {"metadata": {"managedFields": [{}], "annotations": ballast}})
         rested.put_nowait((path, await run.api.send("GET", path)))
 
     async def report(_: int) -> None:
@@ -134,9 +140,10 @@ async def heartbeats(run: Run, rate: int, seconds: float) -> Figures:
         path, node = await rested.get()
         head, tail = node.split(mark, 1)
         changed = b"%b%b%08d%b" % (head, mark, int(tail[:8]) + 1, tail[8:])
-        rested.put_nowait((path, await run.api.send("PUT", path, changed, PROTOBUF)))
+        rested.put_nowait((path, await run.api.send("PUT", f"{path}/status", changed, PROTOBUF)))
 
-    await at_full_speed(fetch, paths)
+    await at_full_speed(prepare, paths)
+    await run.warm_up()
     cpu, memory, began = run.sidecar.cpu(), run.sidecar.memory(), time.monotonic()
     updates = await at_pace(report, rate, seconds)
     elapsed = max(time.monotonic() - began, seconds)

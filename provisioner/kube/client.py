@@ -18,7 +18,7 @@ from provisioner.kube.credentials import CredentialError
 from provisioner.kube.http import Reply
 from provisioner.kube.ratelimit import Budget
 from provisioner.kube.resources import Resource
-from provisioner.kube.transport import Transport
+from provisioner.kube.transport import JSON, Transport
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -86,6 +86,13 @@ def _new_decoder(shape: Any, within: Any = None) -> Callable[[bytes | Raw], Any]
 _decoder: Callable[..., Callable[[bytes | Raw], Any]] = cache(_new_decoder)
 
 
+def _enough_for(shape: type, suffix: str) -> str:
+    """The server can leave out all but the metadata, and so most of a Node."""
+    if getattr(shape, "__struct_fields__", ()) != ("metadata",):
+        return JSON
+    return f"{JSON};as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1,{JSON}"
+
+
 def _refused(verb: str, resource: Resource, reply: Reply, namespace: str) -> ApiError:
     try:
         detail = _decoder(_Status)(reply.body).message
@@ -116,7 +123,7 @@ class Client:
         self.guard: Callable[[], None] = lambda: None
         self._credentials, self._timeout = config.credentials, timeout
         self._budget = Budget(qps, burst)
-        headers = {"User-Agent": f"csi-provisioner/{__version__}", "Accept": "application/json", **config.headers}
+        headers = {"User-Agent": f"csi-provisioner/{__version__}", **config.headers}
         self._transport = Transport(config, headers, connections)
 
     async def __aenter__(self) -> Self:
@@ -194,7 +201,7 @@ class Client:
                     resource.path(name, namespace),
                     token,
                     msgspec.json.encode(body),
-                    MERGE_PATCH if name else "application/json",
+                    MERGE_PATCH if name else JSON,
                 )
                 for body, namespace, name in writes
             ]
@@ -216,7 +223,8 @@ class Client:
         token = ""
         while True:
             asked = urlencode({**(query or {}), "limit": PAGE_SIZE, **({"continue": token} if token else {})})
-            body = await self._call("list", resource, f"{resource.path('', namespace)}?{asked}", namespace)
+            target = f"{resource.path('', namespace)}?{asked}"
+            body = await self._call("list", resource, target, namespace, media_type=_enough_for(shape, "List"))
             try:
                 page = _decoder(shape, Page)(body)
                 items = page.items or []
@@ -255,7 +263,7 @@ class Client:
         decode, rest = _decoder(shape, Change), b""
         try:
             token = await self._token()
-            request = self._transport.request("GET", target, token)
+            request = self._transport.request("GET", target, token, media_type=_enough_for(shape, ""))
             async with aclosing(self._transport.stream(request, WATCH_SILENCE_SECONDS)) as pieces:
                 async for piece in pieces:
                     if piece.status != 200:
@@ -300,7 +308,7 @@ class Client:
         target: str,
         namespace: str,
         body: object = None,
-        content_type: str = "application/json",
+        media_type: str = JSON,
     ) -> bytes:
         """Repeats only what the server refused unseen or asked to have repeated. Reconciles retry all else."""
         method, data = _METHODS[verb], b"" if body is None else msgspec.json.encode(body)
@@ -311,7 +319,7 @@ class Client:
                 token = await self._token()
                 if data:
                     self.guard()
-                request = self._transport.request(method, target, token, data, content_type)
+                request = self._transport.request(method, target, token, data, media_type)
                 await self._transport.exchange([request], replies, self._timeout)
             except (OSError, CredentialError) as error:
                 raise ApiError(verb, resource, 0, str(error) or "no answer in time", namespace) from None

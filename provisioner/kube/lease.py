@@ -44,10 +44,13 @@ class Election:
         self._lease: Json | None = None
         self._seen_at = 0.0
         self._renewed: float | None = None  # When the last write that succeeded was sent.
+        self._lost = asyncio.Event()
 
     @property
     def _deadline(self) -> float:
-        return float("-inf") if self._renewed is None else self._renewed + self._terms.renew_deadline
+        if self._renewed is None or self._lost.is_set():
+            return float("-inf")
+        return self._renewed + self._terms.renew_deadline
 
     @property
     def healthy(self) -> bool:
@@ -59,14 +62,16 @@ class Election:
         return time.monotonic() < self._deadline
 
     def guard(self) -> None:
+        """The loss is final: a renewal that is answered late must not leave a leader whose tasks have ended."""
         if not self.leading:
+            self._lost.set()
             raise LeadershipLost
 
     async def confirm(self) -> None:
         """Asks the API server, for a process that may have been paused together with its clock."""
         lease = await self._client.get(LEASES, Json, self._terms.name, self._terms.namespace)
         if lease is not None and lease["spec"].get("holderIdentity") != self._terms.identity:
-            self._renewed = float("-inf")
+            self._lost.set()
         self.guard()
 
     async def acquire(self) -> None:
@@ -77,14 +82,10 @@ class Election:
 
     async def hold(self) -> None:
         """Renews, and returns when the Lease is lost: `duration - renew_deadline` before anyone may take it."""
-        period = pause = self._terms.retry_period
-        while True:
-            await asyncio.sleep(min(pause, max(0.0, self._deadline - time.monotonic())))
-            left = self._deadline - time.monotonic()
-            if left <= 0:
-                return
-            # A try gets part of the time only, so that one dead connection does not cost the Lease.
-            pause = period if await self._try(min(left, max(left / 2, 1))) else min(period, 0.25)
+        async with asyncio.TaskGroup() as tasks:
+            renewing = tasks.create_task(self._renew())
+            await self._lost.wait()
+            renewing.cancel()
 
     async def release(self) -> None:
         def let_go(lease: Json) -> bool:
@@ -94,6 +95,19 @@ class Election:
 
         self._renewed = None
         await self._client.edit(LEASES, self._terms.name, self._terms.namespace, let_go)
+
+    async def _renew(self) -> None:
+        period, renewed = self._terms.retry_period, True
+        while True:
+            left = self._deadline - time.monotonic()
+            # The period counts from when the last renewal was sent, as the deadline does.
+            pause = left - (self._terms.renew_deadline - period) if renewed else min(period, 0.25, left)
+            await asyncio.sleep(max(0.0, pause))
+            left = self._deadline - time.monotonic()
+            if left <= 0:
+                return self._lost.set()
+            # A try gets part of the time only, so that one dead connection does not cost the Lease.
+            renewed = await self._try(min(left, max(left / 2, 1)))
 
     async def _try(self, seconds: float) -> bool:
         try:
@@ -123,7 +137,7 @@ class Election:
         self._lease = lease
         if spec.get("holderIdentity") != self._terms.identity:
             if self._renewed is not None:
-                self._renewed = float("-inf")
+                self._lost.set()
                 return False
             if spec.get("holderIdentity") and time.monotonic() < self._seen_at + spec.get("leaseDurationSeconds", 0):
                 return False

@@ -11,6 +11,7 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 from provisioner.kube.config import Config
 from provisioner.kube.http import Connection, Reply
 
+JSON = "application/json"
 CONNECT_SECONDS = 10
 # Load balancers drop an idle connection, often without a word, after a minute or more.
 IDLE_SECONDS = 45
@@ -77,15 +78,16 @@ class Transport:
         finally:
             connection.close()
 
-    def request(self, method: str, target: str, token: str, body: bytes = b"", content_type: str = "") -> bytes:
+    def request(self, method: str, target: str, token: str, body: bytes = b"", media_type: str = JSON) -> bytes:
+        """`media_type` is the body's, or without one, what is asked for."""
         if " " in target or not (target.isascii() and target.isprintable()):
             raise ValueError("a request's target is not quoted")
         head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{self._headers}"
         if token:
             head += f"Authorization: Bearer {token}\r\n"
         if body:
-            head += f"Content-Type: {content_type}\r\nContent-Length: {len(body)}\r\n"
-        return f"{head}\r\n".encode() + body
+            head += f"Content-Type: {media_type}\r\nContent-Length: {len(body)}\r\n"
+        return f"{head}Accept: {JSON if body else media_type}\r\n\r\n".encode() + body
 
     def _reusable(self) -> Connection | None:
         while self._idle:

@@ -58,21 +58,21 @@ class Deletion:
         if self._attached(about):
             return None
         try:
-            await self._delete(about)
+            # If the cache is behind, it may never show a change: the PV can be back as it was by the next list.
+            return None if await self._delete(about) or self._attached(about) else Again()
         except (Refusal, CallFailed, ApiError) as failure:
             self._context.events.warning(about, "VolumeFailedDelete", str(failure))
             return Again()
-        return None
 
-    async def _delete(self, about: Reference) -> None:
+    async def _delete(self, about: Reference) -> bool:
         context, began = self._context, time.monotonic()
         volume = await self._still_to_delete(about)
         if volume is None:
-            return
+            return False
         class_name = volume.spec.storage_class_name
         try:
             if about.uid not in self._disk_deleted and not await self._delete_disk(about, volume):
-                return
+                return False
             await context.client.delete(VOLUMES, about.name, uid=about.uid)
             if FINALIZER in volume.metadata.finalizers:
                 removal = {"metadata": {"uid": about.uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}}
@@ -83,6 +83,7 @@ class Deletion:
         log.log(EACH_VOLUME, "Deleted %s", about.name)
         metrics.DELETED.labels(class_name).inc()
         metrics.DELETE_SECONDS.labels(class_name).observe(time.monotonic() - began)
+        return True
 
     async def _delete_disk(self, about: Reference, volume: Volume) -> bool:
         context = self._context
@@ -102,7 +103,8 @@ class Deletion:
         await context.driver.call(
             "DeleteVolume", request, pb.DeleteVolumeResponse, secrets.values(), not volume.spec.csi
         )
-        if about.name in self._inventory.volumes.items:
+        record = self._inventory.volumes.items.get(about.name)
+        if record and record.chore and record.chore.uid == about.uid:
             self._disk_deleted.add(about.uid)
         context.space_changed(volume.spec.storage_class_name, segments_of(volume))
         return True
@@ -116,7 +118,8 @@ class Deletion:
     def _check_unshared(self, name: str, handle: str) -> None:
         for other in self._inventory.volumes_by_handle.get(handle, ()):
             chore = self._inventory.volumes.items[other].chore
-            if other != name and not (chore and chore.task is Task.DELETE):
+            unused = chore and chore.task is Task.DELETE and other not in self._inventory.attachments_by_volume
+            if other != name and not unused:
                 raise Refusal(
                     f"The disk {handle} is kept, because the PV {other} refers to it too. "
                     "Set this PV's policy to Retain and delete it, or delete the other PV if the disk should go."

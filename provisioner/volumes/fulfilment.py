@@ -109,6 +109,9 @@ class Fulfilment:
                 f"The driver answered with volume {handle}, which the PV {user} already uses. It is left alone. "
                 "Check that the driver makes a new volume for each name."
             )
+        if defect and self._may_be_kept(entry):
+            self._journal.abandon(entry, f"the driver's volume {handle} may be in use, though {defect}")
+            raise Refusal(f"The driver's volume {handle} gets no PV, because {defect}. It is left alone.")
         if defect:
             request = pb.DeleteVolumeRequest(volume_id=handle, secrets=secrets)
             try:
@@ -125,8 +128,7 @@ class Fulfilment:
         context.space_changed(order.class_name, segments)
         place = pv.locate(order, segments, context.inventory.index, context.policy, time.time())
         orphan = order.claim.uid not in context.inventory.pending
-        # Another sidecar may have served this claim meanwhile, and its owner may have chosen to keep the disk.
-        retained = entry.suspect and orphan and order.reclaim_policy == "Delete"
+        retained = self._may_be_kept(entry) and order.reclaim_policy == "Delete"
         if retained:
             order = replace(order, reclaim_policy="Retain")
         body = pv.build_volume(order, volume, place, context.options.driver, context.identity)
@@ -145,6 +147,10 @@ class Fulfilment:
         if not orphan:
             context.events.normal(order.claim, "ProvisioningSucceeded", f"Successfully provisioned volume {order.name}")
             self._warn_of_place(order, place)
+
+    def _may_be_kept(self, entry: Entry) -> bool:
+        """Another sidecar may have served this claim meanwhile, and its owner may have chosen to keep the disk."""
+        return entry.suspect and entry.order.claim.uid not in self._context.inventory.pending
 
     async def _twin(self, entry: Entry, handle: str, conflict: ApiError) -> Object:
         """A PV that is already there counts as ours only if it is for the same disk, and is staying."""

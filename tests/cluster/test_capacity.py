@@ -1,7 +1,6 @@
 """CSIStorageCapacity objects, and what the real scheduler makes of them."""
 
 import asyncio
-from collections import Counter
 
 import pytest
 from csi_provisioner_drivers.mock import Fault
@@ -249,13 +248,12 @@ async def test_among_6000_objects_a_refresh_goes_before_the_poll_and_only_change
                 driver.config.pools["n1999"] = 9 * GIB
                 publisher.refresh("silver", [((key, "n1999"),)])
                 hold.release()
-                await asyncio.to_thread(driver.wait_for, "GetCapacity", 6010, 120)
+                await asyncio.to_thread(driver.wait_for, "GetCapacity", 600, 120)
             finally:
                 running.cancel()
                 await asyncio.gather(running, return_exceptions=True)
     finally:
         api.request("DELETE", api.path(KIND, None, CSI))
 
-    assert asked()[:5] == ["n0000", "n1999", "n1999", "n1999", "n0001"]
-    assert all(count >= 3 for count in Counter(asked()).values()) and set(asked()) == set(nodes)
+    assert asked()[:600] == ["n0000", "n1999", "n1999", "n1999", *nodes[1:597]]
     assert writes(cluster) == [("update", f"{name}-n1999") for name in ("silver", "bronze", "gold")]

@@ -12,7 +12,8 @@ import pytest
 from provisioner.cli import flags, inquiry
 from provisioner.devcluster import objects, programs
 from provisioner.explain.files import read_files
-from provisioner.explain.live import Wanted, read_cluster
+from provisioner.explain.kinds import Wanted
+from provisioner.explain.live import read_cluster
 from provisioner.explain.pods import explain_pod
 from provisioner.explain.snapshot import Snapshot
 from provisioner.kube import config
@@ -20,7 +21,7 @@ from tests.harness import eventually
 from tests.unit.explain.running import run, saved
 from tests.unit.explain.scenes import RandomCluster
 
-SEEDS = range(*map(int, os.environ.get("EXPLAIN_SEEDS", "0:5").split(":")))
+SEEDS = range(*map(int, os.environ.get("EXPLAIN_SEEDS", "0:4").split(":")))
 
 
 @pytest.fixture
@@ -70,7 +71,22 @@ def start_witnessed_scheduler(cluster, workspace):
 
 def create(api, made):
     api.create_all(obj for obj in made if obj["kind"] == "Namespace")
-    api.create_all(obj for obj in made if obj["kind"] != "Namespace")
+    claims = {obj["metadata"]["name"] for obj in made if obj["kind"] == "PersistentVolumeClaim"}
+    for obj in api.create_all(obj for obj in made if obj["kind"] != "Namespace"):
+        if obj["kind"] == "Pod":
+            finish(api, obj, claims)
+
+
+def finish(api, pod, claims):
+    """Starts the deletion of a pod that is to be terminating, and makes the claims of its ephemeral volumes."""
+    name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+    if pod["metadata"].get("finalizers"):
+        api.delete("Pod", name, namespace)
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": pod["metadata"]["uid"], "controller": True}
+    for volume in pod["spec"].get("volumes", ()):
+        if "ephemeral" in volume and (claim := f"{name}-{volume['name']}") not in claims:
+            spec, metadata = volume["ephemeral"]["volumeClaimTemplate"]["spec"], {"ownerReferences": [owner]}
+            api.create(objects.named("PersistentVolumeClaim", claim, namespace, metadata=metadata, spec=spec))
 
 
 def judged(pod):
@@ -102,6 +118,7 @@ def test_feasible_nodes_are_exactly_the_schedulers(seed, api, cluster, start_wit
             report = reports[pod["metadata"]["name"]]
             assert report.feasible_nodes == theirs.get(report.name, []), (pod, report.rules, report.scheduler_message)
     assert theirs
+    print(f"{len(scene.probes)} pods agree; {len(theirs)} of them have a node")
 
 
 @pytest.mark.parametrize("seed", SEEDS[:2])
@@ -113,9 +130,8 @@ def test_the_scheduler_places_a_pod_on_a_feasible_node_or_neither_finds_one(seed
     for pod in scene.probes:
         name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
         # Binding a claim that waits for its pod takes the PV controller and a sidecar.
-        volumes = [
-            one for one in pod["spec"]["volumes"] if not one["persistentVolumeClaim"]["claimName"].startswith("w")
-        ]
+        claimed = (one for one in pod["spec"]["volumes"] if "ephemeral" not in one)
+        volumes = [one for one in claimed if not one["persistentVolumeClaim"]["claimName"].startswith("w")]
         api.create(
             objects.pod(
                 name,

@@ -6,6 +6,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from provisioner import metrics
@@ -66,9 +67,12 @@ class Journal:
         self._by_claim: dict[str, list[Entry]] = {}
         self._by_volume: dict[str, list[Entry]] = {}  # Until their strike is stored.
         self._struck: list[Entry] = []
+        self._hurried: set[str] = set()  # Volumes whose deletion waits for a strike.
         self._unreadable: set[str] = set()
         self._chunks: set[str] = set()
         self._bytes: Counter[bool] = Counter()  # By `parked`.
+        self._parked_chunks: Counter[str] = Counter()  # How many parked entries name each.
+        self._acted_blind = False  # A PV was let go before the pages could be read.
         pages.outside = self._outside
         self._export()
 
@@ -107,10 +111,15 @@ class Journal:
         if self.entries.pop(entry.key, None) is None:
             return
         self._bytes[entry.parked] -= entry.size
+        if entry.parked:
+            self._parked_chunks -= Counter(entry.chunks)
         _unlist(self._by_claim, entry.order.claim.uid, entry)
         self._struck.append(entry)
         self._pages.remove(entry.key)
-        self._pacer.strike()
+        if entry.order.name in self._hurried:
+            self._pacer.now()
+        else:
+            self._pacer.strike()
         self.closed(entry)
 
     def park(self, entry: Entry) -> None:
@@ -119,10 +128,11 @@ class Journal:
             return
         if not entry.parked:
             self._bytes.update({False: -entry.size, True: entry.size})
+            self._parked_chunks.update(entry.chunks)
             entry.parked = True
         if time.time() - entry.created > PARKED_SECONDS:
             self.abandon(entry, f"it has had no outcome for {PARKED_SECONDS // 86400} days")
-        while self._bytes[True] > PARKED_BYTES:
+        while self._parked_bytes() > PARKED_BYTES:
             oldest = min((other for other in self.entries.values() if other.parked), key=lambda other: other.created)
             self.abandon(oldest, "too many calls are without an outcome")
 
@@ -144,13 +154,17 @@ class Journal:
     async def cleared(self, volume_name: str, hurry: bool) -> None:
         """Returns once no entry could bring this volume back, even after a crash."""
 
-        def blocking() -> list[Entry]:
-            return [e for e in self._by_volume.get(volume_name, ()) if e.key in self._pages and not e.displaced]
+        def clear() -> bool:
+            return not any(e.key in self._pages and not e.displaced for e in self._by_volume.get(volume_name, ()))
 
-        while blockers := blocking():
-            if hurry and not any(entry.key in self.entries for entry in blockers):
-                self._pacer.now()
-            await self._pages.progress()
+        self._acted_blind |= not self._pages.read
+        if hurry and not clear():
+            self._hurried.add(volume_name)
+            self._pacer.now()
+        try:
+            await self._pages.until(clear)
+        finally:
+            self._hurried.discard(volume_name)
 
     async def flush(self) -> None:
         self._pacer.now()
@@ -158,17 +172,36 @@ class Journal:
 
     async def run(self) -> None:
         """Call it once the pages are open."""
-        refreshed = time.monotonic()
+        refreshed = untroubled = time.monotonic()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self._tidy()
-            troubled = self._bytes[True] or self._unreadable or not self._pages.durable
-            if troubled or time.monotonic() - refreshed > self._refresh_seconds:
+            self._tell_of_trouble()
+            now = time.monotonic()
+            if self._pages.durable and not self._bytes[True] and not self._unreadable:
+                untroubled = now
+            # Trouble that a person may mend is looked at often at first, and less so as it lasts.
+            period = self._refresh_seconds if untroubled == now else (now - untroubled) / 4
+            if now - refreshed > min(period, self._refresh_seconds):
                 try:
                     await self._pages.refresh()
                     refreshed = time.monotonic()
                 except ApiError as error:
                     log.warning("Cannot read the journal. %s", error)
+
+    def _parked_bytes(self) -> int:
+        size = self._bytes[True]
+        for key in self._parked_chunks:
+            with suppress(KeyError):
+                size += len(self._pages.text_of(key))
+        return size
+
+    def _tell_of_trouble(self) -> None:
+        trouble = self._pages.trouble
+        for entry in self.entries.values() if trouble else ():
+            if not entry.doubt and not self._pages.safe(entry.key):
+                message = f"The volume is not asked for until the journal can be written. {trouble}"
+                self._events.warning(entry.order.claim, "ProvisioningFailed", message)
 
     async def _chunks_first(self, chunks: Mapping[str, str]) -> Mapping[str, str]:
         """No entry is ever stored without its chunks. Returns the one that can share the entry's write, if any."""
@@ -215,7 +248,8 @@ class Journal:
         if key not in self.entries:
             entry = Entry(key, record.order, record.requirement, record.created, size_of({key: text}), chunks)
             entry.recovered = entry.doubt = entry.may_have_pv = True
-            entry.suspect = time.time() - record.created > TRUSTED_SECONDS or self._others_led_since(record.term)
+            old = time.time() - record.created > TRUSTED_SECONDS
+            entry.suspect = old or self._acted_blind or self._others_led_since(record.term)
             self._enter(entry)
             self._by_claim[entry.order.claim.uid].sort(key=lambda other: other.created)
             self.found(entry.order.claim.uid)

@@ -103,8 +103,10 @@ def decode(text: str, chunk: Callable[[str], str]) -> tuple[Record, tuple[str, .
         requisite = _unpacked("".join(map(chunk, entry.table))) if entry.table else entry.requisite
     except KeyError as missing:
         raise Unreadable(f"its list of segments, {missing}, is missing") from None
-    except (ValueError, msgspec.DecodeError, zlib.error) as error:
+    except (ValueError, RecursionError, msgspec.DecodeError, zlib.error) as error:
         raise Unreadable(f"it is damaged: {error}") from None
+    if requisite and not 0 <= entry.start < len(requisite):
+        raise Unreadable(f"it is damaged: it prefers segment {entry.start} of {len(requisite)}")
     requirement = Requirement(requisite, entry.start) if requisite else None
     return Record(entry.order, requirement, entry.created, entry.term), entry.table
 

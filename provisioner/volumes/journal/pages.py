@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -17,7 +18,8 @@ MAX_PAGES = 40
 PAGE_BYTES = 240_000  # All of an object's annotations together may have 256 KiB.
 SMALL_PAGE_BYTES = 64_000  # Each write sends a whole page, so pages stay small while there are spare ones.
 WRITER = "csi-provisioner/writer"
-_ASK_AGAIN_SECONDS = 5.0
+# An API server that is starting refuses everyone until it has read its RBAC rules.
+REFUSAL_SECONDS = 10.0
 
 
 class Full(Exception):
@@ -56,6 +58,10 @@ class Pages:
         self, client: Client, namespace: str, driver: str, node: str, identity: str, election: Election | None
     ) -> None:
         self.durable = True
+        self.read = False  # Whether the pages have been listed.
+        self.trouble: ApiError | None = None  # Why the latest write failed.
+        self._permitted = False  # Whether an update has succeeded.
+        self._refused_at: float | None = None
         self.outside: Callable[[str, str | None], None] = lambda *_: None
         self._client, self._identity, self._election = client, identity, election
         self.namespace, self._labels = namespace, page_labels(driver, node)
@@ -95,7 +101,7 @@ class Pages:
             page.changes[key] = None
         else:
             del page.changes[key], self._homes[key]
-        self.announce()
+            self.announce()
 
     def flush(self) -> None:
         for page in self._pages:
@@ -134,7 +140,7 @@ class Pages:
         try:
             listed = await self._client.list_all(LEASES, Json, self.namespace, {"labelSelector": selector})
         except ApiError as error:
-            if error.passing:
+            if error.passing or (self.read and self.durable):
                 raise
             return self._fall_back(error)
         if self._election:
@@ -145,9 +151,12 @@ class Pages:
             page for page, old in zip(self._pages, before, strict=True) if page.lease is old and not page.busy.locked()
         ]
         self._adopt([(page, leases.get(page.name)) for page in idle])
+        self.read = True
         for page in idle:
             if page.lease and not page.claimed:
                 page.due.set()
+        if not self.durable:
+            self._pages[0].due.set()
         return None
 
     async def run(self) -> None:
@@ -166,14 +175,23 @@ class Pages:
                 delays = backoff(0.1, 5)
                 continue
             except ApiError as error:
-                if error.status in (403, 404):
+                self.trouble = error
+                if self._lacks_permission(error):
                     self._fall_back(error)
-                    pause = _ASK_AGAIN_SECONDS
-                else:
+                elif self.durable:
                     log.warning("Cannot write the journal, so new volumes wait. %s", error)
-                    pause = next(delays)
-            await asyncio.sleep(pause)
-            page.due.set()
+            await asyncio.sleep(next(delays) if self.durable else 1)
+            # Without permission, the next change or refresh asks again.
+            if self.durable or page.sent:
+                page.due.set()
+
+    def _lacks_permission(self, error: ApiError) -> bool:
+        """A permission that we have used is believed gone only when the refusals last."""
+        if error.status not in (403, 404):
+            self._refused_at = None
+            return False
+        self._refused_at = self._refused_at or time.monotonic()
+        return not self._permitted or time.monotonic() - self._refused_at > REFUSAL_SECONDS
 
     async def _write(self, page: Page) -> None:
         if page.claimed and not page.changes and self.durable:
@@ -195,6 +213,8 @@ class Pages:
             self._adopt([(page, found)])
             page.due.set()
             return
+        self._permitted |= page.lease is not None
+        self.trouble = self._refused_at = None
         page.lease, page.stored, page.claimed = lease, wanted, True
         page.sent.clear()
         for key, text in changes.items():
@@ -202,9 +222,11 @@ class Pages:
                 del page.changes[key]
                 if text is None:
                     self._homes.pop(key, None)
-        if not self.durable:
+        # What cannot be listed cannot be recovered, however well it is written.
+        if self.read and not self.durable:
             log.info("The journal is stored in Leases now")
             self.durable = True
+            self.flush()
         self.announce()
 
     async def _send(self, page: Page, wanted: Mapping[str, str]) -> Json:

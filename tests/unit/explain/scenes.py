@@ -157,6 +157,8 @@ class RandomCluster:
         affinity = {"podAntiAffinity": {REQUIRED: self._several(self._term)}} if self._chance(0.15) else {}
         claims = ["solo"] if self._chance(0.08) else []
         pod = self._pod(name, claims, nodeName=self.random.choice([*self.nodes, "gone"]), affinity=affinity)
+        if self._chance(0.15):
+            pod["metadata"] |= {"deletionTimestamp": "2025-01-01T00:00:00Z", "finalizers": ["example.com/hold"]}
         return pod | ({"status": {"phase": self.random.choice(["Succeeded", "Failed"])}} if self._chance(0.1) else {})
 
     def _storage(self):
@@ -189,9 +191,15 @@ class RandomCluster:
         for number in range(4):
             labels = self._some(0.3, **dict.fromkeys((ZONE, BETA_ZONE), ("a", "b", "a__c")))
             made += bound(f"b{number}", where() if self._chance(0.7) else None, labels)
+        reserved = set()
         for number in range(10):
             spec = self._some(0.12, volumeMode=["Block"], accessModes=[["ReadWriteMany"]])
             spec |= self._some(0.15, claimRef=[{"namespace": APPS, "name": f"w{n}"} for n in range(8)])
+            # Between two PVs that are reserved for one claim, the scheduler chooses by chance.
+            if (owner := spec.get("claimRef", {}).get("name")) in reserved:
+                del spec["claimRef"]
+            elif owner:
+                reserved.add(owner)
             spec["storageClassName"] = self.random.choice(["local", "local", "local", "few"])
             phase = "Available" if self._chance(0.9) else "Released"
             # Sizes differ, since the scheduler breaks a tie between PVs by chance.
@@ -223,7 +231,19 @@ class RandomCluster:
             claims = sorted(
                 set(self._several(lambda: self.random.choice([*usable, "solo", "unbound", "classless", "no"])))
             )
-        return self._pod(name, claims, affinity=affinity, **spec)
+        pod = self._pod(name, claims, affinity=affinity, **spec)
+        if self._chance(0.1):
+            self._add_ephemeral(pod)
+        return pod
+
+    def _add_ephemeral(self, pod):
+        name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+        class_name, size = self.random.choice(["any", "few", "local", "now"]), self.random.choice(["777Mi", "2999Mi"])
+        claim = objects.claim(f"{name}-tmp", class_name, size=size, namespace=namespace)
+        pod["spec"]["volumes"].append({"name": "tmp", "ephemeral": {"volumeClaimTemplate": {"spec": claim["spec"]}}})
+        if self._chance(0.2):
+            claim["metadata"]["ownerReferences"] = [{"apiVersion": "v1", "kind": "Pod", "name": "other", "uid": "1"}]
+            self.objects.append(claim)
 
     def _toleration(self):
         key = self.random.choice(["gpu", "spot", "node.kubernetes.io/unschedulable", ""])

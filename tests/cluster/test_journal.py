@@ -1,0 +1,304 @@
+"""What the journal stores, what that costs, and how each kind of entry ends."""
+
+import json
+import signal
+
+import pytest
+from csi_provisioner_drivers.mock import Fault, Status
+from grpc import StatusCode
+
+from provisioner.devcluster import objects
+from provisioner.devcluster.client import identity
+from provisioner.devcluster.objects import CSI, DRIVER_ZONE, SELECTED_NODE
+from provisioner.volumes.journal.entries import OPEN_BYTES, PARKED_BYTES, PARKED_SECONDS, TRUSTED_SECONDS
+from provisioner.volumes.journal.format import ENTRY, TABLE
+from provisioner.volumes.order import SecretRef
+from provisioner.volumes.pv import FINALIZER
+from tests.harness import eventually, handed_claim, journal, release, wait_for_event, wait_for_volume
+
+ENTRIES = "csi_provisioner_journal_entries"
+DURABLE = "csi_provisioner_journal_durable"
+RECOVERIES = "csi_provisioner_journal_recoveries_total"
+ABANDONED = "csi_provisioner_journal_abandoned_total"
+BULK = {"padding": "x" * 90_000}
+
+
+@pytest.fixture(autouse=True)
+def _storage(api):
+    api.create_all([*objects.zonal_nodes("ab"), objects.storage_class("fast")])
+
+
+def submit(api, name, class_name="fast"):
+    return api.create(handed_claim(name, class_name, node="a-1"))
+
+
+def policy_of(api, ordered):
+    return api.wait("PersistentVolume", ordered.name)["spec"]["persistentVolumeReclaimPolicy"]
+
+
+def failing(code, when):
+    def hook(method, request, proceed):
+        if method == "CreateVolume" and when(request):
+            raise Status(code, "Not now.")
+        return proceed()
+
+    return hook
+
+
+def test_a_lone_claim_costs_one_write_before_its_call_and_a_burst_a_fifth_of_one_each(
+    api, driver, proxy, start_sidecar
+):
+    def writes():
+        return len(proxy.seen("create update", "leases"))
+
+    sidecar = start_sidecar(driver, "--kube-api-qps=-1", kubeconfig=proxy.kubeconfig)
+    wait_for_volume(api, submit(api, "first"))
+    eventually(lambda: journal.balanced(api, driver, 1))
+    before, held = writes(), driver.hold("CreateVolume")
+    lone = submit(api, "lone")
+    held.wait()
+    assert writes() == before + 1
+    assert journal.entries(api, lone)
+    held.release()
+    eventually(lambda: journal.balanced(api, driver, 2))
+
+    # The pause makes it a burst, however slowly this machine creates claims.
+    before = writes()
+    sidecar.signal(signal.SIGSTOP)
+    api.create_all(handed_claim(f"burst-{number}", "fast", node="a-1") for number in range(100))
+    sidecar.signal(signal.SIGCONT)
+    eventually(lambda: journal.balanced(api, driver, 102), timeout=60)
+    print(f"{writes() - before} journal writes for 100 claims")
+    assert writes() - before <= 0.2 * 100
+    assert sidecar.metric("csi_provisioner_journal_writes_total") == writes()
+
+
+def test_a_request_is_recovered_whole_and_its_secret_by_reference(api, driver, proxy, start_sidecar):
+    driver.config.secrets = {"password": "open sesame"}
+    secret = {f"csi.storage.k8s.io/provisioner-secret-{part}": CSI for part in ("name", "namespace")}
+    zones = [{DRIVER_ZONE: ["a", *(f"zone-{number}" for number in range(2000))]}]
+    api.create(objects.named("Secret", CSI, CSI, stringData=driver.config.secrets))
+    api.create(objects.storage_class("wide", allowed=zones, parameters=secret | {"note": 'ünï"\n'}))
+    sidecar = start_sidecar(driver, "--timeout=1m", kubeconfig=proxy.kubeconfig)
+    held = driver.hold("CreateVolume", after=True)
+    claim = submit(api, "data", "wide")
+    [first] = held.wait()
+    assert len(first.accessibility_requirements.requisite) == 2001
+    assert journal.annotations(api, TABLE)
+    assert (sidecar.metric(ENTRIES, state="open"), sidecar.metric(DURABLE)) == (1, 1)
+    assert sidecar.metric("csi_provisioner_journal_oldest_entry_age_seconds") > 0
+
+    sidecar.kill()
+    for kind, name in (("PersistentVolumeClaim", "data"), ("StorageClass", "wide"), ("Node", "a-1")):
+        api.delete(kind, name)
+    held.release()
+    sidecar.start()
+    wait_for_event(api, claim, "VolumeRecovered", "has its PV now")
+    assert driver.calls("CreateVolume") == [first, first]
+    eventually(lambda: journal.balanced(api, driver, 1))
+    assert (sidecar.metric(RECOVERIES, outcome="written"), sidecar.metric(ENTRIES)) == (1, 0)
+    sent = "".join(call.body for call in proxy.calls) + sidecar.log
+    assert "sesame" not in sent
+    assert "b3BlbiBzZXNhbWU" not in sent
+
+
+def test_each_kind_of_entry_that_a_run_can_inherit_meets_its_own_end(api, driver, start_sidecar):
+    live = submit(api, "live")
+    names = ("fresh", "old", "written", "small", "old-and-small", "expired", "newer")
+    fresh, old, written, small, old_and_small, expired, newer = map(journal.order, names)
+    wanted = journal.order("live", live["metadata"]["uid"], node="a-1")
+    locked = journal.order("locked", secrets={"provisioner": SecretRef(CSI, "missing")})
+    [(newer_key, text)] = journal.entry(newer).items()
+    unreadable = {newer_key: json.dumps(json.loads(text) | {"version": 2}), f"{ENTRY}cut": text[:40]}
+    unreadable[f"{ENTRY}deep"] = '{"x":' + "[" * 50_000
+    ages = [(each, 0) for each in (fresh, written, small, locked)]
+    ages += [(each, TRUSTED_SECONDS + 60) for each in (old, wanted, old_and_small)] + [(expired, PARKED_SECONDS + 60)]
+    api.create(journal.page({key: text for each, age in ages for key, text in journal.entry(each, age).items()}))
+    api.create(journal.page(unreadable | {"example.com/note": "theirs"}, number=3))
+    source = {"driver": objects.DRIVER, "volumeHandle": driver.add_disk("vol-written", name=written.name).id}
+    spec = {"csi": source, "accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}}
+    api.create(objects.named("PersistentVolume", written.name, spec=spec))
+
+    def hook(method, request, proceed):
+        reply = failing(StatusCode.INTERNAL, lambda request: request.name == expired.name)(method, request, proceed)
+        if method == "CreateVolume" and request.name in (small.name, old_and_small.name):
+            reply.volume.capacity_bytes = 1
+        return reply
+
+    driver.hook = hook
+    sidecar = start_sidecar(driver, "--retry-interval-max=500ms")
+
+    assert [policy_of(api, each) for each in (fresh, old, wanted)] == ["Delete", "Retain", "Delete"]
+    wait_for_event(api, api.get("PersistentVolume", old.name), "VolumeRetained", "set the PV's policy to Delete")
+    wait_for_event(api, journal.claim_of(written), "VolumeRecovered", "already has its PV")
+    wait_for_event(api, journal.claim_of(small), "VolumeRecovered", "is deleted")
+    for each in (expired, old_and_small):
+        wait_for_event(api, journal.claim_of(each), "VolumeAbandoned", each.name)
+    wait_for_event(api, journal.claim_of(locked), "ProvisioningFailed", "stays in the journal")
+    page = objects.named("Lease", journal.page({}, 3)["metadata"]["name"], CSI)
+    for reason in ("format version 2", f"{ENTRY}cut", f"{ENTRY}deep"):
+        wait_for_event(api, page, "JournalEntryUnreadable", reason)
+    assert [sidecar.metric(ENTRIES, state=state) for state in ("open", "parked", "unreadable")] == [0, 1, 3]
+    outcomes = {"written": 2, "retained": 1, "already_written": 1, "cleaned_up": 1}
+    assert {outcome: sidecar.metric(RECOVERIES, outcome=outcome) for outcome in outcomes} == outcomes
+    assert sidecar.metric(ABANDONED) == 2
+
+    api.create(objects.named("Secret", "missing", CSI))
+    assert policy_of(api, locked) == "Delete"
+    eventually(lambda: journal.entries(api) == unreadable)
+    assert journal.annotations(api)["example.com/note"] == "theirs"
+    assert {disk.name for disk in driver.disks()} == {
+        each.name for each in (fresh, old, wanted, written, locked, old_and_small)
+    }
+    assert not {written.name, newer.name} & {request.name for request in driver.calls("CreateVolume")}
+
+
+def test_a_final_error_strikes_an_entry_only_if_no_unknown_outcome_came_before(api, driver, start_sidecar):
+    sidecar = start_sidecar(driver, "--retry-interval-max=1s")
+    driver.config.faults.append(Fault("CreateVolume", StatusCode.INVALID_ARGUMENT))
+    refused = submit(api, "refused")
+    wait_for_event(api, refused, "ProvisioningFailed", "INVALID_ARGUMENT")
+    api.delete(*identity(refused))
+    eventually(lambda: not journal.entries(api) and not sidecar.metric(ENTRIES))
+
+    driver.config.faults[:] = [
+        Fault("CreateVolume", StatusCode.DEADLINE_EXCEEDED, times=1, after=True),
+        Fault("CreateVolume", StatusCode.INTERNAL),
+    ]
+    claim = submit(api, "doubted")
+    wait_for_event(api, claim, "ProvisioningFailed", "stays in the journal")
+    api.delete(*identity(claim))
+    driver.wait_for("CreateVolume", len(driver.calls("CreateVolume")) + 2)
+    assert len(journal.entries(api, claim)) == sidecar.metric(ENTRIES, state="parked") == 1
+
+    driver.config.faults.clear()
+    release(api, claim, wait_for_volume(api, claim))
+    eventually(lambda: journal.balanced(api, driver, 0))
+
+
+def test_a_claim_with_a_parked_entry_can_be_rescheduled(api, driver, start_sidecar):
+    codes = [StatusCode.UNAVAILABLE]
+
+    def hook(method, request, proceed):
+        if method == "CreateVolume" and request.accessibility_requirements.preferred[0].segments[DRIVER_ZONE] == "a":
+            raise Status(codes.pop() if codes else StatusCode.RESOURCE_EXHAUSTED, "Zone a is full.")
+        return proceed()
+
+    driver.hook = hook
+    start_sidecar(driver)
+    claim = submit(api, "data")
+    api.wait("PersistentVolumeClaim", "data", lambda now: SELECTED_NODE not in now["metadata"]["annotations"])
+    assert journal.entries(api, claim)
+
+    api.patch("PersistentVolumeClaim", "data", {"metadata": {"annotations": {SELECTED_NODE: "b-1"}}})
+    assert objects.affinity(wait_for_volume(api, claim)) == [{DRIVER_ZONE: ["b"]}]
+    eventually(lambda: journal.balanced(api, driver, 1))
+
+
+def test_an_entry_that_is_removed_by_hand_ends_with_a_warning(api, driver, start_sidecar):
+    stuck = journal.order()
+    page = api.create(journal.page(journal.entry(stuck)))
+    driver.hook = failing(StatusCode.INTERNAL, lambda request: request.name == stuck.name)
+    sidecar = start_sidecar(driver)
+    eventually(lambda: sidecar.metric(ENTRIES, state="parked") == 1)
+
+    removal = {"metadata": {"annotations": dict.fromkeys(journal.entries(api))}}
+    api.patch("Lease", page["metadata"]["name"], removal, CSI)
+    wait_for_volume(api, submit(api, "next"))
+    assert stuck.name in wait_for_event(api, journal.claim_of(stuck), "VolumeAbandoned", "by hand")["message"]
+    eventually(lambda: journal.balanced(api, driver, 1))
+    assert (sidecar.metric(ENTRIES), sidecar.metric(ABANDONED)) == (0, 1)
+
+
+def test_new_claims_wait_for_a_full_journal_but_never_for_parked_entries(api, driver, start_sidecar):
+    inherited = [journal.order(f"bulky-{n}", parameters=BULK) for n in range(OPEN_BYTES // 90_000)]
+    api.create_all(
+        journal.page(journal.entry(inherited[n], age=100 - n) | journal.entry(inherited[n + 1], age=99 - n), n // 2)
+        for n in range(0, len(inherited), 2)
+    )
+    api.create(objects.storage_class("bulky", parameters=BULK))
+    names = {each.name for each in inherited}
+    driver.hook = failing(StatusCode.UNAVAILABLE, lambda request: request.name in names)
+    claim = submit(api, "data", "bulky")
+    sidecar = start_sidecar(driver, "--retry-interval-start=500ms", "--retry-interval-max=1s")
+    wait_for_event(api, claim, "ProvisioningFailed", "The journal is full")
+    assert not driver.disks()
+
+    driver.hook = failing(StatusCode.INTERNAL, lambda request: request.name in names)
+    wait_for_volume(api, claim)
+    room = PARKED_BYTES // (len(next(iter(journal.entry(inherited[0]).values()))) + 100)
+    eventually(lambda: sidecar.metric(ABANDONED) == len(inherited) - room)
+    eventually(lambda: len(journal.entries(api)) == room)
+    wait_for_event(api, journal.claim_of(inherited[0]), "VolumeAbandoned", "too many calls")
+    assert journal.entries(api, journal.claim_of(inherited[-1]))
+
+
+def test_without_permission_it_works_from_memory_until_the_permission_comes(api, driver, permissions, start_sidecar):
+    claim = submit(api, "kept")
+    api.create(journal.page(journal.entry(journal.order("kept", claim["metadata"]["uid"]))))
+    permissions.withhold("leases")
+    sidecar = start_sidecar(driver)
+    pv = wait_for_volume(api, claim)
+    assert sidecar.metric(DURABLE) == 0
+
+    # Its owner keeps the disk by hand, while the entry of an earlier run is out of the sidecar's sight.
+    api.patch("PersistentVolume", pv["metadata"]["name"], {"spec": {"persistentVolumeReclaimPolicy": "Retain"}})
+    api.delete(*identity(claim))
+    api.delete(*identity(pv))
+    api.wait_gone(*identity(pv))
+    permissions.restore()
+    eventually(lambda: sidecar.metric(DURABLE) == 1)
+    assert wait_for_volume(api, claim)["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
+    assert sidecar.log.count("a restart during CreateVolume can leak a disk") == 1
+
+    held = driver.hold("CreateVolume")
+    stored = submit(api, "stored")
+    held.wait()
+    assert journal.entries(api, stored)
+
+
+@pytest.mark.parametrize("verb", ["list", "create"])
+def test_a_journal_that_lacks_one_verb_is_not_called_durable(api, driver, permissions, start_sidecar, verb):
+    permissions.withhold("leases", verb)
+    sidecar = start_sidecar(driver)
+    wait_for_volume(api, submit(api, "data"))
+    assert sidecar.metric(DURABLE) == 0
+    assert f"No permission to {verb} leases" in sidecar.log
+
+
+def test_no_call_is_made_while_the_journal_cannot_be_written(api, driver, proxy, start_sidecar):
+    sidecar = start_sidecar(driver, kubeconfig=proxy.kubeconfig)
+    wait_for_volume(api, submit(api, "first"))
+    eventually(lambda: journal.balanced(api, driver, 1))
+
+    # An API server that is starting answers 403 for a moment.
+    proxy.refuse("update", "leases", 403, times=2)
+    outage = proxy.refuse("update", "leases", 500)
+    claim = submit(api, "second")
+    wait_for_event(api, claim, "ProvisioningFailed", "until the journal can be written")
+    assert len(driver.calls("CreateVolume")) == sidecar.metric(DURABLE) == 1
+
+    outage.lift()
+    eventually(lambda: journal.balanced(api, driver, 2))
+
+
+def test_neither_disk_nor_finalizer_goes_before_the_strike_is_stored(api, driver, proxy, start_sidecar):
+    api.create(objects.storage_class("kept", reclaimPolicy="Retain"))
+    sidecar = start_sidecar(driver, kubeconfig=proxy.kubeconfig)
+    held = driver.hold("CreateVolume")
+    doomed, kept = submit(api, "doomed"), submit(api, "kept", "kept")
+    held.wait(2)
+    strikes = proxy.hold("update", "leases")
+    held.release()
+    release(api, doomed, wait_for_volume(api, doomed))
+    pv = wait_for_volume(api, kept)
+    api.delete(*identity(kept))
+    api.delete(*identity(pv))
+    strikes.wait()
+
+    eventually(lambda: sidecar.metric("workqueue_unfinished_work_seconds", name="volumes") > 1)
+    assert not driver.calls("DeleteVolume")
+    assert api.get(*identity(pv))["metadata"]["finalizers"] == [FINALIZER]
+    strikes.release()
+    eventually(lambda: not api.list("PersistentVolume"))
+    assert [disk.name for disk in driver.disks()] == [pv["metadata"]["name"]]
