@@ -85,6 +85,10 @@ class Nodes:
             return f"all {counted(len(names), 'node')}"
         return listed("node", names) if names else "no node"
 
+    def remark(self, names: Names) -> str:
+        """Follows the words for a selector, and says whom it picks."""
+        return f" ({self.describe(names)})" if names else ", which no node has"
+
     def _satisfying(self, expression: Expression) -> Names:
         key = expression.key
         if expression.operator == "In":

@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+Row = tuple[Text | str, RenderableType]
 GOOD, BAD, ODD, FAINT = "green", "red", "yellow", "dim"
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _WIDEST = 120
@@ -22,6 +23,18 @@ def text(words: str, style: str = "") -> Text:
 
 def sentence(clause: str) -> str:
     return clause[:1].upper() + clause[1:] + ("" if clause.endswith(".") else ".")
+
+
+def hanging(rows: Iterable[Row], gap: int = 2) -> Table:
+    """Labels with text that hangs beside them."""
+    grid = Table.grid(padding=(0, gap, 0, 0))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, words in rows:
+        grid.add_row(
+            text(label, FAINT) if isinstance(label, str) else label, text(words) if isinstance(words, str) else words
+        )
+    return grid
 
 
 class Page:
@@ -58,17 +71,8 @@ class Page:
         self._console.print()
         self.show(text(words, "bold"))
 
-    def pairs(self, rows: Iterable[tuple[Text | str, Text | str]], indent: int = 2, gap: int = 2) -> None:
-        """Labels with text that hangs beside them."""
-        grid = Table.grid(padding=(0, gap, 0, 0))
-        grid.add_column(no_wrap=True)
-        grid.add_column(overflow="fold")
-        for label, words in rows:
-            grid.add_row(
-                text(label, FAINT) if isinstance(label, str) else label,
-                text(words) if isinstance(words, str) else words,
-            )
-        if grid.row_count:
+    def pairs(self, rows: Iterable[Row], indent: int = 2, gap: int = 2) -> None:
+        if (grid := hanging(rows, gap)).row_count:
             self.show(grid, indent)
 
     def table(self, *headers: str) -> Table:

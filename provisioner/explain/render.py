@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from itertools import groupby
 
 import msgspec
+from rich.console import Group, RenderableType
 from rich.text import Text
 
-from provisioner.explain.page import BAD, FAINT, GOOD, ODD, Page, sentence, text
+from provisioner.explain.page import BAD, FAINT, GOOD, ODD, Page, Row, hanging, sentence, text
 from provisioner.explain.reports import Cause, ClaimReport, Json, NodeGroup, Plan, PodReport, Replica, WorkloadPlan
 from provisioner.explain.selectors import counted, describe_terms
 from provisioner.kube.quantity import format_bytes
 from provisioner.kube.types import NodeSelector
 
-Row = tuple[Text | str, Text | str]
 _MOST_ZONES, _MOST_GROUPS, _MOST_REPLICAS, _MOST_FAILURES = 12, 6, 12, 5
 _TITLES = {
     "volumeAffinity": "volume",
@@ -55,10 +55,14 @@ def _affinity(report: ClaimReport) -> str:
     return "left to the driver" if report.request else "none"
 
 
-def _places(page: Page, places: list[Json], joint: str) -> str:
+def _place(place: Json) -> str:
+    return " and ".join(f"{key}={value}" for key, value in place["segments"].items())
+
+
+def _places(page: Page, places: list[Json]) -> RenderableType:
     shown = places if page.wide or len(places) <= 5 else places[:4]
-    spelled = joint.join(",".join(f"{key}={value}" for key, value in one["segments"].items()) for one in shown)
-    return spelled + (f"{joint}and {len(places) - len(shown):,} more" if len(shown) < len(places) else "")
+    rows = [(str(number), _place(place)) for number, place in enumerate(shown, 1)]
+    return hanging(rows + ([("", f"and {len(places) - len(shown):,} more")] if len(shown) < len(places) else []), 1)
 
 
 def _size(request: Json) -> str:
@@ -77,7 +81,7 @@ def _request_rows(page: Page, request: Json) -> Iterator[Row]:
     for kind, source in request.get("volumeContentSource", {}).items():
         yield "Source", " ".join([kind, *source.values()])
     for label, places in request.get("accessibilityRequirements", {}).items():
-        yield label.title(), _places(page, places, "\n")
+        yield label.title(), _places(page, places)
 
 
 def show_pod(page: Page, report: PodReport, notes: list[str]) -> None:
@@ -134,22 +138,28 @@ def _node_table(page: Page, report: PodReport) -> None:
         page.show(text(f"and {counted(sum(len(group.nodes) for group in hidden), 'more node')}; see -o wide", FAINT), 2)
 
 
-def _claim_text(page: Page, claim: ClaimReport) -> Text:
+def _claim_text(page: Page, claim: ClaimReport, lead: str = "", node: str = "") -> RenderableType:
+    """`node` has been named already."""
     if not claim.ok:
-        return text(f"{claim.summary} {claim.way_out}".strip(), BAD)
-    if not claim.request:
-        return text(claim.summary + (f"\naffinity {_affinity(claim)}" if claim.node_affinity else ""))
-    lines = [
-        f"new, {_size(claim.request)} of class {claim.storage_class}" + (claim.node and f", for node {claim.node}")
-    ]
-    if wanted := claim.request.get("accessibilityRequirements"):
-        preferred = wanted["preferred"]
-        lines.append(f"request  {_places(page, preferred[:1], '')}")
-        if len(preferred) > 1:
-            values = ["/".join(one["segments"].values()) for one in preferred[1 : None if page.wide else 4]]
-            more = len(preferred) - 1 - len(values)
-            lines[-1] += f", else {', '.join(values)}" + (f" and {more:,} more" if more else "")
-    return text("\n".join([*lines, f"affinity {_affinity(claim)}"]))
+        return text(f"{lead}{claim.summary} {claim.way_out}".strip(), BAD)
+    head, rows = claim.summary, []
+    if claim.request:
+        head = f"new, {_size(claim.request)} of class {claim.storage_class}"
+        head += f", for node {claim.node}" if claim.node not in ("", node) else ""
+        if wanted := claim.request.get("accessibilityRequirements"):
+            rows.append(("request", _preference(page, wanted["preferred"])))
+    if claim.request or claim.node_affinity:
+        rows.append(("affinity", _affinity(claim)))
+    return Group(text(lead + head), hanging(rows)) if rows else text(lead + head)
+
+
+def _preference(page: Page, places: list[Json]) -> str:
+    """The first place in full, and of the others only the values in which they differ from it."""
+    first, others = places[0]["segments"], places[1 : None if page.wide else 4]
+    changes = (dict.fromkeys(v for key, v in one["segments"].items() if first.get(key) != v) for one in others)
+    more = len(places) - 1 - len(others)
+    rest = ", ".join(map("/".join, changes)) + (f" and {more:,} more" if more else "")
+    return _place(places[0]) + (rest and f", else {rest}")
 
 
 def show_plan(page: Page, report: Plan, notes: list[str]) -> None:
@@ -188,4 +198,4 @@ def _replica_rows(page: Page, replica: Replica) -> Iterator[Row]:
     place = f"node {replica.node}" + (replica.zone and f" in zone {replica.zone}")
     yield label, Text.assemble(text(place), text(f" (of {replica.possible_nodes:,} possible)", FAINT))
     for claim in replica.claims:
-        yield "", Text.assemble(text(f"claim {claim.name}: "), Text("\n  ").join(_claim_text(page, claim).split()))
+        yield "", _claim_text(page, claim, f"claim {claim.name}: ", replica.node)

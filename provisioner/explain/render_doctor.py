@@ -45,6 +45,9 @@ def show_diagnosis(page: Page, report: Diagnosis, notes: list[str]) -> None:
 
 
 def _driver_rows(page: Page, driver: DriverReport) -> Iterator[tuple[str, Text | str]]:
+    if not driver.nodes and not driver.nodes_without_driver:
+        yield "Nodes", "not known"
+        return
     without = f"; not on {page.names(driver.nodes_without_driver)}" if driver.nodes_without_driver else ""
     yield "Nodes", f"on {counted(driver.nodes, 'node')}{without}"
     for key in driver.keys:

@@ -56,11 +56,11 @@ def label_rules(nodes: Nodes, pod: Pod) -> Iterator[Rule]:
     if pod.spec.node_selector:
         selector = Selector(pod.spec.node_selector)
         picked = nodes.matching(selector)
-        text = f"its nodeSelector needs {describe_selector(selector)} ({nodes.describe(picked)})"
+        text = f"its nodeSelector needs {describe_selector(selector)}{nodes.remark(picked)}"
         yield confining("nodeSelector", nodes.all - picked, text, "Change the nodeSelector, or label a node.")
     if (required := pod.spec.affinity.node_affinity.required) is not None:
         picked = nodes.selected(required)
-        text = f"its node affinity needs {describe_terms(required)} ({nodes.describe(picked)})"
+        text = f"its node affinity needs {describe_terms(required)}{nodes.remark(picked)}"
         yield confining("nodeAffinity", nodes.all - picked, text, "Widen the pod's node affinity, or label a node.")
 
 

@@ -232,7 +232,7 @@ class Storage:
         allowed = cluster.allowed_by(storage_class)
         if storage_class.allowed_topologies:
             terms = describe_allowed(storage_class.allowed_topologies) or "an empty term"
-            text = f"class {class_name} allows only {terms} ({cluster.nodes.describe(allowed)})"
+            text = f"class {class_name} allows only {terms}{cluster.nodes.remark(allowed)}"
             way_out = f"Use another class, or create {class_name} again with wider allowedTopologies."
             yield confining("allowedTopologies", self._all - allowed, text, way_out)
         if (pools := cluster.pools(storage_class, claim.size)) is not None:
@@ -252,7 +252,9 @@ class Storage:
         try:
             cluster.sidecar.order(claim, storage_class)
         except Refusal as refusal:
-            yield confining("request", self._all, f"the sidecar refuses claim {name}", str(refusal))
+            cause, _, way_out = str(refusal).partition(". ")
+            text = f"the sidecar refuses claim {name}: {cause.rstrip('.')}"
+            yield confining("request", self._all, text, way_out or "Correct the claim or its class.")
             return
         if not cluster.snapshot.knows("CSINode"):
             return

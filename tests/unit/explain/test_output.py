@@ -1,0 +1,60 @@
+"""What people see: the manual's examples, and long keys on a narrow terminal."""
+
+from pathlib import Path
+
+import pytest
+
+from provisioner.devcluster import objects
+from provisioner.devcluster.objects import ZONE, apart, node, stateful_set, storage_class
+from tests.unit.explain.scenes import EBS, EBS_ZONE, bound, controller, in_place
+
+WEB = {"app": "web"}
+GP3 = storage_class("gp3", EBS)
+
+
+def nodes(*names, keys=(EBS_ZONE,)):
+    def labels(zone):
+        return {ZONE: zone, EBS_ZONE: zone, "kubernetes.io/os": "linux"}
+
+    return [obj for name in names for obj in node(name, labels(name.rpartition("-")[0]), keys, driver=EBS)]
+
+
+def example(page):
+    text = (Path(__file__).parents[3] / "docs" / page).read_text()
+    return text.split("```\n\n```\n")[1].partition("```")[0].replace("shop/", "apps/")
+
+
+def test_the_example_of_explain_is_real_output(ask):
+    scene = [
+        *nodes("a-1", "a-2", "b-1"),
+        *bound("data", in_place(ZONE, "a"), driver=EBS),
+        objects.pod("web-1", labels=WEB, nodeName="a-1"),
+        objects.pod("backup", ["data"], affinity=apart(WEB)),
+    ]
+    assert ask(scene, "explain", "pod/backup", output="text").out.startswith(example("explain.md"))
+
+
+def test_the_example_of_plan_is_real_output(ask):
+    web = stateful_set("web", "gp3", 3, affinity=apart(WEB))
+    web["spec"]["volumeClaimTemplates"][0]["spec"]["resources"]["requests"]["storage"] = "10Gi"
+    assert ask([*nodes("a-1", "a-2", "b-1"), GP3, web], "plan", output="text").out.startswith(example("plan.md"))
+
+
+@pytest.mark.parametrize("words", [["plan"], ["explain", "pod/it"], ["explain", "pvc/data"]])
+def test_no_label_is_cut_in_two_at_80_columns(ask, monkeypatch, words):
+    monkeypatch.setenv("COLUMNS", "80")
+    scene = nodes("us-east-1a-1", "us-east-1b-1", keys=("kubernetes.io/os", EBS_ZONE, ZONE))
+    out = ask([*scene, GP3, objects.claim("data", "gp3"), objects.pod("it", ["data"])], *words, output="text").out
+    assert max(map(len, out.splitlines())) <= 80
+    assert out.count("topolo") == out.count(f"{ZONE}=us-east-1") + out.count(f"{EBS_ZONE}=us-east-1") > 2
+    assert "linux/" not in out
+
+
+def test_a_driver_whose_nodes_are_not_in_the_files_is_not_said_to_have_none(ask):
+    out = ask([GP3, controller()], "doctor", output="text").out
+    assert "Nodes  not known" in out and "0 nodes" not in out
+
+
+def test_the_sidecars_refusal_is_part_of_the_reason(ask):
+    scene = [*nodes("a-1"), GP3, objects.claim("data", "gp3", accessModes=["RWO"]), objects.pod("it", ["data"])]
+    assert "RWO" in ask(scene, "explain", "pod/it").json["summary"]
