@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from provisioner.explain import yamltree
+from provisioner.explain.fields import Path, misspellings
 from provisioner.explain.kinds import KINDS, is_ours, meant_by
 from provisioner.explain.yamltree import MAX_DEPTH, STRING_MAPS, TOO_DEEP, Broken
 from provisioner.kube.types import Slim
@@ -21,7 +22,6 @@ from provisioner.kube.types import Slim
 MAX_YAML_BYTES = 128 << 20
 
 Found = tuple[str, Any]  # A kind and its object, which is None for a kind that we do not use.
-Path = tuple[str | int, ...]
 
 _MARKS = (
     *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
@@ -224,6 +224,9 @@ def _converted(tree: dict[str, Any], path: Path, kind: str) -> Any:
     name = meta.get("name") or meta.get("generateName") if isinstance(meta, dict) else None
     if not isinstance(meta, dict) or not isinstance(name, str):
         raise _Misfit((*path, "metadata"), f"the {kind} has no metadata.name")
+    # What an API server has stored has a UID, and may have fields that are newer than we are.
+    for steps_to, way_out in () if meta.get("uid") else misspellings(tree, KINDS[kind].shape):
+        raise _Misfit((*path, *steps_to), f"{kind} {name[:253]}: there is no field {steps_to[-1]!r:.100}. {way_out}")
     try:
         return msgspec.convert({**tree, "metadata": {**meta, "name": name}}, KINDS[kind].shape, strict=False)
     except msgspec.ValidationError as error:

@@ -20,7 +20,9 @@ def read_files(names: Sequence[str]) -> list[Found]:
         shown = "standard input" if path == "-" else path
         try:
             if path == "-":
-                found += objects_in(_bounded(sys.stdin.buffer, shown))
+                if not (piped := objects_in(_bounded(sys.stdin.buffer, shown))):
+                    raise UsageError("There is no Kubernetes object in standard input. Check the command before the |.")
+                found += piped
             else:
                 with open(path, "rb") as stream:
                     found += objects_in(_mapped(stream) or _bounded(stream, shown))

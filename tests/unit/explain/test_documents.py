@@ -121,6 +121,18 @@ BROKEN = {
     ),
     "kind in another case": ("apiVersion: apps/v1\nkind: Statefulset\n", 2, "Write StatefulSet"),
     "misspelled kind": ("kind: Deploymnet\n", 1, "Write Deployment"),
+    "field in another case": (POD + "spec:\n  affinity:\n    podAntiaffinity: {}\n", 6, "Write podAntiAffinity"),
+    "field in the singular": ("kind: StorageClass\nmetadata: {name: c}\nallowedTopology: []\n", 3, "allowedTopologies"),
+    "misspelled field": (
+        "kind: PersistentVolumeClaim\nmetadata: {name: c}\nspec:\n  storageClass: fast\n",
+        4,
+        "no field 'storageClass'. Write storageClassName",
+    ),
+    "field at the wrong depth": (
+        POD + "spec:\n  topologySpreadConstraints:\n  - topologyKey: a\n    labelSelector:\n      maxSkew: 2\n",
+        8,
+        "the fields here are matchLabels, matchExpressions",
+    ),
     "misspelled List": ("kind: list\nitems: []\n", 1, "Write List"),
     "plural in JSON": (
         '{"kind": "List", "items": [\n{"apiVersion": "v1", "kind": "nodes"}]}',
@@ -161,3 +173,18 @@ def test_a_missing_empty_or_oversized_file_is_refused(tmp_path, monkeypatch):
     with file.open("wb") as sparse:
         sparse.truncate(files.MAX_BYTES + 1)
     assert "limit of 1 GiB" in run("doctor", "-f", file).err
+
+
+def test_a_stored_object_may_have_fields_that_are_newer_than_we_are(tmp_path):
+    stored = "kind: Pod\nmetadata: {name: it, uid: u}\nspec: {affinity: {gangAffinity: {}}}\n"
+    (file := tmp_path / "dump.yaml").write_text(f"{stored}---\nkind: Node\nmetadata: {{name: a}}\n")
+    assert run("explain", "pod/it", "-f", file, "-o", "json").json["feasibleNodes"] == ["a"]
+
+
+def test_a_pipe_that_brings_nothing_does_not_pass_as_an_empty_plan(tmp_path, monkeypatch):
+    (file := tmp_path / "nodes.yaml").write_text("kind: Node\nmetadata: {name: a}\n")
+    (tmp_path / "nothing").touch()
+    with open(tmp_path / "nothing") as nothing:
+        monkeypatch.setattr("sys.stdin", nothing)
+        ran = run("plan", "-f", file, "-f", "-")
+    assert ran.status == 2 and "no Kubernetes object in standard input" in ran.err
