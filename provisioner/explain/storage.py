@@ -46,9 +46,13 @@ def from_template(template: Claim, name: str, namespace: str) -> Claim:
     return Claim(replace(template.metadata, name=name, namespace=namespace), template.spec)
 
 
+def _is_ephemeral(name: str, pod: Pod) -> bool:
+    return any(volume.ephemeral and pod.claim_name(volume) == name for volume in pod.spec.volumes)
+
+
 def _is_foreign(claim: Claim, pod: Pod) -> bool:
     """Whether it only has the name of an ephemeral volume's claim. A manifest without UIDs or owners cannot tell."""
-    if not any(volume.ephemeral and pod.claim_name(volume) == claim.metadata.name for volume in pod.spec.volumes):
+    if not _is_ephemeral(claim.metadata.name, pod):
         return False
     own, owners = pod.metadata, claim.metadata.owner_references
     if any(owner.name == own.name and (not own.uid or owner.uid in ("", own.uid)) for owner in owners):
@@ -78,9 +82,10 @@ def obstacle(cluster: Cluster, claim: Claim) -> Obstacle | None:
     if name := claim.spec.volume_name:
         volume = snapshot.volumes.get(name)
         if volume is None:
-            if not snapshot.knows("PersistentVolume") and (snapshot.live or claim.status.phase == "Bound"):
+            lost = claim.status.phase == "Lost"
+            if not lost and not snapshot.knows("PersistentVolume") and (snapshot.live or claim.status.phase == "Bound"):
                 return None
-            cause = f"names the PV {name}, which {snapshot.absent('PersistentVolume')}"
+            cause = f"{'has lost' if lost else 'names'} the PV {name}, which {snapshot.absent('PersistentVolume')}"
             return Obstacle(cause, "Create that PV again, or create the claim again without volumeName.")
         if (owner := volume.spec.claim_ref) and not is_reserved_for(volume, claim):
             earlier = " (an earlier one of that name)" if (owner.namespace, owner.name) == key_of(claim) else ""
@@ -166,7 +171,8 @@ class Storage:
                 text = f"{subject} needs {describe_terms(required)} ({where})"
             way_out = _IMMUTABLE if reach else "Bring back a node with those labels, or restore a snapshot elsewhere."
             yield confining("volumeAffinity", self._all - reach, text, way_out)
-        if (labels := place_labels(volume)) and not self._pod.spec.node_name:
+        # The scheduler's check of zone labels passes over ephemeral volumes.
+        if (labels := place_labels(volume)) and not self._pod.spec.node_name and not _is_ephemeral(name, self._pod):
             excluded = self._all - self._cluster.by_labels(volume)
             # The sidecar's PVs say the same in their labels as in their affinity.
             if not required or not excluded.isdisjoint(reach):

@@ -1,7 +1,12 @@
+import msgspec
 import pytest
 
+from provisioner.cli import flags, inquiry
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, DRIVER, DRIVER_ZONE, ZONE, claim, named, node, pod, storage_class
+from provisioner.explain.claims import explain_claim
+from provisioner.explain.model import Claim
+from provisioner.explain.snapshot import Snapshot
 from tests.unit.explain.scenes import EBS, EBS_ZONE, bound, in_place, volume
 
 ZONES = objects.zonal_nodes("abc")
@@ -173,3 +178,11 @@ def test_a_named_pv_that_does_not_fit_leaves_a_claim_stuck_and_a_manifest_with_a
 def test_a_pending_claim_with_nothing_wrong_points_to_the_sidecar(ask):
     ran = ask([*ZONES, NOW, claim("data", "fast") | {"status": {"phase": "Pending"}}], "explain", "pvc/data")
     assert ran.status == 0 and f"check that the sidecar of {DRIVER} runs" in ran.json["warnings"][-1]
+
+
+def test_a_lost_claim_is_stuck_even_if_pvs_cannot_be_read():
+    snapshot = Snapshot(0)
+    snapshot.live, snapshot.unread = True, {"PersistentVolume"}
+    lost = msgspec.convert(objects.claim("data", "", volumeName="gone") | {"status": {"phase": "Lost"}}, Claim)
+    report = explain_claim(inquiry.cluster_of(snapshot, flags.parse([])), lost)
+    assert report.state == "Stuck" and "has lost the PV gone" in report.summary

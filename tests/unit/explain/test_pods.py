@@ -378,3 +378,9 @@ def test_a_command_that_cannot_run_ends_with_2_and_the_cause(tmp_path, words, ca
 def test_users_text_is_neither_markup_nor_an_escape_code(ask):
     out = ask([*ZONES, pod("it", nodeSelector={"k": "[/red]:smile:\x1b[2J"})], "explain", "pod/it", output="text").out
     assert r"[/red]:smile:\x1b[2J" in out and "\x1b" not in out
+
+
+def test_the_zone_labels_of_an_ephemeral_volume_exclude_no_node(ask):
+    pod = objects.pod("it", volumes=[{"name": "tmp", "ephemeral": {"volumeClaimTemplate": {"spec": {}}}}])
+    scene = [*objects.zonal_nodes("ab", 1), *bound("it-tmp", labels={ZONE: "a"}), pod]
+    assert len(ask(scene, "explain", "pod/it").json["feasibleNodes"]) == 2
