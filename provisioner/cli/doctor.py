@@ -93,6 +93,8 @@ def _diagnose(
         findings += audit.disk_findings(snapshot, asked, disks)
     elif asked:
         snapshot.note(f"The driver {asked} lacks the capability LIST_VOLUMES, so disks without a PV are not found.")
+    if not sidecars and not snapshot.unread.intersection(WORKLOADS):
+        snapshot.note("No workload with a csi-provisioner container was found, so no swap is checked.")
     if not snapshot.nodes and "Node" not in snapshot.unread:
         snapshot.note("There is no Node to go by, so classes and PVs are not matched against nodes.")
     findings = sorted(audit.merged(findings), key=lambda one: (list(HEADINGS).index(one.check), one.severity))

@@ -17,8 +17,8 @@ from provisioner.cli.goflags import Flag, boolean
 from provisioner.cli.topology_flags import TOPOLOGY_FLAGS
 from provisioner.errors import UsageError
 from provisioner.explain.cluster import Cluster
-from provisioner.explain.files import read_files
-from provisioner.explain.kinds import Wanted
+from provisioner.explain.files import SUFFIXES, read_files
+from provisioner.explain.kinds import WORKLOADS, Wanted
 from provisioner.explain.page import Page
 from provisioner.explain.reports import ClaimReport, Diagnosis, Plan, PodReport
 from provisioner.explain.sidecar import CAPABILITIES, Sidecar
@@ -75,6 +75,10 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     ]
     args = parser.parse_intermixed_args(words)
     flags.parse(args.sidecar)
+    if args.filename and "object" in args:
+        # For -f *.yaml, the shell puts all files but the first among the operands.
+        files = [word for word in args.object if word.lower().endswith(SUFFIXES) and os.path.isfile(word)]
+        args.filename, args.object = args.filename + files, [word for word in args.object if word not in files]
     return args
 
 
@@ -108,7 +112,9 @@ def read_snapshot(args: argparse.Namespace, wanted: Iterable[Wanted], needs_node
         if implied:
             snapshot.note(f"The files hold no Node, so they are laid over the current cluster, {cluster.server}.")
     for kind, obj in found:
-        if obj is not None:
+        if obj is None:
+            snapshot.skipped.add(kind)
+        else:
             snapshot.apply(kind, obj)
     return snapshot
 
@@ -124,6 +130,8 @@ def find(snapshot: Snapshot, args: argparse.Namespace, kind: str, name: str) -> 
     hint = (
         f"There is one in namespace {elsewhere[0]}: give -n {elsewhere[0]}." if elsewhere else "Check its name and -n."
     )
+    if kind not in WORKLOADS and not elsewhere and any(other in WORKLOADS for other, _ in snapshot.from_files):
+        hint += " For what a workload has yet to make, use `csi-provisioner plan`."
     hint = " ".join(snapshot.notes) if kind in snapshot.unread else hint
     raise UsageError(f"The {kind} {name[:300]!r} in namespace {snapshot.namespace} {snapshot.absent(kind)}. {hint}")
 

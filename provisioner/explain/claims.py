@@ -122,6 +122,8 @@ def _provisioned(cluster: Cluster, claim: Claim, storage_class: StorageClass, re
         report.stands("Stuck", cause + stop.strip(), way_out)
         return None
     report.request, report.warnings = forecast.request, list(forecast.objections)
+    if not (claim.spec.access_modes and claim.size):
+        report.warnings.append("The API server refuses a claim without accessModes or resources.requests.storage.")
     if not known:
         report.warnings.append("The driver's topology keys are not known, so the request is shown without topology.")
     report.stands("Provisioning", f"Nothing keeps the sidecar from asking {report.driver} for its volume.")

@@ -11,7 +11,7 @@ from provisioner.explain.documents import Found, objects_in
 from provisioner.explain.yamltree import Broken
 
 MAX_BYTES = 1 << 30
-_SUFFIXES = (".yaml", ".yml", ".json")
+SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def read_files(names: Sequence[str]) -> list[Found]:
@@ -49,7 +49,7 @@ def _paths(name: str) -> Iterator[str]:
     for folder, folders, files in os.walk(name, onerror=refuse):
         folders[:] = sorted(inner for inner in folders if not inner.startswith("."))
         for file in sorted(files):
-            if file.lower().endswith(_SUFFIXES) and not file.startswith("."):
+            if file.lower().endswith(SUFFIXES) and not file.startswith("."):
                 yield os.path.join(folder, file)
 
 

@@ -26,6 +26,7 @@ class Snapshot:
         self.tables: dict[str, dict[Any, Any]] = {kind: {} for kind in KINDS}
         self.from_files: dict[tuple[str, Any], None] = {}  # Kinds and keys, in the files' order.
         self.unread: set[str] = set()  # Kinds of which an object may exist though it is not here.
+        self.skipped: set[str] = set()  # The files' kinds that we do not use.
         self.notes: list[str] = []
 
         self.nodes: dict[str, model.Node] = self.tables["Node"]

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from provisioner.explain import conflict, podrules, ranking, rules
 from provisioner.explain.cluster import Cluster
-from provisioner.explain.model import Pod
+from provisioner.explain.model import Pod, Selector
 from provisioner.explain.nodes import Names
 from provisioner.explain.reports import Cause
 from provisioner.explain.rules import Rule
@@ -39,9 +39,20 @@ class Verdict:
         # The kubelet checks labels when it admits a pod that named its node, and knows nothing of other pods' terms.
         found += [*rules.label_rules(nodes, pod), *rules.taint_rules(nodes, pod)]
         if not pod.spec.node_name:
+            self._note_blind_terms()
             for family in (podrules.affinity_rules, podrules.anti_affinity_rules, podrules.spread_rules):
                 found += family(nodes, self._cluster.residents, pod)
         return found
+
+    def _note_blind_terms(self) -> None:
+        """Terms that quietly match less than their author meant."""
+        snapshot, nodes, affinity = self._cluster.snapshot, self._cluster.nodes, self._pod.spec.affinity
+        for term in affinity.pod_anti_affinity.required:
+            if nodes.all and not nodes.having(term.topology_key):
+                snapshot.note(f"No node has the label {term.topology_key!r}, so anti-affinity by it excludes nothing.")
+        for term in (*affinity.pod_affinity.required, *affinity.pod_anti_affinity.required):
+            if term.namespace_selector not in (None, Selector()) and not snapshot.live and not snapshot.namespaces:
+                snapshot.note("The files hold no Namespace, so a namespaceSelector sees only the namespaces' names.")
 
     @cached_property
     def groups(self) -> dict[int, Names]:

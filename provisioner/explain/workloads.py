@@ -34,6 +34,8 @@ def expand(snapshot: Snapshot) -> list[Expanded]:
         raise UsageError(f"The files ask for {total:,} replicas; the limit is {MAX_REPLICAS:,}. Plan fewer at a time.")
     if skipped := [obj.metadata.name for kind, _, obj in given if kind == "DaemonSet"]:
         snapshot.note(f"The pods of {listed('DaemonSet', skipped)} are not placed.")
+    for kind in sorted(snapshot.skipped & {"Job", "CronJob"}):
+        snapshot.note(f"The pods of {kind}s are not placed.")
     owned = _owned(snapshot)
     found = {
         (kind, key): (_stateful_set if kind == "StatefulSet" else _deployment)(snapshot, obj, owned[kind, key])

@@ -6,7 +6,8 @@ import pytest
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import ZONE, apart, node, stateful_set, storage_class
-from tests.unit.explain.scenes import EBS, EBS_ZONE, bound, controller, in_place
+from tests.unit.explain.running import run, saved
+from tests.unit.explain.scenes import EBS, EBS_ZONE, REQUIRED, bound, controller, in_place, term
 
 WEB = {"app": "web"}
 GP3 = storage_class("gp3", EBS)
@@ -58,3 +59,34 @@ def test_a_driver_whose_nodes_are_not_in_the_files_is_not_said_to_have_none(ask)
 def test_the_sidecars_refusal_is_part_of_the_reason(ask):
     scene = [*nodes("a-1"), GP3, objects.claim("data", "gp3", accessModes=["RWO"]), objects.pod("it", ["data"])]
     assert "RWO" in ask(scene, "explain", "pod/it").json["summary"]
+
+
+def shy(**fields):
+    return objects.pod("it", affinity={"podAntiAffinity": {REQUIRED: [term(WEB, **fields)]}})
+
+
+@pytest.mark.parametrize(
+    ("more", "command", "words"),
+    [
+        (shy(key="zone"), "plan", "No node has the label 'zone'"),
+        (shy(namespaceSelector={"matchLabels": {"team": "x"}}), "plan", "The files hold no Namespace"),
+        ({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "it"}}, "plan", "Jobs are not placed"),
+        (objects.claim("data", "gp3", accessModes=[]), "plan", "refuses a claim without accessModes"),
+        (shy(), "doctor", "no swap is checked"),
+    ],
+)
+def test_an_answer_that_passes_says_what_it_could_not_see(ask, more, command, words):
+    ran = ask([*nodes("a-1"), GP3, more], command, output="text")
+    assert ran.status == 0 and words in ran.out
+
+
+def test_a_replica_that_does_not_exist_yet_is_left_to_plan(ask):
+    ran = ask([stateful_set("web", "gp3", 1)], "explain", "pod/web-0")
+    assert ran.status == 2 and "csi-provisioner plan" in ran.err
+
+
+@pytest.mark.parametrize("words", [["explain", "pod/it"], ["doctor"], ["doctor", "deploy/controller"]])
+def test_one_f_takes_all_the_files_of_a_shell_pattern_beside_an_operand(tmp_path, words):
+    files = saved(tmp_path, [shy(), controller()], "apps.json"), saved(tmp_path, nodes("a-1"), "nodes.json")
+    ran = run(*words, "-f", *files, "-o", "json")
+    assert ran.status == 0 and (ran.json.get("feasibleNodes") == ["a-1"] or ran.json["drivers"][0]["nodes"] == 1)
