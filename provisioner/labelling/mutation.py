@@ -23,6 +23,10 @@ from provisioner.topology.segments import BETA_ZONE, REGION, ZONE, some
 from provisioner.topology.translation import ORIGINAL_TOPOLOGY
 
 _HOSTNAME = "kubernetes.io/hostname"
+_NO_PLACE = (
+    "The driver does not say where this disk is, so the PV gets no node affinity. "
+    "Unless every node reaches the disk, write the affinity yourself."
+)
 
 
 class Mutation(NamedTuple):
@@ -47,18 +51,30 @@ def choose(volume: Volume, handle: str, places: Sequence[Place]) -> Place:
 
 
 def mutate(volume: Volume, place: Place, index: NodeIndex) -> Mutation:
-    if not place.spots:
-        return Mutation()
-    _check_labels(volume.metadata.labels, place, index)
     existing = volume.spec.node_affinity.required if volume.spec.node_affinity else None
+    if not place.spots:
+        # Topology is optional in a driver's answer, even if its disks have one.
+        unsaid = not existing and any(index.key_sets())
+        return Mutation(warnings=[_NO_PLACE] if unsaid else ())
+    near = _nodes_near(place, index)
+    _check_labels(volume.metadata.labels, place, near)
     narrowed = _narrowed(existing, place)
     keys = {expression.key for term in narrowed.node_selector_terms for expression in term.match_expressions}
-    nodes = [(labels, names) for labels, names in kinds_of_node(index, keys) if selects(narrowed, labels, min(names))]
+    nodes = [
+        (labels, names)
+        for labels, names in kinds_of_node(index, keys)
+        if any(selects(narrowed, labels, name) for name in names)
+    ]
     if existing and not nodes:
+        _check_zones(narrowed, place, near)
         _check_pinned(existing, place, index)
     labels, warnings = _new_labels(volume.metadata.labels, place, nodes)
     if not nodes:
         warnings.append(f"No node can use this PV now: its disk is in {describe_affinity(place.affinity)}.")
+    elif not any(labels_admit(volume.metadata.labels, node) for node, _ in nodes):
+        warnings.append(
+            "No node can use this PV now: its zone and region labels shut out all that its affinity admits."
+        )
     patch = [_add("/metadata/labels", volume.metadata.labels | labels)] if labels else []
     if narrowed != existing:
         patch.append(_add("/spec/nodeAffinity", {"required": _selector_json(narrowed)}))
@@ -73,10 +89,14 @@ def _add(path: str, value: object) -> dict[str, Any]:
     return {"op": "add", "path": path, "value": value}
 
 
-def _check_labels(labels: Mapping[str, str], place: Place, index: NodeIndex) -> None:
-    affinity = place.affinity
-    keys = {key for term in affinity for key, _ in term}
-    nodes = [node for node, _ in kinds_of_node(index, keys) if admits(affinity, node)]
+def _nodes_near(place: Place, index: NodeIndex) -> list[dict[str, str]]:
+    """The kinds of node that reach the disk. None while a part of its place has no node: the rest proves nothing."""
+    kinds = [node for node, _ in kinds_of_node(index, {key for term in place.affinity for key, _ in term})]
+    by_term = [[node for node in kinds if admits((term,), node)] for term in place.affinity]
+    return [node for nodes in by_term for node in nodes] if all(by_term) else []
+
+
+def _check_labels(labels: Mapping[str, str], place: Place, nodes: list[dict[str, str]]) -> None:
     for key, label in sorted(labels.items()):
         claimed, true = values_of(label), place.values(key)
         if true:
@@ -143,6 +163,17 @@ def _both(term: SelectorTerm, own: Term) -> SelectorTerm:
     listed = {each.key for each in kept if each.operator == "In"}
     added = [Expression(key, values) for key, values in own if key not in listed]
     return SelectorTerm((*kept, *added), term.match_fields)
+
+
+def _check_zones(selector: NodeSelector, place: Place, nodes: list[dict[str, str]]) -> None:
+    """As with labels: where no map gives the disk's zone or region, its nodes do."""
+    unknown = [key for key in PLACE_LABELS if not place.values(key)]
+    if nodes and not any(
+        all(expression_holds(each, node) for key in unknown if key in node for each in _on(term, key))
+        for term in selector.node_selector_terms
+        for node in nodes
+    ):
+        raise _contradiction(place)
 
 
 def _check_pinned(existing: NodeSelector, place: Place, index: NodeIndex) -> None:

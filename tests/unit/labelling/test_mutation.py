@@ -117,3 +117,38 @@ def test_a_zone_without_nodes_is_admitted_with_a_warning():
     result, mutation = admit(volume("pv"), "b", cluster({ZONE: "a", KEY: "a"}))
     assert affinity(result) == [{ZONE: ["b"]}]
     assert mutation.warnings == [f"No node can use this PV now: its disk is in {ZONE}=b."]
+
+
+@pytest.mark.parametrize("translate", [True, False])
+def test_without_a_map_the_disks_nodes_check_the_affinity_too(translate):
+    index = cluster({ZONE: "a", KEY: "one"}, {ZONE: "b", KEY: "two"}, driver="other")
+    policy = Policy(translate=translate)
+    with pytest.raises(Refusal, match="affinity contradicts"):
+        admit(volume("pv", terms=[{ZONE: ["a"]}]), ["two"], index, policy)
+    waiting, _ = admit(volume("pv", terms=[{ZONE: ["b"], "disk": ["ssd"]}]), ["two"], index, policy)
+    assert affinity(waiting) == [{ZONE: ["b"], "disk": ["ssd"], KEY: ["two"]}]
+
+
+def test_the_nodes_in_one_zone_of_a_regional_disk_do_not_speak_for_the_other():
+    index = cluster({ZONE: "a", KEY: "one"}, driver="other")
+    _, mutation = admit(volume("pv", labels={ZONE: "b"}, terms=[{ZONE: ["b"]}]), ["one", "two"], index)
+    assert "No node can use this PV now" in mutation.warnings[0]
+
+
+def test_a_driver_with_topology_that_names_no_place_gives_a_warning():
+    index = cluster({KEY: "a"})
+    assert "does not say where this disk is" in admit(volume("pv"), [], index)[1].warnings[0]
+    assert not admit(volume("pv", terms=[{KEY: ["a"]}]), [], index)[1].warnings
+    assert not admit(volume("pv"), [], cluster({ZONE: "a"}))[1].warnings
+
+
+def test_labels_that_shut_out_every_node_of_the_affinity_give_a_warning():
+    index = cluster({ZONE: "a", KEY: "a"}, {ZONE: "b", KEY: "b"})
+    _, mutation = admit(volume("pv", labels={ZONE: "a"}, terms=[{ZONE: ["b"]}]), "ab", index)
+    assert "labels shut out" in mutation.warnings[0]
+
+
+def test_a_node_that_the_affinity_names_is_found_among_others_like_it():
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}]}
+    pv = volume("pv", nodeAffinity={"required": {"nodeSelectorTerms": [term]}})
+    assert admit(pv, "a", cluster({ZONE: "a", KEY: "a"}, {ZONE: "a", KEY: "a"}))[1].warnings == []
