@@ -95,7 +95,8 @@ def foresee(
     volume = _provisioned(cluster, claim, storage_class, report)
     if report.ok and (event := _last_warning(cluster, claim)) and (not waits or claim.selected_node):
         way_out = "Nothing in the cluster's objects accounts for that: see the logs of the sidecar and the driver."
-        report.stands("Stuck", f"Its last warning is {event.reason}: {event.message}", way_out)
+        said = " ".join(event.message.split()).rstrip(".")
+        report.stands("Stuck", f"Its last warning is {event.reason}: {said}.", way_out)
     return report, volume
 
 

@@ -149,5 +149,8 @@ def _spread_rule(nodes: Nodes, pod: Pod, spread: Spread, counts: dict[str, int])
         reason = f"topology spread (maxSkew {spread.max_skew}) excludes {domains(key, values)} ({have}, but {against})"
         return _and_unlabelled(nodes, key, names, reason, "topology spread")
 
-    way_out = "Raise maxSkew, use whenUnsatisfiable: ScheduleAnyway, or open the emptier domains to the pod."
+    ways = [f"label the nodes with {key}"] if len(nodes.having(key)) < len(nodes.all) else []
+    if full:
+        ways += ["raise maxSkew", "lower minDomains" if too_few else "open the emptier domains to the pod"]
+    way_out = f"{', '.join(['Use whenUnsatisfiable: ScheduleAnyway', *ways[:-1]])}, or {''.join(ways[-1:])}."
     return Rule("topologySpread", nodes.within(key, full) | (nodes.all - nodes.having(key)), words, way_out)

@@ -99,7 +99,7 @@ def obstacle(cluster: Cluster, claim: Claim) -> Obstacle | None:
     name = snapshot.class_name_of(claim)
     if name in snapshot.classes or "StorageClass" in snapshot.unread or cluster.candidates(claim):
         return None
-    choice = f"one of the classes {some(sorted(snapshot.classes))}" if snapshot.classes else "a class"
+    choice = f"another class ({some(sorted(snapshot.classes))})" if snapshot.classes else "a class"
     if name:
         cause = f"needs the StorageClass {name}, which {snapshot.absent('StorageClass')}"
         return Obstacle(cause, f"Create that class, or create the claim again with {choice}.")

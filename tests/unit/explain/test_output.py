@@ -90,3 +90,14 @@ def test_one_f_takes_all_the_files_of_a_shell_pattern_beside_an_operand(tmp_path
     files = saved(tmp_path, [shy(), controller()], "apps.json"), saved(tmp_path, nodes("a-1"), "nodes.json")
     ran = run(*words, "-f", *files, "-o", "json")
     assert ran.status == 0 and (ran.json.get("feasibleNodes") == ["a-1"] or ran.json["drivers"][0]["nodes"] == 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "way", "useless"),
+    [({"key": "rack"}, "label the nodes with rack", "maxSkew"), ({"minDomains": 3}, "lower minDomains", "emptier")],
+)
+def test_the_way_out_of_a_spread_fits_its_cause(ask, fields, way, useless):
+    pod = objects.pod("it", labels=WEB, topologySpreadConstraints=[term(WEB, **fields)])
+    scene = [*nodes("a-1"), objects.pod("other", labels=WEB, nodeName="a-1"), pod]
+    [cause] = ask(scene, "explain", "pod/it").json["conflict"]
+    assert way in cause["wayOut"] and useless not in cause["wayOut"]
