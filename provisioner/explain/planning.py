@@ -12,12 +12,13 @@ from provisioner.explain.selectors import counted, listed
 from provisioner.explain.snapshot import Key, key_of
 from provisioner.explain.storage import NOT_BOUND, claims_of
 from provisioner.explain.verdict import NOT_JUDGED, Verdict, because
-from provisioner.explain.workloads import Expanded, expand
+from provisioner.explain.workloads import Expanded, expand, to_plan
 
 
 def plan(cluster: Cluster) -> Plan:
     """Changes the cluster's snapshot into the one that would result."""
-    workloads, planner = expand(cluster.snapshot), _Planner(cluster)
+    given = to_plan(cluster.snapshot)
+    workloads, planner = expand(cluster.snapshot, given), _Planner(cluster)
     for key in (key for workload in workloads for key in workload.surplus):
         cluster.residents.remove(key)
     runs = [_Run(workload) for workload in workloads]
@@ -35,7 +36,8 @@ def plan(cluster: Cluster) -> Plan:
             run.waiting.popleft()
     plans = [run.report() for run in runs]
     replicas = [replica for one in plans for replica in one.replicas]
-    claims = planner.lone_claims({(claim.namespace, claim.name) for one in replicas for claim in one.claims})
+    used = {(claim.namespace, claim.name) for one in replicas for claim in one.claims}
+    claims = planner.lone_claims([key for kind, key, _ in given if kind == "PersistentVolumeClaim" and key not in used])
     ok = all(one.ok for one in replicas) and all(claim.ok for claim in claims)
     return Plan(ok=ok, summary=_summary(replicas, claims), workloads=plans, claims=claims, not_judged=NOT_JUDGED)
 
@@ -166,9 +168,8 @@ class _Planner:
                     pool, capacity=left, maximum_volume_size=min(left, pool.largest)
                 )
 
-    def lone_claims(self, used: set[Key]) -> list[ClaimReport]:
+    def lone_claims(self, keys: list[Key]) -> list[ClaimReport]:
         """The files' claims that no planned pod uses, but for those that a cluster has bound already."""
-        keys = (key for kind, key in self._snapshot.from_files if kind == "PersistentVolumeClaim" and key not in used)
         claims = [claim for key in keys if (claim := self._snapshot.claims[key]).status.phase != "Bound"]
         reports = ((claim, self._settle(claim)) for claim in claims)
         return [explain_claim(self._cluster, c) if one.state == "WaitingForPod" else one for c, one in reports]

@@ -1,7 +1,7 @@
 """Expands the files' workloads into the pods and claims that their controllers would make."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,6 +14,9 @@ from provisioner.explain.storage import from_template
 
 MAX_REPLICAS = 5000
 _REVISION = "planned"
+_LONE = ("Pod", "PersistentVolumeClaim")
+
+Given = tuple[str, Key, Any]  # A kind, a key and the object.
 
 
 class Expanded(NamedTuple):
@@ -26,9 +29,15 @@ class Expanded(NamedTuple):
     in_order: bool = False
 
 
-def expand(snapshot: Snapshot) -> list[Expanded]:
-    """In the files' order. The claims of StatefulSets that do not exist yet are added to the snapshot."""
+def to_plan(snapshot: Snapshot) -> list[Given]:
+    """The files' objects. Beside manifests, a dump's pods and claims are only the scene, as a live cluster's are."""
     given = [(kind, key, snapshot.tables[kind][key]) for kind, key in snapshot.from_files]
+    rest = [(kind, key, obj) for kind, key, obj in given if not (kind in _LONE and obj.metadata.uid)]
+    return rest if any(kind in (*_LONE, "StatefulSet", "Deployment") for kind, _, _ in rest) else given
+
+
+def expand(snapshot: Snapshot, given: list[Given]) -> list[Expanded]:
+    """In the files' order. The claims of StatefulSets that do not exist yet are added to the snapshot."""
     workloads = [obj for kind, _, obj in given if kind in ("StatefulSet", "Deployment")]
     if (total := sum(workload.spec.replicas for workload in workloads)) > MAX_REPLICAS:
         raise UsageError(f"The files ask for {total:,} replicas; the limit is {MAX_REPLICAS:,}. Plan fewer at a time.")

@@ -165,3 +165,13 @@ spec:
 def test_the_exit_status_and_the_text_agree(ask, scene, status, words):
     ran = ask(scene, "plan", output="text")
     assert ran.status == status and words in ran.out + ran.err
+
+
+def test_what_is_stuck_in_a_dump_does_not_fail_the_plan_of_a_manifest(ask):
+    dumped = [objects.pod("old", nodeSelector={"a": "b"}), objects.claim("old", "typo")]
+    for obj in dumped:
+        obj["metadata"]["uid"] = "stored"
+    ran = ask([*ZONES, *dumped, deployment("web", 1)], "plan")
+    assert (ran.status, [one["name"] for one in ran.json["workloads"]], ran.json["claims"]) == (0, ["web"], [])
+    alone = ask([*ZONES, *dumped], "plan")
+    assert (alone.status, len(alone.json["workloads"]), len(alone.json["claims"])) == (1, 1, 1)
