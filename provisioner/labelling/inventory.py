@@ -5,7 +5,8 @@ import io
 import json
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ _NODE = "node"
 _FIELDS = {"node": _NODE, "physicalhost": HOST, "rack": RACK}
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 100  # Lines.
+_WRAPPED_LINES = 10
 _STILL_SECONDS = 0.2
 _EXPECTED = "the fields node, physical-host and rack"
 
@@ -80,12 +82,15 @@ def parse(raw: bytes, name: str) -> dict[str, Placement]:
     return placements
 
 
-def _rows(text: str, suffix: str) -> Iterator[_Row]:
+def _rows(text: str, suffix: str) -> Iterable[_Row]:
     is_yaml = suffix in (".yaml", ".yml", ".json")
     if not is_yaml and (header := _find_header(text)):
         return _csv_rows(text, *header)
     if text.strip() and (is_yaml or re.search(r"(?m)^\s*[-\[{]|:(\s|$)", text)) and suffix not in (".csv", ".tsv"):
-        return _yaml_rows(text)
+        rows = list(_yaml_rows(text))
+        if rows and all(row.keys() == {_NODE} for row in rows):
+            raise _Mistake(rows[0][_NODE].line, "no entry has the field physical-host or rack. Put them beside node.")
+        return rows
     raise _Mistake(1, f"found neither a header row nor a YAML list with {_EXPECTED}.")
 
 
@@ -97,36 +102,56 @@ def _trimmed(text: str) -> str:
     return text.strip().strip("\ufeff\u200b").strip()
 
 
+def _is_header(cells: list[str]) -> bool:
+    fields = set(map(_field, cells))
+    return _NODE in fields and not fields.isdisjoint((HOST, RACK))
+
+
 def _find_header(text: str) -> tuple[int, str] | None:
-    """The number of lines above it, and the delimiter."""
-    for above, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]):
-        for delimiter in _DELIMITERS:
-            fields = set(map(_field, line.split(delimiter)))
-            if _NODE in fields and fields & {HOST, RACK}:
-                return above, delimiter
-    return None
+    """The number of lines above it, and the delimiter. A title may name the fields too: the last before data wins."""
+    lines, found = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN], None
+    for above, line in enumerate(lines):
+        if delimiter := next((each for each in _DELIMITERS if _is_header(_first_row(lines[above:], each))), None):
+            found = above, delimiter
+        elif found and re.search(r"\w", line):
+            break
+    return found
+
+
+def _first_row(lines: list[str], delimiter: str) -> list[str]:
+    """A heading that wraps takes several lines."""
+    with suppress(csv.Error):
+        return next(csv.reader(lines[:_WRAPPED_LINES], delimiter=delimiter, skipinitialspace=True), [])
+    return []
 
 
 def _csv_rows(text: str, above: int, delimiter: str) -> Iterator[_Row]:
+    """A later header starts a table of its own."""
     body = io.StringIO(text.split("\n", above)[-1] if above else text)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
     header: list[str | None] = []
-    line = above + 1
+    line, first_is_text = above + 1, False
     try:
         for cells in reader:
             cells, start, line = [_trimmed(cell) for cell in cells], line, above + reader.line_num + 1
-            if line - start > 1 and any(
-                cell.count(delimiter) >= len(header) - 1 > 0 and "\n" in cell for cell in cells
-            ):
+            if any(_is_row(inner.split(delimiter), header) for cell in cells for inner in cell.split("\n")[1:]):
                 raise _Mistake(start, "a quote is not closed, and takes in the rows below. Close or remove it.")
-            if not header:
+            # In a column of tickets or row numbers, # starts no comment.
+            comment = bool(cells) and cells[0].startswith("#") and not (first_is_text and _is_row(cells, header))
+            if not header or (_is_header(cells) and not comment):
                 header = _header(cells, start)
-            elif any(cells) and not cells[0].startswith("#") and list(map(_field, cells)) != header:
+                first_is_text = bool(cells[0]) and not header[0]
+            elif any(cells) and not comment:
                 if any(cells[len(header) :]):
                     raise _Mistake(start, f"it has more cells than the header's {len(header)}. Remove the others.")
                 yield {field: _Cell(cell, start) for field, cell in zip(header, cells, strict=False) if field}
     except csv.Error as error:
         raise _Mistake(line, f"this is not CSV: {error}.") from None
+
+
+def _is_row(cells: list[str], header: list[str | None]) -> bool:
+    own = {field: _trimmed(cell) for field, cell in zip(header, cells, strict=False) if field}
+    return len(own) > 1 and is_dns_subdomain(own.get(_NODE, "").lower()) and all(map(is_label_value, own.values()))
 
 
 def _header(cells: list[str], line: int) -> list[str | None]:
@@ -142,7 +167,8 @@ def _check_spelling(unknown: list[str], present: set[str | None], line: int) -> 
     """Other fields are skipped, but not one that seems to stand for a field that is missing."""
     for missing in sorted({HOST, RACK} - present):
         for heading in unknown:
-            if heading.lower() in missing.split("-") or get_close_matches(heading.lower()[:100], [missing], 1, 0.75):
+            lower = heading[:100].lower()
+            if {*re.findall("[a-z]+", lower)} & {*missing.split("-")} or get_close_matches(lower, [missing], 1, 0.75):
                 raise _Mistake(line, f"there is a field {heading[:100]!r}, but no {missing}. Rename it.")
 
 
@@ -203,7 +229,7 @@ def _yaml_row(loader: yaml.SafeLoader, entry: yaml.Node, name: yaml.Node | None)
     return row
 
 
-def _placements(rows: Iterator[_Row]) -> tuple[dict[str, Placement], list[_Mistake]]:
+def _placements(rows: Iterable[_Row]) -> tuple[dict[str, Placement], list[_Mistake]]:
     known: dict[str, _Row] = {}
     mistakes = []
     for row in rows:
