@@ -94,7 +94,9 @@ async def _namespace(client: Client, name: str, cluster: config.Config) -> str:
         return own
     try:
         installed = await client.get(NAMESPACES, Object, SHIPPED) is not None
-    except ApiError:
+    except ApiError as error:
+        if error.status != 403:  # An outage must not decide it.
+            raise
         installed = False
         with suppress(ApiError):  # The shipped account can read no namespace, but it may ask for its Secret.
             await client.get(SECRETS, Object, name, SHIPPED)

@@ -100,8 +100,9 @@ async def serving(app: web.Application, host: str, port: int, tls: ssl.SSLContex
     try:
         try:
             await web.TCPSite(runner, host or None, port, ssl_context=tls).start()
-        except OSError as error:
-            raise UsageError(f"Cannot listen on {host}:{port}: {error.strerror}. Give another --listen.") from None
+        except (OSError, UnicodeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "that is no host name"
+            raise UsageError(f"Cannot listen on {host}:{port}: {cause}. Give another --listen.") from None
         log.info("Serving on %s:%d", host, port)
         yield
     finally:
