@@ -117,18 +117,21 @@ def test_every_manifest_and_the_guide_name_this_version_of_the_image():
     assert tags == {__version__, f"{__version__}-ebs"}
 
 
-def test_the_swap_patch_changes_the_image_and_nothing_else(api):
+@pytest.mark.parametrize(("file", "user"), [("patch.yaml", {}), ("patch-root.yaml", {"runAsUser": 0})])
+def test_a_swap_patch_changes_the_image_and_at_most_the_user(api, file, user):
     containers = [
         {"name": "plugin", "image": "vendor/driver:1"},
         {"name": "csi-provisioner", "image": "sig-storage/csi-provisioner:v6", "args": ["--leader-election"]},
         {"name": "csi-attacher", "image": "sig-storage/csi-attacher:v4"},
     ]
+    containers[1]["securityContext"] = {"readOnlyRootFilesystem": True}
     template = {"metadata": {"labels": {"app": "driver"}}, "spec": {"containers": containers}}
     spec = {"selector": {"matchLabels": {"app": "driver"}}, "template": template}
     expected = api.create(named("Deployment", "controller", spec=spec))["spec"]
     expected["template"]["spec"]["containers"][1]["image"] = f"csi-provisioner:{__version__}"
+    expected["template"]["spec"]["containers"][1]["securityContext"] |= user
 
-    patch = yaml.safe_load((DEPLOY / "swap/patch.yaml").read_text())
+    patch = yaml.safe_load((DEPLOY / "swap" / file).read_text())
     headers = {"Content-Type": "application/strategic-merge-patch+json"}
     assert api.request("PATCH", api.path("Deployment", "controller"), patch, headers)["spec"] == expected
 
