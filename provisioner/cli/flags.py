@@ -58,7 +58,7 @@ FLAGS = (
     *TOPOLOGY_FLAGS,
     Flag("prevent-volume-mode-conversion", boolean, "true", "A restore needs leave to change the volume mode."),
     Flag("cloning-protection-threads", integer(1), "1", "How many sources are released at once."),
-    Flag("snapshot-orphan-sweep-interval", duration, "5m", "How often to look for snapshots to release. 0: never."),
+    Flag("snapshot-orphan-sweep-interval", duration, "5m", "How often to look for snapshots to release. 0: at start."),
     Flag("leader-election", boolean, "false", "Work only while holding the driver's Lease."),
     Flag("leader-election-namespace", str, "", "The namespace of that Lease and the journal, if not the pod's."),
     Flag("leader-election-lease-duration", positive_duration, "15s", "How long others wait for a silent leader."),

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from provisioner.errors import Refusal
 from provisioner.kube.client import ApiError, Json
-from provisioner.kube.queue import Queue
+from provisioner.kube.queue import Again, Queue
 from provisioner.kube.resources import CLAIMS, SNAPSHOTS
 from provisioner.kube.types import Claim, Object
 from provisioner.volumes.context import Context
@@ -20,7 +20,10 @@ _RESOURCES = {CLAIM: CLAIMS, SNAPSHOT: SNAPSHOTS}
 
 
 class Protection:
-    """A source is needed by every claim that waits for a copy of it, and by every journal entry that names it."""
+    """A source is needed by every claim that waits for a copy of it, and by every copy that may still be running.
+
+    A parked entry has had its answer, and may stay for days: it does not keep a source, or its namespace, from going.
+    """
 
     def __init__(self, context: Context, workers: int, sweep_seconds: float) -> None:
         self._context, self._sweep_seconds = context, sweep_seconds
@@ -86,27 +89,26 @@ class Protection:
         if new and not old:
             self.check(_needed_by(self._context.inventory.pending.get(new.claim_uid)))
 
-    def _in_use(self, source: Source) -> bool:
-        served = self._context.inventory.volumes_by_claim
-        return any(uid not in served for uid in self._waiting.get(source, ())) or any(
-            entry.order.source == source for entry in self._context.journal.entries.values()
-        )
-
-    async def _release(self, source: Source) -> None:
+    async def _release(self, source: Source) -> Again | None:
         def remove(whole: Json) -> bool:
             finalizers = whole["metadata"].get("finalizers", [])
             whole["metadata"]["finalizers"] = [name for name in finalizers if name != FINALIZERS[source.kind]]
             return FINALIZERS[source.kind] in finalizers
 
         async with self._locks.setdefault(source, asyncio.Lock()):
-            if self._in_use(source):
-                return
+            if any(uid not in self._context.inventory.volumes_by_claim for uid in self._waiting.get(source, ())):
+                return None
+            if any(
+                entry.order.source == source and not entry.parked for entry in self._context.journal.entries.values()
+            ):
+                return Again()  # We are told when an entry ends, but not when it is parked.
             try:
                 await self._context.client.edit(_RESOURCES[source.kind], source.name, source.namespace, remove)
             except ApiError as error:
                 if error.status != 403 or source.kind != SNAPSHOT:
                     raise
                 log.debug("%s", error)
+        return None
 
 
 def _needed_by(claim: Claim | None) -> Source | None:
