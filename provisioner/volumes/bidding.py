@@ -13,16 +13,25 @@ from provisioner.kube.queue import Again
 from provisioner.kube.resources import CLAIMS
 from provisioner.kube.types import SELECTED_NODE, Claim, StorageClass
 from provisioner.topology.requirement import NodeTrouble, requirement
-from provisioner.volumes.context import Context
+from provisioner.volumes.context import Context, Pace
 from provisioner.volumes.inventory import OwnNode
 from provisioner.volumes.request import as_csi, build_order, placement
 from provisioner.volumes.wire import capabilities
+
+_MAX_WINS_KEPT = 1000
 
 
 @dataclass(frozen=True)
 class Delays:
     base: float = 20
     longest: float = 60
+
+    def draw(self, rounds: int, pace: Pace) -> float:
+        """After a round that came to nothing, the driver is asked no more often than a failed claim would ask it."""
+        delay: float = random.uniform(0, min(self.base * 2 ** min(rounds, 30), max(self.longest, self.base)))
+        if rounds:
+            delay += min(pace.first_delay * 2 ** min(rounds - 1, 30), pace.longest_delay)
+        return delay
 
 
 class Bidding:
@@ -31,6 +40,8 @@ class Bidding:
     def __init__(self, context: Context, node: OwnNode, delays: Delays) -> None:
         self._context, self._node, self._delays = context, node, delays
         self._due: dict[str, tuple[float, int]] = {}  # By UID: when to bid, and how often we have waited.
+        # By UID, the round that we won. A claim comes back if CreateVolume finds no room, perhaps via other nodes.
+        self._won: dict[str, int] = {}
 
     def forget(self, uid: str) -> None:
         self._due.pop(uid, None)
@@ -39,19 +50,17 @@ class Bidding:
         uid, now = claim.metadata.uid, asyncio.get_running_loop().time()
         if not self._allowed(claim, storage_class):
             return None
-        due, rounds = self._due.get(uid, (None, 0))
+        due, rounds = self._due.get(uid, (None, self._won.get(uid, 0)))
         if due is not None and now < due - 0.01:
             return Again(due - now)
         if due is not None and await self._has_room(claim, storage_class):
-            await self._context.client.edit(CLAIMS, claim.metadata.name, claim.metadata.namespace, self._taker(uid))
+            if await self._context.client.edit(CLAIMS, claim.metadata.name, claim.metadata.namespace, self._taker(uid)):
+                self._won[uid] = rounds
+                if len(self._won) > _MAX_WINS_KEPT:
+                    del self._won[next(iter(self._won))]
             self.forget(uid)
             return Again()
-        delay = random.uniform(
-            0, min(self._delays.base * 2 ** min(rounds, 30), max(self._delays.longest, self._delays.base))
-        )
-        if rounds:  # Without room, ask the driver no more often than a failed claim would.
-            pace = self._context.pace
-            delay += min(pace.first_delay * 2 ** min(rounds - 1, 30), pace.longest_delay)
+        delay = self._delays.draw(rounds, self._context.pace)
         self._due[uid] = now + delay, rounds + 1
         return Again(delay)
 
@@ -78,10 +87,8 @@ class Bidding:
         return True
 
     async def _has_room(self, claim: Claim, storage_class: StorageClass) -> bool:
-        """True when in doubt: CreateVolume has the last word."""
+        """True when in doubt: CreateVolume has the last word. A driver may answer without GET_CAPACITY."""
         options = self._context.options
-        if "GET_CAPACITY" not in options.capabilities:
-            return True
         try:
             order = build_order(claim, as_csi(storage_class, options.driver), options)
             request = pb.GetCapacityRequest(volume_capabilities=capabilities(order), parameters=order.parameters)
