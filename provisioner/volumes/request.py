@@ -84,7 +84,7 @@ def build_order(claim: Claim, storage_class: StorageClass, options: Options) -> 
     """Takes the class `as_csi`. The source's handle and the mutable parameters are still to be filled in."""
     if claim.spec.selector is not None:
         raise Refusal("A claim with a selector can bind only to a PV that exists. Create it again without one.")
-    source = _checked_source(claim, options)
+    source = _checked_source(claim, storage_class, options)
     attributes_class = options.attributes_classes and claim.spec.volume_attributes_class_name
     _need(options, "CREATE_DELETE_VOLUME", "make volumes", "Create its PVs by hand")
     if attributes_class:
@@ -126,7 +126,7 @@ def _need(options: Options, capability: str, to: str, way_out: str) -> None:
         raise Refusal(f"The driver {options.driver} cannot {to}: it lacks the capability {capability}. {way_out}.")
 
 
-def _checked_source(claim: Claim, options: Options) -> Source | None:
+def _checked_source(claim: Claim, storage_class: StorageClass, options: Options) -> Source | None:
     given, source = claim.spec.data_source or claim.spec.data_source_ref, source_of(claim)
     if given is None or source is None:
         return None
@@ -137,6 +137,12 @@ def _checked_source(claim: Claim, options: Options) -> Source | None:
         raise Refusal(
             "The claim's dataSourceRef names a namespace. "
             "Run the sidecar with --feature-gates=CrossNamespaceVolumeDataSource=true, or leave the namespace out."
+        )
+    plugin = intree.plugin_for(options.driver)
+    if plugin and storage_class.provisioner == plugin.name and not plugin.copies:
+        raise Refusal(
+            f"Class {storage_class.metadata.name} names the in-tree plugin {plugin.name}, which can neither restore "
+            f"nor clone. Use a class whose provisioner is {options.driver}."
         )
     if source.kind == SNAPSHOT:
         _need(options, "CREATE_DELETE_SNAPSHOT", "restore snapshots", "Create the claim without a data source")

@@ -28,6 +28,7 @@ class Plugin:
     implies: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     always: Mapping[str, str] = field(default_factory=dict)
     drops_unknown: bool = False
+    copies: bool = False  # Whether its classes can restore and clone.
 
     def translate_class(self, sc: StorageClass) -> StorageClass:
         """The class with parameters and allowedTopologies as the CSI driver wants them."""

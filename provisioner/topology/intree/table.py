@@ -86,6 +86,7 @@ PLUGINS = (
             )
             for part in ("name", "namespace")
         },
+        copies=True,
     ),
 )
 _BY_DRIVER = {plugin.driver: plugin for plugin in PLUGINS}

@@ -4,10 +4,13 @@ import pytest
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.errors import Refusal
+from provisioner.kube.types import StorageClass
+from provisioner.topology.intree import PLUGINS
 from provisioner.topology.requirement import Requirement
 from provisioner.volumes.order import SecretRef
+from provisioner.volumes.request import Options, build_order
 from provisioner.volumes.wire import create_request
-from tests.unit.volumes.orders import CAPABILITIES, UID, options, order
+from tests.unit.volumes.orders import CAPABILITIES, UID, claim, options, order
 
 OURS = "csi.storage.k8s.io/"
 RESTORE = {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "nightly"}
@@ -114,6 +117,19 @@ def test_a_faulty_class_is_refused(parameters, text):
 def test_a_claim_that_the_driver_cannot_serve_is_refused(spec, lacking, text):
     with pytest.raises(Refusal, match=text):
         order(given=options(CAPABILITIES - {lacking}), **spec)
+
+
+def test_of_the_in_tree_plugins_only_portworx_takes_a_source():
+    def restores(driver, provisioner):
+        storage_class = StorageClass(provisioner=provisioner)
+        try:
+            return bool(build_order(claim(dataSource=RESTORE), storage_class, Options(driver, CAPABILITIES)).source)
+        except Refusal as refusal:
+            assert f"Use a class whose provisioner is {driver}" in str(refusal)
+            return False
+
+    assert [one.name for one in PLUGINS if restores(one.driver, one.name)] == ["kubernetes.io/portworx-volume"]
+    assert all(restores(one.driver, one.driver) for one in PLUGINS)
 
 
 def test_an_attributes_class_is_ignored_while_its_gate_is_off():
