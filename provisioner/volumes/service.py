@@ -25,9 +25,11 @@ class Service:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(context.inventory.run())
             tasks.create_task(self._pages.run())
+            # The caches come first: an API server that is starting refuses everyone, and would pass for one that
+            # grants no Leases.
+            await self._wait_for_caches()
             await self._pages.open(probe=context.inventory.own_node is None)
             tasks.create_task(context.journal.run())
-            await self._wait_for_caches()
             for queue in self._queues:
                 tasks.create_task(queue.run())
             tasks.create_task(self._protection.sweep_forever())

@@ -88,6 +88,16 @@ def test_refusals_and_lost_answers_at_every_step_cost_only_time(api, driver, pro
     assert "Traceback" not in sidecar.log
 
 
+def test_the_refusals_of_a_starting_api_server_do_not_switch_the_journal_off(api, driver, proxy, start_sidecar):
+    starting = proxy.refuse(None, None, 403)
+    sidecar = start_sidecar(driver, kubeconfig=proxy.kubeconfig)
+    sidecar.wait_for_log("persistentvolumeclaims")
+    starting.lift()
+
+    provisioned(api, "data")
+    assert "memory only" not in sidecar.log
+
+
 def test_what_happened_behind_an_expired_watch_is_found(api, driver, proxy, start_sidecar):
     start_sidecar(driver, kubeconfig=proxy.kubeconfig)
     old = provisioned(api, "data")
