@@ -5,13 +5,14 @@ import logging
 import time
 from collections.abc import Mapping
 
+import msgspec
 from msgspec.structs import replace
 
 from provisioner import metrics
 from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.outcome import CallFailed
 from provisioner.errors import Refusal
-from provisioner.kube.client import ApiError
+from provisioner.kube.client import ApiError, Json
 from provisioner.kube.resources import VOLUMES
 from provisioner.kube.types import Object, Reference, Volume
 from provisioner.topology import affinity
@@ -138,7 +139,7 @@ class Fulfilment:
         except ApiError as error:
             if error.status != 409:
                 raise
-            written = await self._twin(entry, volume.volume_id, error)
+            written = await self._twin(entry, body, error)
         self._journal.strike(entry)
         log.log(EACH_VOLUME, "Provisioned %s (%s) for claim %s", order.name, volume.volume_id, order.claim.name)
         if retained:
@@ -152,12 +153,15 @@ class Fulfilment:
         """Another sidecar may have served this claim meanwhile, and its owner may have chosen to keep the disk."""
         return entry.suspect and entry.order.claim.uid not in self._context.inventory.pending
 
-    async def _twin(self, entry: Entry, handle: str, conflict: ApiError) -> Object:
+    async def _twin(self, entry: Entry, ours: Json, conflict: ApiError) -> Object:
         """A PV that is already there counts as ours only if it is for the same disk, and is staying."""
         found = await self._context.client.get(VOLUMES, Volume, entry.order.name)
         if found is None:
             raise conflict
-        if found.metadata.deletion_timestamp or handle_if_readable(found, self._context.options.driver) != handle:
+        # An in-tree source spells the disk's id in its own way, so the PVs are compared, not the reply with one.
+        driver = self._context.options.driver
+        handle = handle_if_readable(msgspec.json.decode(msgspec.json.encode(ours), type=Volume), driver)
+        if found.metadata.deletion_timestamp or not handle or handle_if_readable(found, driver) != handle:
             raise self._displaced(entry, f" ({handle})")
         return found
 

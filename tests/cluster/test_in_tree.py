@@ -23,7 +23,7 @@ VOLUMES = {
 
 @pytest.fixture
 def serve(api, start_driver, start_sidecar):
-    def start(name, volume_id=None, zones=("us-east-1a", "us-east-1b")):
+    def start(name, volume_id=None, zones=("us-east-1a", "us-east-1b"), **options):
         key = plugin_for(name).zone_key
         driver = start_driver(name=name, zone_key=key, topology=bool(key))
 
@@ -36,7 +36,7 @@ def serve(api, start_driver, start_sidecar):
 
         driver.hook = hook
         api.create_all(objects.zonal_nodes(zones, key=key, driver=name) if key else [])
-        start_sidecar(driver)
+        start_sidecar(driver, **options)
         return driver
 
     return start
@@ -67,6 +67,15 @@ def test_a_volume_is_stored_with_the_in_tree_source_and_deleted_through_the_driv
 
     release(api, claim, pv)
     assert deleted_id(api, driver, pv) == handle.format(pv=pv["metadata"]["name"])
+
+
+def test_a_pv_that_an_unanswered_write_left_is_known_though_its_source_spells_the_id_differently(api, proxy, serve):
+    proxy.refuse("create", "persistentvolumes", 409, times=1, after=True)
+    driver = serve("csi.vsphere.vmware.com", "id", kubeconfig=proxy.kubeconfig)
+    claim = claim_of(api, driver)
+
+    wait_for_event(api, claim, "ProvisioningSucceeded")
+    assert api.events(claim, "ProvisioningFailed") == []
 
 
 def test_a_regional_gce_disk_keeps_both_its_zones_and_is_deleted_by_its_region(api, serve):
