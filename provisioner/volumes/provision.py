@@ -111,8 +111,10 @@ class Provisioning:
         """The cache has only our own classes, and may be a moment behind."""
         found = await self._context.client.get(CLASSES, StorageClass, claim.class_name)
         if found is None:
-            raise Refusal(f"The class {claim.class_name!r} does not exist. Create it, or a claim of another class.")
-        return found if serves(self._context.options.driver, found.provisioner) else None
+            # Kubernetes itself reports this as ProvisioningFailed. The class's arrival brings the claim back.
+            message = f"The class {claim.class_name!r} does not exist. Create it, or a claim of another class."
+            self._context.events.warning(claim.reference, "ClassNotFound", with_pointer(message, claim.reference))
+        return found if found and serves(self._context.options.driver, found.provisioner) else None
 
     async def _lost_its_volume(self, claim: Claim) -> bool:
         """A late sync must not make a deleted volume again, so the caches are not believed here."""

@@ -91,8 +91,8 @@ def test_claims_that_cannot_be_served_say_what_to_change_and_stop_no_other(api, 
         ),
         "100,000,000 segments; the limit is 20,000": claim_with_class(api, "wide", allowed=[wide]),
         "without one": api.create(handed_claim("picky", "plain", selector={"matchLabels": {"a": "b"}})),
-        "class 'missing' does not exist": api.create(handed_claim("early", "missing")),
     }
+    early = api.create(handed_claim("early", "missing"))
     start_sidecar(driver, "--retry-interval-start=5m")
 
     wait_for_volume(api, api.create(handed_claim("good", "plain")))
@@ -100,8 +100,9 @@ def test_claims_that_cannot_be_served_say_what_to_change_and_stop_no_other(api, 
         assert f"csi-provisioner explain pvc/{claim['metadata']['name']}" in refusal(api, claim, text)
     assert len(driver.calls("CreateVolume")) == 1
 
+    assert wait_for_event(api, early, "ClassNotFound", "class 'missing' does not exist")["type"] == "Warning"
     api.create(objects.storage_class("missing", immediate=True))
-    wait_for_volume(api, refused["class 'missing' does not exist"])
+    wait_for_volume(api, early)
 
 
 def test_a_reply_that_makes_no_valid_pv_is_reported_and_waits_for_its_back_off(api, driver, start_sidecar):
