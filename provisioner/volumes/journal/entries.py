@@ -213,7 +213,8 @@ class Journal:
             for key, text in missing.items():
                 self._pages.put({key: text})
             self._pacer.now()
-            await self._pages.progress()
+            if self._pages.durable:
+                await self._pages.progress()
         return {}
 
     def _enter(self, entry: Entry) -> None:
