@@ -142,6 +142,8 @@ def _publisher(
         first_delay=settings.retry_interval_start,
         longest_delay=settings.retry_interval_max,
     )
-    made = publisher.Publisher(client, driver, inventory.classes, inventory.index if options.topology else None, chosen)
+    # A node's own capacity must never be published as that of all nodes, whatever the driver's capabilities.
+    located = options.topology or (inventory.own_node and inventory.own_node.topology)
+    made = publisher.Publisher(client, driver, inventory.classes, inventory.index if located else None, chosen)
     inventory.node_listeners.append(lambda *_: made.nodes_changed())
     return made
