@@ -46,11 +46,27 @@ class Identity:
     capabilities: frozenset[str]
 
 
+def _path_of(address: str) -> str:
+    return address.removeprefix("unix://").removeprefix("unix:")
+
+
+def _why_unreachable(address: str) -> str:
+    path = _path_of(address)
+    # What lies in a folder that we may not enter cannot be seen.
+    for place, needed in ((os.path.dirname(path), os.X_OK), (path, os.W_OK)):
+        if os.path.exists(place) and not os.access(place, needed):
+            return (
+                f"user {os.getuid()} has no permission for {place}, which belongs to user {os.stat(place).st_uid}. "
+                "Set this container's securityContext.runAsUser to the driver's user"
+            )
+    return "nothing listens there. Check --csi-address, and that both containers mount its folder"
+
+
 def target_of(address: str) -> str:
     """A gRPC target for a path, a unix: URL or, as the Go sidecar allows, a host and port."""
     if address.startswith("dns:") or ("/" not in address and address.rpartition(":")[2].isdecimal() and ":" in address):
         return address
-    path = address.removeprefix("unix://").removeprefix("unix:")
+    path = _path_of(address)
     if not path or "://" in path:
         raise UsageError(f"--csi-address={address!r} is not a socket. Give a path, or unix:///PATH.")
     if len(os.fsencode(path)) > 107:
@@ -153,7 +169,7 @@ class Driver:
                     return await self._ask_identity()
                 trouble = "its Probe says that it is not ready"
             except TimeoutError:
-                trouble = "nothing listens there. Check --csi-address, and that both containers mount its folder"
+                trouble = _why_unreachable(self._address)
             except CallFailed as failure:
                 if failure.code == "UNIMPLEMENTED":
                     raise UsageError(f"{self._address} is not the socket of a CSI controller: {failure}") from None
