@@ -134,7 +134,7 @@ def _check_sidecar(
     faults = [Finding(check="arguments", objects=[sidecar.title], message=error) for error in errors]
     faults += swap.environment_findings(sidecar, uses)
     lacking = swap.permission_findings(snapshot, sidecar, uses, drivers)
-    findings += [*faults, *(lacking or ())]
+    findings += [*faults, *swap.user_findings(sidecar), *(lacking or ())]
     report = SidecarReport(
         object=sidecar.title,
         container=sidecar.container.name,

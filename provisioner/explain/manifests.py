@@ -17,6 +17,10 @@ class Variable(Slim, frozen=True):
     value_from: dict[str, object] | None = None
 
 
+class Security(Slim, frozen=True):
+    run_as_user: int | None = None
+
+
 class Container(Slim, frozen=True):
     name: str = ""
     image: str = ""
@@ -24,6 +28,7 @@ class Container(Slim, frozen=True):
     args: tuple[str, ...] = ()
     env: tuple[Variable, ...] = ()
     env_from: tuple[object, ...] = ()
+    security_context: Security | None = None
 
 
 class TemplateSpec(PodSpec, frozen=True):
@@ -31,6 +36,7 @@ class TemplateSpec(PodSpec, frozen=True):
     init_containers: tuple[Container, ...] = ()
     service_account_name: str = ""
     service_account: str = ""
+    security_context: Security | None = None
 
 
 class Template(Slim, frozen=True):

@@ -140,6 +140,20 @@ def environment_findings(sidecar: Installed, uses: Uses) -> Iterator[Finding]:
         yield Finding(check="arguments", severity="warning", objects=[sidecar.title], message=message, way_out=way_out)
 
 
+def user_findings(sidecar: Installed) -> Iterator[Finding]:
+    contexts = sidecar.container.security_context, sidecar.workload.spec.template.spec.security_context
+    if all(context is None or context.run_as_user is None for context in contexts):
+        yield Finding(
+            check="user",
+            severity="warning",
+            objects=[sidecar.title],
+            message="Neither the pod nor the sidecar names a user. The Go sidecar's image runs as root and this one "
+            "does not, so it could not use the socket of a driver that runs as root.",
+            way_out=f"Set securityContext.runAsUser of container {sidecar.container.name} to the driver's user, which "
+            "is most often 0. That is not needed where the platform gives each pod a user.",
+        )
+
+
 def _needs(snapshot: Snapshot, sidecar: Installed, uses: Uses, drivers: Sequence[str]) -> Iterator[Need]:
     """Where the driver is in doubt, what only some of the candidates need is a warning."""
 

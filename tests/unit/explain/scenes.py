@@ -52,10 +52,11 @@ def deployment(name, replicas, claims=(), **pod_spec):
     return named("Deployment", name, APPS, spec=spec)
 
 
-def controller(*args, name="controller", env=(), account="provisioner"):
+def controller(*args, name="controller", env=(), account="provisioner", user=1000):
     """A driver's Deployment with the Go sidecar in it."""
     image = "registry.example/sig-storage/csi-provisioner:v5.2.0"
     sidecar = {"name": "provisioner", "image": image, "args": list(args), "env": list(env)}
+    sidecar["securityContext"] = {"runAsUser": user}
     made = deployment(name, 1, serviceAccountName=account, containers=[{"name": "driver", "image": "driver"}, sidecar])
     return made | {"metadata": {"name": name, "namespace": objects.CSI}}
 

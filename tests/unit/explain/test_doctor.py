@@ -38,6 +38,14 @@ def test_our_own_manifests_pass():
     assert (findings(ran), ran.json["sidecars"][0]["permissionsOk"]) == ([], True)
 
 
+def test_a_sidecar_that_relies_on_the_root_of_the_go_image_gets_a_warning(ask):
+    unnamed = controller(user=None)
+    assert findings(ask([unnamed], "doctor")) == [("user", "warning", ["deployment/controller"])]
+    assert findings(ask([controller(user=0)], "doctor")) == []
+    unnamed["spec"]["template"]["spec"]["securityContext"] = {"runAsUser": 0}
+    assert findings(ask([unnamed], "doctor")) == []
+
+
 def test_every_bad_argument_is_named_and_the_others_still_count(ask):
     bad = controller("--timeout", "60", "--enable-leader-election", "--topology-translation=off")
     ran = ask([*ON_EBS, bad], "doctor")
