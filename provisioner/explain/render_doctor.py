@@ -12,6 +12,7 @@ from provisioner.explain.selectors import counted
 _MOST_FINDINGS, _MOST_OBJECTS = 10, 10
 HEADINGS = {
     "arguments": "Arguments",
+    "user": "User",
     "permissions": "Permissions",
     "translation": "Nodes in the way of translation",
     "nodes": "Nodes",

@@ -17,7 +17,8 @@ MAX_WAITING = 25_000
 MAX_REMEMBERED = 4096
 MAX_MESSAGE = 1024
 REPEAT_SECONDS = 10
-GATHER_SECONDS = 0.1  # Events wait this long for company, and so stay out of the way of the claim that they are about.
+GATHER_SECONDS = 0.2  # Events wait this long for company, and so stay out of the way of the claim that they are about.
+YIELD_SECONDS = 10  # While work goes on, Normal events leave the API server to it for this long.
 _SENDERS = 2
 _BATCH = 32
 _TRIES = 60
@@ -53,10 +54,12 @@ class Recorder:
         self._wake, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
         self._sending = 0
+        self._last_normal = 0.0
         self._serial = 0
         self._complained = float("-inf")
 
     def normal(self, about: Reference, reason: str, message: str) -> None:
+        self._last_normal = time.time()
         self._record((about, "Normal", reason, message[:MAX_MESSAGE]))
 
     def warning(self, about: Reference, reason: str, message: str) -> None:
@@ -97,12 +100,24 @@ class Recorder:
                 await self._wake.wait()
             if sum(map(len, self._lanes)) < _BATCH:
                 await asyncio.sleep(GATHER_SECONDS)
+            while self._can_yield():
+                await asyncio.sleep(GATHER_SECONDS / 4)
             if any(self._lanes):
                 self._sending += 1
                 try:
                     await self._send_batch()
                 finally:
                     self._sending -= 1
+
+    def _can_yield(self) -> bool:
+        """A claim's two Normal events cost the API server more than its PV, so they follow a burst."""
+        warnings, normals, _ = self._lanes
+        if warnings or not normals or len(normals) > MAX_WAITING // 4:
+            return False
+        now = time.time()
+        return (
+            0 <= now - self._last_normal < GATHER_SECONDS and now - next(iter(normals.values())).first < YIELD_SECONDS
+        )
 
     async def _send_batch(self) -> None:
         batch: list[tuple[_Lane, _Key, _Series]] = []

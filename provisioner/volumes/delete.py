@@ -10,8 +10,8 @@ from provisioner.csi.outcome import CallFailed
 from provisioner.errors import Refusal
 from provisioner.kube.client import JSON_PATCH, STRATEGIC_PATCH, ApiError
 from provisioner.kube.queue import Again, Queue
-from provisioner.kube.resources import VOLUMES
-from provisioner.kube.types import BETA_CLASS, Meta, Reference, Volume
+from provisioner.kube.resources import CLASSES, VOLUMES
+from provisioner.kube.types import BETA_CLASS, Meta, Reference, StorageClass, Volume
 from provisioner.volumes import EACH_VOLUME
 from provisioner.volumes.context import Context
 from provisioner.volumes.inventory import Attached
@@ -24,6 +24,11 @@ from provisioner.volumes.secrets import read_secret
 
 log = logging.getLogger(__name__)
 _JOURNAL_SECONDS = 10
+
+
+def _names_secret(volume: Volume) -> bool:
+    """Empty annotations say that there is none. Only a PV without them goes by its class."""
+    return all(f"{DELETION_SECRET}{part}" in volume.metadata.annotations for part in ("name", "namespace"))
 
 
 class Deletion:
@@ -92,10 +97,10 @@ class Deletion:
             raise Refusal(
                 f"The PV has no source of the driver {context.options.driver}. Delete its disk and it by hand."
             )
-        secret = self._secret_of(volume)
+        secret = await self._secret_of(volume)
         secrets = await self._read_if_there(secret)
         # The decision must be the last thing before the call, so it is made again after any wait.
-        waited = await context.driver.wait_if_away("DeleteVolume") or secret is not None
+        waited = await context.driver.wait_if_away("DeleteVolume") or secret is not None or not _names_secret(volume)
         if (waited and await self._still_to_delete(about) is None) or self._attached(about):
             return False
         self._check_unshared(about.name, handle)
@@ -134,17 +139,28 @@ class Deletion:
             self._context.events.normal(about, "WaitingForDetach", message)
         return bool(attachments)
 
-    def _secret_of(self, volume: Volume) -> SecretRef | None:
+    async def _secret_of(self, volume: Volume) -> SecretRef | None:
         notes, claim = volume.metadata.annotations, volume.spec.claim_ref
-        name, namespace = notes.get(f"{DELETION_SECRET}name"), notes.get(f"{DELETION_SECRET}namespace")
-        if name is not None and namespace is not None:
+        if _names_secret(volume):
+            name, namespace = notes[f"{DELETION_SECRET}name"], notes[f"{DELETION_SECRET}namespace"]
             return SecretRef(namespace, name) if name and namespace else None
-        storage_class = self._inventory.classes.items.get(notes.get(BETA_CLASS, volume.spec.storage_class_name))
+        storage_class = await self._class_named(notes.get(BETA_CLASS, volume.spec.storage_class_name))
         if storage_class is None or claim is None:
             return None
         template = secret_template(as_csi(storage_class, self._context.options.driver), PROVISIONER)
         owner = Meta(claim.name, claim.namespace)
         return resolve_secret(template, PROVISIONER, volume.metadata.name, owner) if template else None
+
+    async def _class_named(self, name: str) -> StorageClass | None:
+        """The cache has only our own classes, and a hand-made PV may name any."""
+        try:
+            return self._inventory.classes.items.get(name) or await self._context.client.get(
+                CLASSES, StorageClass, name
+            )
+        except ApiError as error:
+            if error.passing:
+                raise
+            return None
 
     async def _read_if_there(self, secret: SecretRef | None) -> dict[str, str]:
         try:

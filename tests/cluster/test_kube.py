@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from itertools import count
 
 import pytest
 
@@ -96,6 +97,29 @@ async def test_a_first_warning_goes_before_the_normal_events_that_wait(proxy, ru
         recorder.normal(about(f"c{number}"), "Provisioning", "Asking")
     recorder.warning(about("stuck"), "ProvisioningFailed", "No room")
     assert "No room" in (await soon(lambda: proxy.seen("create", "events")))[0].body
+
+
+async def test_normal_events_wait_while_work_goes_on_but_not_for_ever_and_a_warning_does_not(
+    proxy, running, monkeypatch
+):
+    recorder = await running(lambda client: Recorder(client, "test"))
+    monkeypatch.setattr(events_module, "YIELD_SECONDS", 3600)
+
+    async def work_until(done):
+        while not done():
+            recorder.normal(about(f"c{next(numbers)}"), "Provisioning", "Asking")
+            await asyncio.sleep(0.01)
+
+    numbers, turns = count(), count()
+    await work_until(lambda: next(turns) == 60)
+    assert not proxy.seen("create", "events")
+
+    monkeypatch.setattr(events_module, "YIELD_SECONDS", 0.5)
+    await work_until(lambda: proxy.seen("create", "events"))
+
+    monkeypatch.setattr(events_module, "YIELD_SECONDS", 3600)
+    recorder.warning(about("stuck"), "ProvisioningFailed", "No room")
+    await work_until(lambda: any("No room" in call.body for call in proxy.seen("create", "events")))
 
 
 async def test_a_repeat_raises_the_count_and_outlives_the_events_expiry(api, running, monkeypatch):

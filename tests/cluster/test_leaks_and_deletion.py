@@ -8,7 +8,7 @@ from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import APPS, CSI, DRIVER, SELECTED_NODE
 from provisioner.volumes.order import CLAIM, SNAPSHOT
-from provisioner.volumes.pv import FINALIZER
+from provisioner.volumes.pv import DELETION_SECRET, FINALIZER
 from provisioner.volumes.sources import FINALIZERS
 from tests.harness import (
     bind,
@@ -100,6 +100,21 @@ def test_deletion_goes_ahead_without_the_class_or_the_secret(api, driver, start_
         api.wait_gone(*identity(pv))
     assert [dict(request.secrets) for request in driver.calls("DeleteVolume")] == [{"key": "kept"}, {}]
     assert not driver.disks()
+
+
+def test_a_pv_that_names_no_secret_is_deleted_with_that_of_its_class_whoever_provisions_it(api, driver, start_sidecar):
+    start_sidecar(driver)
+    claim, pv = bound(api, "data")
+    parameters = {"csi.storage.k8s.io/secret-name": "old", "csi.storage.k8s.io/secret-namespace": CSI}
+    api.create(objects.named("Secret", "old", CSI, stringData={"key": "value"}))
+    api.create(objects.storage_class("foreign", "other.example.com", parameters=parameters))
+    unnamed = dict.fromkeys([f"{DELETION_SECRET}name", f"{DELETION_SECRET}namespace"])
+    change = {"metadata": {"annotations": unnamed}, "spec": {"storageClassName": "foreign"}}
+    api.patch("PersistentVolume", pv["metadata"]["name"], change)
+
+    release(api, claim, pv)
+    api.wait_gone(*identity(pv))
+    assert [dict(request.secrets) for request in driver.calls("DeleteVolume")] == [{"key": "value"}]
 
 
 def test_deletion_waits_for_the_detach_with_one_normal_event(api, driver, start_sidecar):
@@ -194,6 +209,20 @@ def test_a_source_is_released_when_the_claim_that_copies_it_is_deleted(api, crds
     driver.config.faults.clear()
     sidecar.start()
     eventually(lambda: protection() == [[], []])
+
+
+def test_a_deleted_claims_source_is_kept_only_until_the_driver_has_answered(api, crds, driver, start_sidecar):
+    crds.install("VolumeSnapshot", "VolumeSnapshotContent")
+    snapshot, reference = snapshot_of(api, driver, "nightly")
+    start_sidecar(driver, "--retry-interval-max=200ms")
+    driver.config.faults.append(Fault("CreateVolume", StatusCode.ABORTED))
+    copy = submit(api, "copy", dataSource=reference)
+    driver.wait_for("CreateVolume", 1)
+    api.delete(*identity(copy))
+    stays(lambda: finalizers(api, snapshot) == [FINALIZERS[SNAPSHOT]], 0.5)
+
+    driver.config.faults[0] = Fault("CreateVolume", StatusCode.INTERNAL)
+    eventually(lambda: not finalizers(api, snapshot))
 
 
 def test_a_call_is_repeated_to_its_end_though_its_claim_node_and_source_are_deleted(api, crds, driver, start_sidecar):

@@ -2,7 +2,9 @@
 
 import json
 
+from csi_provisioner_drivers.mock import Fault
 from csi_provisioner_drivers.spec import GIB
+from grpc import StatusCode
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import SELECTED_NODE
@@ -70,3 +72,13 @@ def test_a_node_bids_only_if_the_class_allows_it_and_it_has_room(api, start_driv
     driver.config.capacity = 10 * GIB
     wait_for_volume(api, big)
     assert taken() == ["big", "here"]
+
+
+def test_a_node_that_won_a_claim_and_had_no_room_backs_off(api, start_driver, start_sidecar):
+    api.create(objects.storage_class("now", immediate=True))
+    driver = start_driver(per_node=True, node_id="n1")
+    driver.config.faults.append(Fault("CreateVolume", StatusCode.RESOURCE_EXHAUSTED))
+    start_sidecar(driver, *FLAGS, "--retry-interval-start=5m", "--retry-interval-max=5m", env={"NODE_NAME": "n1"})
+    api.create(handed_claim("data", "now"))
+    driver.wait_for("CreateVolume", 1)
+    stays(lambda: len(driver.calls("CreateVolume")) == 1, 1.5)
