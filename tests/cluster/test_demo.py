@@ -3,7 +3,11 @@
 import json
 import os
 import re
+import shutil
 import signal
+import subprocess
+import sys
+import venv
 from contextlib import closing
 from pathlib import Path
 
@@ -13,6 +17,7 @@ import pytest
 from provisioner.devcluster import programs
 from provisioner.devcluster.client import Client
 from tests.harness import COMMAND
+from tests.harness.manifests import ROOT, WHEELS
 
 ZONES = ["us-east-1a", "us-east-1b", "us-east-1c"]
 
@@ -21,10 +26,10 @@ ZONES = ["us-east-1a", "us-east-1b", "us-east-1c"]
 def start_demo(workspace):
     """Its files go to the workspace's folder."""
 
-    def start(*args, **env):
+    def start(*args, command=COMMAND, **env):
         not_its_own = {"KUBECONFIG": str(workspace.folder / "absent"), "AWS_PROFILE": "absent"}
         env = os.environ | not_its_own | {"TMPDIR": str(workspace.folder), "COLUMNS": "100", "PYTHONUTF8": "1"} | env
-        return workspace.child("demo", [*COMMAND, "demo", *args], env).start()
+        return workspace.child("demo", [*command, "demo", *args], env).start()
 
     return start
 
@@ -47,8 +52,25 @@ def assert_the_story_is_told(output, zone_key):
     assert "anti-affinity" in output.partition("$ csi-provisioner explain pod/backup")[2]
 
 
-def test_the_demo_tells_its_story_and_cleans_up_even_on_an_ascii_terminal(start_demo):
-    demo = start_demo(PYTHONIOENCODING="ascii")
+@pytest.fixture
+def installed(tmp_path):
+    """The command from a wheel, in an environment of its own. Without `make test` there are no wheels to fill that."""
+    if not WHEELS.is_dir():
+        return COMMAND
+    source, python = tmp_path / "source", tmp_path / "env/bin/python"
+    for name in ("provisioner", "drivers"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    venv.create(tmp_path / "env", symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    subprocess.run([*pip, "install", "--quiet", "--no-index", "--find-links", WHEELS, source], check=True)
+    shutil.rmtree(source)
+    return [str(python.with_name("csi-provisioner"))]
+
+
+def test_the_installed_demo_tells_its_story_and_cleans_up_even_on_an_ascii_terminal(installed, start_demo):
+    demo = start_demo(command=installed, PYTHONIOENCODING="ascii", PYTHONPATH="")
     assert demo.wait(180) == 0
     assert_the_story_is_told(demo.log, "topology.mock.csi.example.com/zone")
     assert_nothing_is_left(demo)

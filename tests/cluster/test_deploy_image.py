@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 from provisioner import __version__
-from tests.harness.manifests import DEPLOY, ROOT
+from tests.harness.manifests import DEPLOY, ROOT, WHEELS
 
-WHEELS = Path(sys.prefix) / "wheels"
 PREFIX = "/opt/csi-provisioner"
 pytestmark = pytest.mark.skipif(not WHEELS.is_dir(), reason="needs the wheels that `make test` downloads")
 

@@ -64,6 +64,16 @@ def test_a_successor_finishes_the_call_of_a_leader_that_died(api, driver, start_
     eventually(lambda: journal.balanced(api, driver, 0))
 
 
+def test_the_lease_is_renewed_while_a_backlog_uses_up_the_budget_for_requests(api, driver, start_sidecar):
+    api.create_all(handed_claim(f"waiting-{number}", "fast") for number in range(300))
+    sidecar = leading(start_sidecar(driver, *election(), "--kube-api-qps=1", "--kube-api-burst=1"))
+    renewals = set()
+    eventually(lambda: renewals.add(api.get("Lease", LEASE, CSI)["spec"]["renewTime"]) or len(driver.disks()) > 100)
+    assert sidecar.running
+    assert len(renewals) > len(api.list("PersistentVolume"))
+    assert api.get("Lease", LEASE, CSI)["spec"]["leaseTransitions"] == 0
+
+
 def test_a_former_leader_that_wakes_cannot_overwrite_the_journal(api, driver, proxy, start_sidecar):
     # As after a pause that stopped its clock too, it believes that it has an hour left.
     former = leading(start_sidecar(driver, *election(7200, 3600), kubeconfig=proxy.kubeconfig))

@@ -1,5 +1,6 @@
 """One sidecar on each node, beside a driver whose disks are that node's own."""
 
+import asyncio
 import json
 
 from csi_provisioner_drivers.mock import Fault
@@ -7,7 +8,11 @@ from csi_provisioner_drivers.spec import GIB
 from grpc import StatusCode
 
 from provisioner.devcluster import objects
-from provisioner.devcluster.objects import SELECTED_NODE
+from provisioner.devcluster.objects import DRIVER, SELECTED_NODE
+from provisioner.kube.client import Client
+from provisioner.kube.config import for_sidecar
+from provisioner.volumes.inventory import Inventory, OwnNode
+from provisioner.volumes.request import Options
 from tests.harness import affinity, eventually, handed_claim, release, stays, wait_for_volume
 from tests.harness.asking import claim_with_class
 
@@ -82,3 +87,24 @@ def test_a_node_that_won_a_claim_and_had_no_room_backs_off(api, start_driver, st
     api.create(handed_claim("data", "now"))
     driver.wait_for("CreateVolume", 1)
     stays(lambda: len(driver.calls("CreateVolume")) == 1, 1.5)
+
+
+async def test_a_node_keeps_in_memory_only_the_claims_and_volumes_that_concern_it(api, cluster):
+    for node in ("n1", "n2"):
+        api.create(handed_claim(node, "late", node))
+        term = {"matchExpressions": [{"key": NODE_KEY, "operator": "In", "values": [node]}]}
+        spec = {
+            "accessModes": ["ReadWriteOnce"],
+            "capacity": {"storage": "1Gi"},
+            "csi": {"driver": DRIVER, "volumeHandle": node},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}},
+        }
+        api.create(objects.named("PersistentVolume", node, spec=spec))
+
+    async with Client(for_sidecar(str(cluster.kubeconfig("sidecar")), "")) as client:
+        inventory = Inventory(client, Options(DRIVER, frozenset(), True), OwnNode("n1", {NODE_KEY: "n1"}))
+        running = asyncio.create_task(inventory.run())
+        await inventory.synced()
+        running.cancel()
+        await asyncio.wait([running])
+    assert ([*inventory.claims.items], [*inventory.volumes.items]) == (["apps/n1"], ["n1"])
