@@ -30,6 +30,7 @@ STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 _METHODS = {"get": "GET", "list": "GET", "create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
 _TRIES = 5
+_LENIENT = "?fieldValidation=Ignore"  # Spares the server a search for warnings that nobody would read.
 # A healthy watch gets a bookmark each minute.
 WATCH_SILENCE_SECONDS = 100.0
 
@@ -143,13 +144,13 @@ class Client:
         return None if body is None else self._decode("get", resource, shape, body)
 
     async def create(self, resource: Resource, shape: type[T], body: object, namespace: str = "") -> T:
-        reply = await self._call("create", resource, resource.path("", namespace), namespace, body)
+        reply = await self._call("create", resource, resource.path("", namespace) + _LENIENT, namespace, body)
         return self._decode("create", resource, shape, reply)
 
     async def update(self, resource: Resource, shape: type[T], body: Json) -> T:
         """`body` must be the whole object, with the resourceVersion at which it was read."""
         name, namespace = body["metadata"]["name"], body["metadata"].get("namespace", "")
-        reply = await self._call("update", resource, resource.path(name, namespace), namespace, body)
+        reply = await self._call("update", resource, resource.path(name, namespace) + _LENIENT, namespace, body)
         return self._decode("update", resource, shape, reply)
 
     async def edit(self, resource: Resource, name: str, namespace: str, change: Callable[[Json], bool]) -> bool:

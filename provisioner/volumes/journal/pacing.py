@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-BATCH = 16
+BATCH = 48  # Fewer than the workers, who wait for the write.
 QUIET_SECONDS = 0.05  # Entries further apart than this are lone.
 PATIENT_SECONDS = 0.25
 LONGEST_SECONDS = 0.5
