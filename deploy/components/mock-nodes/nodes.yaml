@@ -47,7 +47,7 @@ spec:
             - {name: socket, mountPath: /csi}
             - {name: pods, mountPath: /var/lib/kubelet/pods}
         - name: registrar
-          image: registry.k8s.io/sig-storage/csi-node-driver-registrar:v2.13.0
+          image: csi-node-driver-registrar:v2.13.0
           args:
             - --csi-address=/csi/csi.sock
             - --kubelet-registration-path=/var/lib/kubelet/plugins/mock.csi.example.com/csi.sock
