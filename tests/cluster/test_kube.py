@@ -104,6 +104,7 @@ async def test_normal_events_wait_while_work_goes_on_but_not_for_ever_and_a_warn
 ):
     recorder = await running(lambda client: Recorder(client, "test"))
     monkeypatch.setattr(events_module, "YIELD_SECONDS", 3600)
+    monkeypatch.setattr(events_module, "GATHER_SECONDS", 1)
 
     async def work_until(done):
         while not done():
@@ -111,7 +112,7 @@ async def test_normal_events_wait_while_work_goes_on_but_not_for_ever_and_a_warn
             await asyncio.sleep(0.01)
 
     numbers, turns = count(), count()
-    await work_until(lambda: next(turns) == 60)
+    await work_until(lambda: next(turns) == 150)
     assert not proxy.seen("create", "events")
 
     monkeypatch.setattr(events_module, "YIELD_SECONDS", 0.5)
