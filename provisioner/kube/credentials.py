@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import ssl
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -35,7 +34,7 @@ def checked_token(text: str) -> str:
 @contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
     """OpenSSL loads keys only from paths, and a container may have no writable folder."""
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # Portable builds of Python lack it, even on Linux.
         with open(os.memfd_create("pem"), "wb", buffering=0) as memory:
             memory.write(content)
             yield f"/proc/self/fd/{memory.fileno()}"

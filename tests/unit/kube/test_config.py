@@ -11,7 +11,7 @@ import yaml
 from provisioner.devcluster.certificates import Authority
 from provisioner.errors import UsageError
 from provisioner.kube import config
-from provisioner.kube.credentials import CredentialError
+from provisioner.kube.credentials import CredentialError, load_certificate
 
 PLAIN = """\
 apiVersion: v1
@@ -68,6 +68,14 @@ def test_a_kubeconfig_as_people_save_it_reads_like_a_clean_one(load, content):
     found = load(content)
     assert (found.server, found.credentials.token, found.namespace) == (SERVER, "s3cret", "csi")
     assert "s3cret" not in repr(found)
+
+
+def test_a_client_certificate_loads_on_a_python_without_files_in_memory(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    pair, context = Authority(tmp_path).server(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    load_certificate(context, pair.certificate.read_bytes(), pair.key.read_bytes())
+    with pytest.raises(ssl.SSLError):
+        load_certificate(context, pair.certificate.read_bytes(), b"")
 
 
 @pytest.mark.parametrize(
