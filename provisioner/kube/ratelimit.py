@@ -34,14 +34,18 @@ class Budget:
         if not self._interval:
             return most
         now = asyncio.get_running_loop().time()
-        return max(0, min(most, int((now - max(self._next, now - self._slack)) // self._interval) + 1))
+        return max(0, min(most, int((now - self._turn(now)) // self._interval) + 1))
 
     def charge(self, count: int) -> None:
-        self._next = max(self._next, asyncio.get_running_loop().time() - self._slack) + count * self._interval
+        self._next = self._turn(asyncio.get_running_loop().time()) + count * self._interval
+
+    def _turn(self, now: float) -> float:
+        """When the next request may go. Idle time counts towards it, up to a burst."""
+        return max(self._next, now - self._slack)
 
     async def _take_turn(self) -> None:
         now = asyncio.get_running_loop().time()
-        turn = max(self._next, now - self._slack)
+        turn = self._turn(now)
         self._next = turn + self._interval
         if turn > now:
             await asyncio.sleep(turn - now)
