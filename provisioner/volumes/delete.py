@@ -10,7 +10,7 @@ from provisioner.csi.outcome import CallFailed
 from provisioner.errors import Refusal
 from provisioner.kube.client import JSON_PATCH, STRATEGIC_PATCH, ApiError
 from provisioner.kube.queue import Again, Queue
-from provisioner.kube.resources import CLASSES, VOLUMES
+from provisioner.kube.resources import VOLUMES
 from provisioner.kube.types import BETA_CLASS, Meta, Reference, StorageClass, Volume
 from provisioner.volumes import EACH_VOLUME
 from provisioner.volumes.context import Context
@@ -152,11 +152,9 @@ class Deletion:
         return resolve_secret(template, PROVISIONER, volume.metadata.name, owner) if template else None
 
     async def _class_named(self, name: str) -> StorageClass | None:
-        """The cache has only our own classes, and a hand-made PV may name any."""
+        """A hand-made PV may name any class, and one that we may not read does not stop the deletion."""
         try:
-            return self._inventory.classes.items.get(name) or await self._context.client.get(
-                CLASSES, StorageClass, name
-            )
+            return await self._inventory.class_named(name)
         except ApiError as error:
             if error.passing:
                 raise

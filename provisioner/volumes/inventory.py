@@ -46,7 +46,7 @@ class Inventory:
     """Listeners that are added to a cache later find these indexes already up to date."""
 
     def __init__(self, client: Client, options: Options, own_node: OwnNode | None) -> None:
-        self._driver, self.own_node = options.driver, own_node
+        self._client, self._driver, self.own_node = client, options.driver, own_node
         self.pending: dict[str, Claim] = {}  # By UID: the claims that are ours to serve.
         self.volumes_by_handle, self.volumes_by_claim, self.attachments_by_volume = Multimap(), Multimap(), Multimap()
         self.index = NodeIndex(options.driver)
@@ -75,6 +75,10 @@ class Inventory:
     async def synced(self) -> None:
         for cache in self.caches:
             await cache.synced.wait()
+
+    async def class_named(self, name: str) -> StorageClass | None:
+        """Of any provisioner. The cache has only our own classes, and may be a moment behind."""
+        return self.classes.items.get(name) or await self._client.get(resources.CLASSES, StorageClass, name)
 
     def reaches(self, volume: types.Volume) -> bool:
         return reachable(volume, self.own_node.topology if self.own_node else None)

@@ -7,7 +7,7 @@ from provisioner.csi.outcome import CallFailed
 from provisioner.errors import Refusal
 from provisioner.kube.client import ApiError, Json
 from provisioner.kube.queue import Again, Queue
-from provisioner.kube.resources import CLAIMS, CLASSES, VOLUMES
+from provisioner.kube.resources import CLAIMS, VOLUMES
 from provisioner.kube.types import SELECTED_NODE, Claim, Object, StorageClass
 from provisioner.topology.requirement import NodeGone, NodeTrouble
 from provisioner.volumes.advice import advice, with_pointer
@@ -69,7 +69,7 @@ class Provisioning:
 
     async def _provision(self, claim: Claim) -> Again | None:
         context, uid, began = self._context, claim.metadata.uid, time.monotonic()
-        storage_class = self._inventory.classes.items.get(claim.class_name) or await self._missing_class(claim)
+        storage_class = await self._own_class(claim)
         if storage_class is None or (storage_class.waits_for_pod and not claim.selected_node):
             return None
         if self._inventory.own_node and not claim.selected_node:
@@ -107,9 +107,8 @@ class Provisioning:
             metrics.PROVISIONED.labels(*labels).inc()
             metrics.PROVISION_SECONDS.labels(*labels).observe(time.monotonic() - began)
 
-    async def _missing_class(self, claim: Claim) -> StorageClass | None:
-        """The cache has only our own classes, and may be a moment behind."""
-        found = await self._context.client.get(CLASSES, StorageClass, claim.class_name)
+    async def _own_class(self, claim: Claim) -> StorageClass | None:
+        found = await self._inventory.class_named(claim.class_name)
         if found is None:
             # Kubernetes itself reports this as ProvisioningFailed. The class's arrival brings the claim back.
             message = f"The class {claim.class_name!r} does not exist. Create it, or a claim of another class."
