@@ -6,4 +6,12 @@ class UsageError(Exception):
 
 
 class Refusal(Exception):
-    """One object cannot be served as it stands. The message names the cause and the way out."""
+    """One object cannot be served as it stands.
+
+    `cause` says what is wrong and `remedy` what to change. Each is one or more whole sentences.
+    """
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause} {remedy}".rstrip())
+        self.cause = cause
+        self.remedy = remedy

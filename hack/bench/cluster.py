@@ -104,7 +104,7 @@ async def _add(what: str, action: Callable[[int], Awaitable[None]], have: int, w
 async def new_cluster() -> AsyncIterator[Cluster]:
     say("Starting etcd and the API server")
     with ControlPlane({USER: ()}, audit=USER) as plane:
-        residents = objects.named("Namespace", population.RESIDENTS)
-        plane.api.create_all([residents, *permissions.stock(USER), *population.classes()])
+        pod_index = objects.named("Namespace", population.RESIDENTS)
+        plane.api.create_all([pod_index, *permissions.stock(USER), *population.classes()])
         async with Api(plane) as api:
             yield Cluster(plane, api)

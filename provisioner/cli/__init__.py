@@ -1,1 +1,1 @@
-"""Flags, subcommands and wiring: the only package that knows every other."""
+"""The command line. Each command's file parses its flags, calls the package that does the work, and prints."""

@@ -5,43 +5,44 @@ import asyncio
 import logging
 from collections.abc import Sequence
 
-from provisioner.cli import flags, inquiry
-from provisioner.cli.topology_flags import check_policy
+from provisioner.cli import common, flags
+from provisioner.diagnose.doctor import audit, keys, swap
+from provisioner.diagnose.doctor.render import HEADINGS, show_diagnosis
+from provisioner.diagnose.reports import Diagnosis, DriverReport, Finding, SidecarReport
+from provisioner.diagnose.snapshot.kinds import RBAC, WORKLOADS, Wanted
+from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.wording import counted
 from provisioner.errors import UsageError
-from provisioner.explain import audit, keys, swap
-from provisioner.explain.kinds import RBAC, WORKLOADS, Wanted
-from provisioner.explain.render_doctor import HEADINGS, show_diagnosis
-from provisioner.explain.reports import Diagnosis, DriverReport, Finding, SidecarReport
-from provisioner.explain.selectors import counted
-from provisioner.explain.snapshot import Snapshot
-from provisioner.volumes.journal.format import JOURNAL_LABEL
+from provisioner.sidecar.journal.format import JOURNAL_LABEL
+from provisioner.sidecar.settings import Settings
+from provisioner.topology.policy import check_policy
 
 _SPELLINGS = {"Deployment": ("deploy",), "StatefulSet": ("sts",), "DaemonSet": ("ds",)}
 _AUDITED = ("Node", "CSINode", "StorageClass", "PersistentVolume", "PersistentVolumeClaim", "CSIDriver")
 
 
 def main(argv: list[str]) -> int:
-    parser = inquiry.parser_for(
+    parser = common.parser_for(
         "doctor", "[deployment/NAME]", "Check a driver's Deployment for a swap, and audit topology. Changes nothing."
     )
     parser.add_argument("object", nargs="*", metavar="deployment/NAME", help="Without it, every sidecar that is found.")
     parser.add_argument("--csi-address", metavar="SOCKET", help="The driver's socket: lists disks that have no PV.")
-    args = inquiry.parse(parser, argv)
+    args = common.parse(parser, argv)
     words = ["deployment", *args.object] if len(args.object) == 1 and "/" not in args.object[0] else args.object
     usage = "Give deployment/NAME, statefulset/NAME or daemonset/NAME."
-    target = inquiry.object_named(words, _SPELLINGS, usage) if words else None
+    target = common.object_named(words, _SPELLINGS, usage) if words else None
     driver, disks = _disks(args.csi_address) if args.csi_address else ("", None)
     workloads = [Wanted(target[0], True, name=target[1])] if target else [Wanted(kind) for kind in WORKLOADS]
     others = [Wanted(kind) for kind in (*_AUDITED, "VolumeAttributesClass", *RBAC)]
-    snapshot = inquiry.read_snapshot(
+    snapshot = common.read_snapshot(
         args, [*workloads, *others, Wanted("Lease", query={"labelSelector": JOURNAL_LABEL})]
     )
     report = _diagnose(snapshot, args, _sidecars(snapshot, args, target), driver, disks)
-    return inquiry.answer(args, report, snapshot.notes, show_diagnosis)
+    return common.answer(args, report, snapshot.notes, show_diagnosis)
 
 
 def _disks(address: str) -> tuple[str, list[str] | None]:
-    from provisioner.explain.disks import list_disks  # gRPC is slow to import.
+    from provisioner.diagnose.snapshot.disks import list_disks  # gRPC is slow to import.
 
     logging.getLogger("provisioner.csi").setLevel(logging.ERROR)
     return asyncio.run(list_disks(address))
@@ -50,7 +51,7 @@ def _disks(address: str) -> tuple[str, list[str] | None]:
 def _sidecars(snapshot: Snapshot, args: argparse.Namespace, target: tuple[str, str] | None) -> list[swap.Installed]:
     """The one that was named; else those in the files; else all in the cluster."""
     if target:
-        if found := swap.sidecar_in(target[0], inquiry.find(snapshot, args, *target)):
+        if found := swap.sidecar_in(target[0], common.find(snapshot, args, *target)):
             return [found]
         raise UsageError(
             f"The {target[0]} {target[1]} has no container whose image or name is csi-provisioner or "
@@ -72,17 +73,17 @@ def _diagnose(
     known = sorted({*keys.known_drivers(snapshot), asked} - {""})
     findings: list[Finding] = []
     reports, settings = [], flags.parse(args.sidecar)
-    own_settings: dict[str, flags.Settings] = {}
+    own_settings: dict[str, Settings] = {}
     for sidecar in sidecars:
         drivers = [asked] if asked and len(sidecars) == 1 else swap.drivers_of(sidecar, known)
         report, parsed = _check_sidecar(snapshot, sidecar, drivers, args.sidecar, findings)
         reports.append(report)
         if len(sidecars) == 1 or len(drivers) == 1:
             own_settings |= dict.fromkeys(drivers, parsed)
-    cluster = inquiry.cluster_of(snapshot, settings)
+    cluster = common.cluster_of(snapshot, settings)
     by_driver: dict[str, DriverReport] = {}
     for driver in ("", *known):
-        seen = inquiry.cluster_of(snapshot, own_settings[driver]) if driver in own_settings else cluster
+        seen = common.cluster_of(snapshot, own_settings[driver]) if driver in own_settings else cluster
         if driver:
             by_driver[driver] = keys.driver_report(seen, driver)
             findings += keys.driver_findings(seen, by_driver[driver])
@@ -108,7 +109,7 @@ def _diagnose(
 
 def _check_sidecar(
     snapshot: Snapshot, sidecar: swap.Installed, drivers: list[str], ours: Sequence[str], findings: list[Finding]
-) -> tuple[SidecarReport, flags.Settings]:
+) -> tuple[SidecarReport, Settings]:
     given, unknown = swap.arguments(sidecar)
     if swap.runs_in_shell(sidecar):
         given, unknown = [], [*given, *unknown]
@@ -146,7 +147,7 @@ def _check_sidecar(
     return report, settings
 
 
-def _parsed(given: Sequence[str], ours: Sequence[str]) -> tuple[flags.Settings, list[str]]:
+def _parsed(given: Sequence[str], ours: Sequence[str]) -> tuple[Settings, list[str]]:
     """The sidecar stops at its first bad argument. Here each is named, and the others still count."""
     try:
         return flags.parse([*given, *ours]), []

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 
 from provisioner.cli import goflags
 from provisioner.cli.gates import GATES, gates_from, read_gates
 from provisioner.cli.goflags import Flag, boolean, duration, integer, number, one_of, positive_duration
 from provisioner.cli.topology_flags import TOPOLOGY_FLAGS, policy_from
 from provisioner.errors import UsageError
-from provisioner.kube.names import is_label_key, is_label_value
-from provisioner.topology.policy import Policy
+from provisioner.kube.api.names import is_label_key, is_label_value
+from provisioner.sidecar.settings import Settings
 from provisioner.volumes.naming import Naming
 
 
@@ -96,54 +96,6 @@ IDLE_FLAGS = (
     *(Flag(name, boolean, "false", "") for name in _IDLE_SWITCHES),
     *(Flag(name, str, "", "") for name in _IDLE_VALUES),
 )
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Durations are seconds."""
-
-    policy: Policy
-    naming: Naming
-    gates: dict[str, bool]
-    csi_address: str
-    kubeconfig: str
-    master: str
-    timeout: float
-    retry_interval_start: float
-    retry_interval_max: float
-    worker_threads: int
-    kube_api_qps: float
-    kube_api_burst: int
-    default_fstype: str
-    extra_create_metadata: bool
-    annotation_prefixes: tuple[str, ...]
-    label_prefixes: tuple[str, ...]
-    controller_publish_readonly: bool
-    prevent_volume_mode_conversion: bool
-    cloning_protection_threads: int
-    snapshot_orphan_sweep_interval: float
-    leader_election: bool
-    leader_election_namespace: str
-    leader_election_lease_duration: float
-    leader_election_renew_deadline: float
-    leader_election_retry_period: float
-    leader_election_labels: dict[str, str]
-    http_endpoint: tuple[str, int] | None
-    metrics_path: str
-    enable_capacity: bool
-    capacity_threads: int
-    capacity_poll_interval: float
-    capacity_ownerref_level: int
-    capacity_for_immediate_binding: bool
-    kube_api_capacity_qps: float
-    kube_api_capacity_burst: int
-    node_deployment: bool
-    node_deployment_immediate_binding: bool
-    node_deployment_base_delay: float
-    node_deployment_max_delay: float
-    v: int
-    logging_format: str
-    version: bool
 
 
 def parse(argv: Sequence[str]) -> Settings:

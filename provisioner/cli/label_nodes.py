@@ -5,17 +5,17 @@ import asyncio
 from contextlib import suppress
 from pathlib import Path
 
-from provisioner.cli import logs
+from provisioner import logs
 from provisioner.cli.goflags import Flag, positive_duration
 from provisioner.errors import UsageError
 from provisioner.kube import config, events
+from provisioner.kube.api.names import is_label_key
 from provisioner.kube.client import Client
-from provisioner.kube.names import is_label_key
 from provisioner.labelling import lifetime
 from provisioner.labelling.ec2 import Ec2Placements
-from provisioner.labelling.inventory import Inventory
-from provisioner.labelling.node_labels import HOST, RACK, Keys, Source
-from provisioner.labelling.relabelling import Relabelling
+from provisioner.labelling.nodes.inventory import Inventory
+from provisioner.labelling.nodes.labels import HOST, RACK, Keys, MachineSource
+from provisioner.labelling.nodes.relabelling import Relabelling
 from provisioner.labelling.zone_labels import PLACE_LABELS
 
 _FLUSH_SECONDS = 10
@@ -61,7 +61,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-async def _run(options: argparse.Namespace, source: Source, keys: Keys) -> int:
+async def _run(options: argparse.Namespace, source: MachineSource, keys: Keys) -> int:
     async with Client(config.for_command(options.kubeconfig, options.context)) as client:
         recorder = events.Recorder(client, "csi-provisioner-label-nodes")
         sending = asyncio.create_task(recorder.run())

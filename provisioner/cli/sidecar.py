@@ -5,10 +5,12 @@ import os
 import signal
 import sys
 
-from provisioner import __version__
-from provisioner.cli import endpoint, flags, logs
+from provisioner import __version__, logs
+from provisioner.cli import flags
 from provisioner.errors import UsageError
 from provisioner.kube import config
+from provisioner.sidecar import endpoint
+from provisioner.sidecar.settings import Settings
 
 
 def main(argv: list[str]) -> int:
@@ -29,7 +31,7 @@ def main(argv: list[str]) -> int:
     gc.disable()
     import uvloop
 
-    from provisioner.cli.lifecycle import run
+    from provisioner.sidecar.lifecycle import run
 
     # Modules live for ever, and the caches hold no cycles: the collector has little to find, so it looks seldom.
     gc.freeze()
@@ -38,7 +40,7 @@ def main(argv: list[str]) -> int:
     return uvloop.run(run(settings, cluster, listener))
 
 
-def _check_environment(settings: flags.Settings) -> None:
+def _check_environment(settings: Settings) -> None:
     needs = {
         "NODE_NAME": settings.node_deployment and "--node-deployment needs it: set it from the field spec.nodeName",
         "POD_NAME": settings.enable_capacity

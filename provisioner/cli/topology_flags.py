@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from provisioner.cli.goflags import Flag, boolean, duration, one_of
 from provisioner.errors import UsageError
-from provisioner.kube.names import is_label_key, is_label_value
+from provisioner.kube.api.names import is_label_key, is_label_value
 from provisioner.topology.policy import Policy
 
 if TYPE_CHECKING:
@@ -67,12 +67,3 @@ def policy_from(values: Mapping[str, Any]) -> Policy:
         value_map=value_map,
         node_grace=values["topology_node_grace"],
     )
-
-
-def check_policy(policy: Policy, driver: str) -> None:
-    """What can be checked only once the driver's name, and so its preset, is known."""
-    if policy.translate and (unmapped := sorted(policy.value_map.keys() - policy.rules(driver).keys())):
-        raise UsageError(
-            f"--topology-value-map names the key {unmapped[0]}, which is mapped to no label for the driver {driver}. "
-            f"Add --topology-key-map={unmapped[0]}=LABEL."
-        )

@@ -12,12 +12,13 @@ from rich.progress import MofNCompleteColumn, Progress
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
 from provisioner.errors import Refusal, UsageError
 from provisioner.kube import config
-from provisioner.kube.client import ApiError, Client, Json
-from provisioner.kube.resources import CSI_NODES, NODES, VOLUMES
-from provisioner.kube.types import CSINode, Node, Volume
+from provisioner.kube.api.resources import CSI_NODES, NODES, VOLUMES
+from provisioner.kube.api.types import CSINode, Node, Volume
+from provisioner.kube.client import Client, Json
+from provisioner.kube.errors import ApiError
 from provisioner.labelling import lifetime
 from provisioner.labelling.indexes import Indexes
-from provisioner.labelling.upgrade import Upgrade, replacement_for, replacement_manifest, upgrade_for, vendor_keys
+from provisioner.labelling.upgrade.zonal import Upgrade, replacement_for, replacement_manifest, upgrade_for, vendor_keys
 from provisioner.topology.affinity import describe_affinity
 from provisioner.topology.index import NodeIndex, node_facts
 from provisioner.topology.policy import Policy

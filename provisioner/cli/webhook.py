@@ -6,24 +6,27 @@ from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 
-from provisioner.cli import logs
+from provisioner import logs
 from provisioner.cli.goflags import Flag, duration, positive_duration
-from provisioner.cli.topology_flags import add_topology_flags, check_policy, policy_from
+from provisioner.cli.topology_flags import add_topology_flags, policy_from
 from provisioner.csi.connection import Driver
 from provisioner.errors import UsageError
 from provisioner.kube import config
-from provisioner.kube.cache import Cache
-from provisioner.kube.client import ApiError, Client
-from provisioner.kube.names import is_dns_label
-from provisioner.kube.resources import CSI_NODES, NAMESPACES, NODES, SECRETS
-from provisioner.kube.types import CSINode, Node, Object
-from provisioner.labelling import lifetime, providers, server
-from provisioner.labelling.admission import Admission
-from provisioner.labelling.csi_disks import CsiDisks
+from provisioner.kube.api.names import is_dns_label
+from provisioner.kube.api.resources import CSI_NODES, NAMESPACES, NODES, SECRETS
+from provisioner.kube.api.types import CSINode, Node, Object
+from provisioner.kube.client import Client
+from provisioner.kube.errors import ApiError
+from provisioner.kube.informer import Informer
+from provisioner.labelling import lifetime, providers
 from provisioner.labelling.indexes import Indexes
-from provisioner.labelling.registration import OwnCertificate, Registration
-from provisioner.labelling.tls import CertificateFiles, ServerTls
+from provisioner.labelling.webhook import server
+from provisioner.labelling.webhook.admission import Admission
+from provisioner.labelling.webhook.csi_disks import CsiDisks
+from provisioner.labelling.webhook.registration import OwnCertificate, Registration
+from provisioner.labelling.webhook.tls import CertificateFiles, ServerTls
 from provisioner.topology.index import node_facts
+from provisioner.topology.policy import check_policy
 
 SHIPPED = "csi-provisioner-webhook"
 
@@ -114,8 +117,8 @@ async def _serve(options: argparse.Namespace) -> int:
 
     async with AsyncExitStack() as stack:
         client, indexes = await stack.enter_async_context(Client(cluster)), Indexes()
-        nodes = Cache(client, NODES, Node, node_facts)
-        csi_nodes = Cache(client, CSI_NODES, CSINode, lambda found: CSINode(spec=found.spec))
+        nodes = Informer(client, NODES, Node, node_facts)
+        csi_nodes = Informer(client, CSI_NODES, CSINode, lambda found: CSINode(spec=found.spec))
         nodes.listeners.append(indexes.set_node)
         csi_nodes.listeners.append(indexes.set_csi_node)
         sockets = [

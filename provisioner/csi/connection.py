@@ -14,7 +14,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from provisioner.csi import csi_pb2 as pb
-from provisioner.csi.outcome import CallFailed, go_spelling, redacted
+from provisioner.csi.errors import CallFailed, go_spelling, redacted
 from provisioner.errors import UsageError
 
 M = TypeVar("M", bound=Message)

@@ -13,11 +13,12 @@ import msgspec
 from msgspec import Raw, Struct
 
 from provisioner import __version__
+from provisioner.kube.api.resources import Resource
 from provisioner.kube.config import Config
 from provisioner.kube.credentials import CredentialError
+from provisioner.kube.errors import ApiError, api_error
 from provisioner.kube.http import Reply
-from provisioner.kube.ratelimit import Budget
-from provisioner.kube.resources import Resource
+from provisioner.kube.ratelimit import RateLimiter
 from provisioner.kube.transport import JSON, Transport
 
 T = TypeVar("T")
@@ -35,23 +36,6 @@ _LENIENT = "?fieldValidation=Ignore"  # Spares the server a search for warnings 
 WATCH_SILENCE_SECONDS = 100.0
 
 
-class ApiError(Exception):
-    """`status` is 0 when there was no answer. Then, as after a 5xx, a write may have happened all the same."""
-
-    def __init__(self, verb: str, resource: Resource, status: int, detail: str, namespace: str = "") -> None:
-        self.verb, self.resource, self.status, self.detail = verb, resource, status, detail
-        what = f"{verb} {resource.qualified}" + (f" in namespace {namespace}" if namespace else "")
-        if status == 403 and " cannot " in detail:
-            super().__init__(f"No permission to {what}. Grant it in the RBAC role ({detail})")
-        else:
-            super().__init__(f"Cannot {what}: {detail}" + (f" (HTTP {status})" if status else ""))
-
-    @property
-    def passing(self) -> bool:
-        """Whether the same request may succeed later with nobody's help."""
-        return self.status in (0, 401, 409, 410, 429) or self.status >= 500
-
-
 class _Status(Struct):
     code: int = 0
     message: str = ""
@@ -62,7 +46,7 @@ class _ListMeta(Struct, rename={"version": "resourceVersion", "token": "continue
     token: str = ""
 
 
-class Page(Struct, Generic[T]):
+class ListPage(Struct, Generic[T]):
     metadata: _ListMeta
     items: list[T] | None = None
 
@@ -99,7 +83,7 @@ def _refused(verb: str, resource: Resource, reply: Reply, namespace: str) -> Api
         detail = _decoder(_Status)(reply.body).message
     except msgspec.DecodeError:
         detail = reply.body[:200].decode(errors="replace").strip()
-    return ApiError(verb, resource, reply.status, detail, namespace)
+    return api_error(verb, resource, reply.status, detail, namespace)
 
 
 def _readable(resource: Resource, raw: Raw, shape: type[T]) -> list[T]:
@@ -123,7 +107,7 @@ class Client:
     ) -> None:
         self.guard: Callable[[], None] = lambda: None
         self._credentials, self._timeout = config.credentials, timeout
-        self._budget = Budget(qps, burst)
+        self._rate_limiter = RateLimiter(qps, burst)
         headers = {"User-Agent": f"csi-provisioner/{__version__}", **config.headers}
         self._transport = Transport(config, headers, connections)
 
@@ -188,9 +172,9 @@ class Client:
 
         `take` is told how many that is. Returns what went wrong with each, and repeats none.
         """
-        await self._budget.spend()
-        writes = take(1 + self._budget.spare(most - 1))
-        self._budget.charge(len(writes) - 1)
+        await self._rate_limiter.spend()
+        writes = take(1 + self._rate_limiter.spare(most - 1))
+        self._rate_limiter.charge(len(writes) - 1)
         replies: list[Reply] = []
         token = silence = ""
         try:
@@ -227,10 +211,10 @@ class Client:
             target = f"{resource.path('', namespace)}?{asked}"
             body = await self._call("list", resource, target, namespace, media_type=_enough_for(shape, "List"))
             try:
-                page = _decoder(shape, Page)(body)
+                page = _decoder(shape, ListPage)(body)
                 items = page.items or []
             except msgspec.DecodeError:
-                page = self._decode("list", resource, Page[Raw], body)
+                page = self._decode("list", resource, ListPage[Raw], body)
                 items = [item for raw in page.items or () for item in _readable(resource, raw, shape)]
             version, token = page.metadata.version, page.metadata.token
             del body, page
@@ -284,18 +268,18 @@ class Client:
                         odd = self._decode("watch", resource, Change[Raw], line)
                         if odd.type == "ERROR":
                             status = self._decode("watch", resource, _Status, bytes(odd.object))
-                            raise ApiError("watch", resource, status.code, status.message, namespace)
+                            raise api_error("watch", resource, status.code, status.message, namespace)
                         changes += [Change(odd.type, item) for item in _readable(resource, odd.object, shape)]
                     yield changes
         except (OSError, CredentialError) as error:
-            raise ApiError("watch", resource, 0, str(error) or "the connection went silent", namespace) from None
+            raise api_error("watch", resource, 0, str(error) or "the connection went silent", namespace) from None
 
     @staticmethod
     def _decode(verb: str, resource: Resource, shape: type[T], body: bytes) -> T:
         try:
             decoded: T = _decoder(shape)(body)
         except msgspec.DecodeError as error:
-            raise ApiError(verb, resource, 0, f"the answer cannot be read: {error}") from None
+            raise api_error(verb, resource, 0, f"the answer cannot be read: {error}") from None
         return decoded
 
     async def _token(self) -> str:
@@ -314,7 +298,7 @@ class Client:
         """Repeats only what the server refused unseen or asked to have repeated. Reconciles retry all else."""
         method, data = _METHODS[verb], b"" if body is None else msgspec.json.encode(body)
         for attempt in range(_TRIES):
-            await self._budget.spend()
+            await self._rate_limiter.spend()
             replies: list[Reply] = []
             try:
                 token = await self._token()
@@ -323,7 +307,7 @@ class Client:
                 request = self._transport.request(method, target, token, data, media_type)
                 await self._transport.exchange([request], replies, self._timeout)
             except (OSError, CredentialError) as error:
-                raise ApiError(verb, resource, 0, str(error) or "no answer in time", namespace) from None
+                raise api_error(verb, resource, 0, str(error) or "no answer in time", namespace) from None
             [reply] = replies
             if reply.status < 300:
                 return reply.body

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from provisioner import metrics
-from provisioner.kube.client import ApiError, Client, Write
-from provisioner.kube.resources import EVENTS
-from provisioner.kube.types import Reference
+from provisioner.kube.api.resources import EVENTS
+from provisioner.kube.api.types import Reference
+from provisioner.kube.client import Client, Write
+from provisioner.kube.errors import ApiError
 
 log = logging.getLogger(__name__)
 MAX_WAITING = 25_000
@@ -154,7 +155,7 @@ class Recorder:
             self._complained = time.monotonic()
             log.warning("%s", error)
         series.tries += 1
-        if error.passing and series.tries < _TRIES:
+        if error.transient and series.tries < _TRIES:
             lane[key] = series
             return True
         metrics.EVENTS_DROPPED.inc()

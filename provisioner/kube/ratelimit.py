@@ -8,7 +8,7 @@ from contextvars import ContextVar
 RETRYING = ContextVar("retrying", default=False)
 
 
-class Budget:
+class RateLimiter:
     """A token bucket that serves its callers in order. A rate of zero or less means no limit.
 
     Tasks that are RETRYING take one place in the line between them, however many they are.

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from provisioner.errors import UsageError
-from provisioner.kube.names import is_label_value
-from provisioner.labelling.node_labels import HOST, RACK, Keys, Machine, Placement
+from provisioner.kube.api.names import is_label_value
+from provisioner.labelling.nodes.labels import HOST, RACK, Keys, Machine, Placement
 from provisioner.labelling.providers import Disk
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """The cluster's nodes as each driver sees them, for commands that meet more than one driver."""
 
-from provisioner.kube.types import CSINode
+from provisioner.kube.api.types import CSINode
 from provisioner.topology.index import NodeFacts, NodeIndex, registration
 from provisioner.topology.segments import ZONE
 

@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from provisioner.errors import UsageError
-from provisioner.kube.client import ApiError
+from provisioner.kube.errors import ApiError
 
 
 def run(main: Coroutine[Any, Any, int], stopped: int = 0) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from provisioner.errors import Refusal
-from provisioner.kube.types import Volume
+from provisioner.kube.api.types import Volume
 from provisioner.labelling.providers import Disk
 from provisioner.labelling.zone_labels import BETA, kinds_of_node
 from provisioner.topology.affinity import Affinity, Term, admits, flaw, from_segments

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from provisioner.kube.names import is_label_key, is_label_value
-from provisioner.kube.types import Expression, NodeSelector, SelectorTerm
+from provisioner.kube.api.names import is_label_key, is_label_value
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.segments import REGION, ZONE, Segment, some
 
@@ -56,33 +55,3 @@ def admits(affinity: Affinity, labels: Mapping[str, str | None]) -> bool:
 def admits_any_node(affinity: Affinity, index: NodeIndex) -> bool:
     keys = tuple(sorted({key for term in affinity for key, _ in term}))
     return any(admits(affinity, dict(zip(keys, group.values, strict=True))) for group in index.groups(keys))
-
-
-def expression_holds(expression: Expression, labels: Mapping[str, str]) -> bool:
-    value = labels.get(expression.key)
-    match expression.operator:
-        case "In" | "NotIn":
-            return (value in expression.values) == (expression.operator == "In")
-        case "Exists" | "DoesNotExist":
-            return (value is not None) == (expression.operator == "Exists")
-        case "Gt" | "Lt" if value is not None and len(expression.values) == 1:
-            try:
-                difference = int(value) - int(expression.values[0])
-            except ValueError:
-                return False
-            return difference > 0 if expression.operator == "Gt" else difference < 0
-    return False
-
-
-def term_selects(term: SelectorTerm, labels: Mapping[str, str], node_name: str = "") -> bool:
-    """An empty term selects nothing."""
-    return (
-        bool(term.match_expressions or term.match_fields)
-        and all(expression_holds(expression, labels) for expression in term.match_expressions)
-        and all(expression_holds(expression, {"metadata.name": node_name}) for expression in term.match_fields)
-    )
-
-
-def selects(selector: NodeSelector | None, labels: Mapping[str, str], node_name: str = "") -> bool:
-    """Whether any stored node selector, with any operators, admits a node."""
-    return selector is None or any(term_selects(term, labels, node_name) for term in selector.node_selector_terms)

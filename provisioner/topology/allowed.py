@@ -5,7 +5,7 @@ from itertools import product
 from math import prod
 
 from provisioner.errors import Refusal
-from provisioner.kube.types import TopologyTerm
+from provisioner.kube.api.types import TopologyTerm
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.policy import KeyRule, Policy
 from provisioner.topology.segments import STANDARD, Keys, Segment, in_order, segment, some

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from sys import intern
 from typing import Any, NamedTuple, TypeVar
 
-from provisioner.kube import types
+from provisioner.kube.api import types
 from provisioner.topology.segments import Keys
 
 T = TypeVar("T")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from provisioner.errors import UsageError
 from provisioner.topology.segments import REGION, ZONE
 
 # Cinder, vSphere, Ceph and node-name keys have no preset: their zones need not be the cloud's.
@@ -55,3 +56,12 @@ class Policy:
             for key, label in sorted({**PRESETS.get(driver, {}), **self.key_map}.items())
             if key != label
         }
+
+
+def check_policy(policy: Policy, driver: str) -> None:
+    """What can be checked only once the driver's name, and so its preset, is known."""
+    if policy.translate and (unmapped := sorted(policy.value_map.keys() - policy.rules(driver).keys())):
+        raise UsageError(
+            f"--topology-value-map names the key {unmapped[0]}, which is mapped to no label for the driver {driver}. "
+            f"Add --topology-key-map={unmapped[0]}=LABEL."
+        )

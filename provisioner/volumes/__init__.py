@@ -1,3 +1,1 @@
-"""A claim's life: its request, its volume and that volume's deletion."""
-
-EACH_VOLUME = 15  # The log level of -v=2, between debug and info.
+"""Pure functions: from a claim and its class to a request, and from the driver's reply to a PV."""

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from provisioner.errors import UsageError
-from provisioner.kube.names import is_dns_subdomain
-from provisioner.kube.types import Reference
+from provisioner.kube.api.names import is_dns_subdomain
+from provisioner.kube.api.types import Reference
 
 # CSI allows 128 bytes, but many back ends and every label value stop at 63.
 MAX_TEMPLATED = 63

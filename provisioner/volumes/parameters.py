@@ -6,9 +6,9 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from provisioner.errors import Refusal
-from provisioner.kube.names import is_dns_label, is_dns_subdomain
-from provisioner.kube.types import Meta, StorageClass
-from provisioner.volumes.order import SecretRef
+from provisioner.kube.api.names import is_dns_label, is_dns_subdomain
+from provisioner.kube.api.types import Meta, StorageClass
+from provisioner.volumes.volume_request import SecretRef
 
 PREFIX = "csi.storage.k8s.io/"
 PROVISIONER = "provisioner"

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.errors import Refusal
-from provisioner.kube.quantity import format_bytes
-from provisioner.kube.types import PROVISIONED_BY
+from provisioner.kube.api.quantity import format_bytes
+from provisioner.kube.api.types import PROVISIONED_BY
 from provisioner.topology import affinity, intree
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.policy import Policy
 from provisioner.topology.segments import Segment, segment
 from provisioner.topology.translation import ORIGINAL_TOPOLOGY, Translation, translate
-from provisioner.volumes.order import Order, SecretRef
 from provisioner.volumes.parameters import PROVISIONER
+from provisioner.volumes.volume_request import SecretRef, VolumeRequest
 
 FINALIZER = "external-provisioner.volume.kubernetes.io/finalizer"
 DELETION_SECRET = "volume.kubernetes.io/provisioner-deletion-secret-"
@@ -31,7 +31,7 @@ _SECRET_FIELDS = {
 _NO_SECRET = SecretRef("", "")
 
 
-class Place(NamedTuple):
+class VolumeLocation(NamedTuple):
     """Where a volume is: in the driver's words, and as its PV will say it."""
 
     segments: Sequence[Segment]
@@ -39,7 +39,7 @@ class Place(NamedTuple):
     labels: dict[str, str]
 
 
-def defect(order: Order, volume: pb.Volume) -> str | None:
+def defect(order: VolumeRequest, volume: pb.Volume) -> str | None:
     """Why the driver's volume is not the one that was asked for."""
     if volume.capacity_bytes and volume.capacity_bytes < order.size:
         return f"it has {volume.capacity_bytes:,} bytes of the {order.size:,} asked for"
@@ -48,29 +48,33 @@ def defect(order: Order, volume: pb.Volume) -> str | None:
     return None
 
 
-def reported_segments(order: Order, volume: pb.Volume) -> list[Segment]:
+def reported_segments(order: VolumeRequest, volume: pb.Volume) -> list[Segment]:
     reported = [segment(place.segments) for place in volume.accessible_topology] if order.topology else []
     if flaw := affinity.flaw(reported):
         raise Refusal(f"The driver's volume {volume.volume_id} can have no PV: {flaw}. Report that to its makers.")
     return [place for place in reported if place]
 
 
-def locate(order: Order, segments: Sequence[Segment], index: NodeIndex, policy: Policy, now: float) -> Place:
+def locate(
+    order: VolumeRequest, segments: Sequence[Segment], index: NodeIndex, policy: Policy, now: float
+) -> VolumeLocation:
     untouched = Translation(affinity.from_segments(segments))
     # An in-tree volume gets its labels in the way of its plugin.
     if not policy.translate or order.provisioner != index.driver:
-        return Place(segments, untouched, {})
+        return VolumeLocation(segments, untouched, {})
     translation = translate(index, policy, segments, now)
     if translation.changed and len(_original(segments)) > MAX_ORIGINAL_BYTES:
         translation = untouched._replace(objections=("The volume has too many segments to keep a record of them.",))
-    return Place(segments, translation, affinity.place_labels(translation.affinity))
+    return VolumeLocation(segments, translation, affinity.place_labels(translation.affinity))
 
 
 def _original(segments: Sequence[Segment]) -> str:
     return json.dumps([dict(place) for place in segments], separators=(",", ":"))
 
 
-def build_volume(order: Order, volume: pb.Volume, place: Place, driver: str, identity: str) -> dict[str, Any]:
+def build_volume(
+    order: VolumeRequest, volume: pb.Volume, place: VolumeLocation, driver: str, identity: str
+) -> dict[str, Any]:
     """The finalizer is there under any policy: it keeps the PV until the journal's entry is struck."""
     deletion, modify = order.secrets.get(PROVISIONER, _NO_SECRET), order.secrets.get("controller-modify")
     annotations = {PROVISIONED_BY: order.provisioner, **_secret_annotations(DELETION_SECRET, deletion)}

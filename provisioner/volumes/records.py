@@ -7,23 +7,23 @@ from typing import NamedTuple
 import msgspec
 
 from provisioner.errors import Refusal
-from provisioner.kube.types import MIGRATED_TO, PROVISIONED_BY, NodeSelector, Volume
+from provisioner.kube.api.selectors import selects
+from provisioner.kube.api.types import MIGRATED_TO, PROVISIONED_BY, NodeSelector, Volume
 from provisioner.topology import intree
-from provisioner.topology.affinity import selects
 from provisioner.topology.segments import Segment, segment
 from provisioner.topology.translation import ORIGINAL_TOPOLOGY
+from provisioner.volumes.builder import serves
 from provisioner.volumes.pv import FINALIZER
-from provisioner.volumes.request import serves
 
 
-class Task(Enum):
+class Action(Enum):
     PROTECT = "add the finalizer"
     UNPROTECT = "remove the finalizer"
     DELETE = "delete the volume"
 
 
-class Chore(NamedTuple):
-    task: Task
+class PendingAction(NamedTuple):
+    task: Action
     uid: str
     policy: str
     finalizer_at: int  # -1 if ours is not among them.
@@ -33,7 +33,7 @@ class Chore(NamedTuple):
 class VolumeRecord(NamedTuple):
     handle: str
     claim_uid: str
-    chore: Chore | None
+    action: PendingAction | None
 
 
 def handle_of(volume: Volume, driver: str) -> str | None:
@@ -65,24 +65,24 @@ def reachable(volume: Volume, node_labels: Mapping[str, str] | None) -> bool:
     return not node_labels or affinity is None or selects(affinity.required, node_labels)
 
 
-def chore_of(volume: Volume, driver: str) -> Chore | None:
+def pending_action_of(volume: Volume, driver: str) -> PendingAction | None:
     meta, policy, phase = volume.metadata, volume.spec.reclaim_policy, volume.status.phase
     protected, terminating = FINALIZER in meta.finalizers, meta.deletion_timestamp is not None
     if policy != "Delete":
-        task = Task.UNPROTECT if protected else None
+        task = Action.UNPROTECT if protected else None
     elif phase == "Released":
         # Whoever took our finalizer off a PV that is being deleted wants the disk left alone.
-        task = Task.DELETE if protected or not terminating else None
+        task = Action.DELETE if protected or not terminating else None
     else:
-        task = Task.PROTECT if phase == "Bound" and not protected and not terminating else None
+        task = Action.PROTECT if phase == "Bound" and not protected and not terminating else None
     if task is None or not is_ours(volume, driver):
         return None
-    return Chore(task, meta.uid, policy, meta.finalizers.index(FINALIZER) if protected else -1, terminating)
+    return PendingAction(task, meta.uid, policy, meta.finalizers.index(FINALIZER) if protected else -1, terminating)
 
 
 def record_of(volume: Volume, driver: str) -> VolumeRecord | None:
-    handle, chore, claim = handle_if_readable(volume, driver), chore_of(volume, driver), volume.spec.claim_ref
-    return VolumeRecord(handle, claim.uid if claim else "", chore) if handle or chore else None
+    handle, action, claim = handle_if_readable(volume, driver), pending_action_of(volume, driver), volume.spec.claim_ref
+    return VolumeRecord(handle, claim.uid if claim else "", action) if handle or action else None
 
 
 def segments_of(volume: Volume) -> list[Segment]:

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from msgspec import field
 
 from provisioner.errors import Refusal
-from provisioner.kube.quantity import format_bytes, parse_bytes
-from provisioner.kube.types import Claim, Object, Reference, Slim, Volume
-from provisioner.volumes.order import CLAIM, SNAPSHOT, Order, Source
-from provisioner.volumes.request import SNAPSHOT_GROUP, Options, requested_bytes
+from provisioner.kube.api.quantity import format_bytes, parse_bytes
+from provisioner.kube.api.types import Claim, Object, Reference, Slim, Volume
+from provisioner.volumes.builder import SNAPSHOT_GROUP, requested_bytes
+from provisioner.volumes.options import RequestOptions
+from provisioner.volumes.volume_request import CLAIM, SNAPSHOT, Source, VolumeRequest
 
 FINALIZERS = {
     CLAIM: "provisioner.storage.kubernetes.io/cloning-protection",
@@ -73,7 +74,9 @@ def check_grant(source: Source, namespace: str, grants: Iterable[Grant]) -> None
     )
 
 
-def check_snapshot(order: Order, snapshot: Snapshot | None, content: Content | None, options: Options) -> str:
+def check_snapshot(
+    order: VolumeRequest, snapshot: Snapshot | None, content: Content | None, options: RequestOptions
+) -> str:
     source = order.source
     if snapshot is None:
         raise Refusal(f"The {source} does not exist, or the snapshot CRDs are not installed. Create it.")
@@ -103,7 +106,7 @@ def check_snapshot(order: Order, snapshot: Snapshot | None, content: Content | N
     return content.status.snapshot_handle
 
 
-def check_clone(order: Order, claim: Claim | None, volume: Volume | None, options: Options) -> str:
+def check_clone(order: VolumeRequest, claim: Claim | None, volume: Volume | None, options: RequestOptions) -> str:
     source = order.source
     if claim is None:
         raise Refusal(f"The {source}, which is to be cloned, does not exist. Create it.")
@@ -124,11 +127,11 @@ def check_clone(order: Order, claim: Claim | None, volume: Volume | None, option
     return volume.spec.csi.volume_handle
 
 
-def _mode(order: Order) -> str:
+def _mode(order: VolumeRequest) -> str:
     return "Block" if order.block else "Filesystem"
 
 
-def _check_size(order: Order, needed: int) -> None:
+def _check_size(order: VolumeRequest, needed: int) -> None:
     if order.size < needed:
         asked, has = format_bytes(order.size), format_bytes(needed)
         raise Refusal(f"The claim asks for {asked}, but {order.source} has {has}. Ask for at least that.")

@@ -6,10 +6,10 @@ from functools import lru_cache
 from provisioner.csi import csi_pb2 as pb
 from provisioner.topology.requirement import Requirement
 from provisioner.topology.segments import Segment
-from provisioner.volumes.order import SNAPSHOT, Order
+from provisioner.volumes.volume_request import SNAPSHOT, VolumeRequest
 
 
-def capabilities(order: Order) -> list[pb.VolumeCapability]:
+def capabilities(order: VolumeRequest) -> list[pb.VolumeCapability]:
     listed = []
     for mode in order.csi_access_modes:
         capability = pb.VolumeCapability()
@@ -23,7 +23,7 @@ def capabilities(order: Order) -> list[pb.VolumeCapability]:
     return listed
 
 
-def create_request(order: Order, requirement: Requirement | None, secrets: Mapping[str, str]) -> bytes:
+def create_request(order: VolumeRequest, requirement: Requirement | None, secrets: Mapping[str, str]) -> bytes:
     request = pb.CreateVolumeRequest(
         name=order.name,
         volume_capabilities=capabilities(order),

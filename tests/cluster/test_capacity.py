@@ -6,16 +6,16 @@ import pytest
 from csi_provisioner_drivers.mock import Fault
 from grpc import StatusCode
 
-from provisioner.capacity.publisher import Options, Publisher
 from provisioner.csi.connection import Driver
 from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import CSI, DRIVER, DRIVER_ZONE, ZONE
 from provisioner.kube import config
-from provisioner.kube.cache import Cache
+from provisioner.kube.api.resources import CLASSES
+from provisioner.kube.api.types import StorageClass
 from provisioner.kube.client import Client
-from provisioner.kube.resources import CLASSES
-from provisioner.kube.types import StorageClass
+from provisioner.kube.informer import Informer
+from provisioner.sidecar.capacity.publisher import CapacityOptions, Publisher
 from provisioner.topology.index import NodeFacts, NodeIndex, Registration
 from tests.harness import affinity, eventually, handed_claim, release, stays, wait_for_volume
 
@@ -228,7 +228,7 @@ async def test_among_6000_objects_a_refresh_goes_before_the_poll_and_only_change
         index.set_node(node, NodeFacts({key: node}))
         index.set_registration(node, Registration((key,)))
     api.create_all(map(objects.storage_class, names))
-    options = Options(CSI, "", "", -1, 1, poll_interval=1, for_immediate=False, first_delay=1, longest_delay=1)
+    options = CapacityOptions(CSI, "", "", -1, 1, poll_interval=1, for_immediate=False, first_delay=1, longest_delay=1)
     kubeconfig = config.from_files([cluster.kubeconfig("sidecar")])
 
     def asked():
@@ -239,7 +239,7 @@ async def test_among_6000_objects_a_refresh_goes_before_the_poll_and_only_change
         hold = driver.hold("GetCapacity")
         async with Client(kubeconfig) as client, Driver(str(driver.socket), 60) as connection:
             await connection.connect()
-            classes = Cache(client, CLASSES, StorageClass, lambda sc: sc)
+            classes = Informer(client, CLASSES, StorageClass, lambda sc: sc)
             classes.items = {sc.metadata.name: sc for sc in await client.list_all(CLASSES, StorageClass)}
             publisher = Publisher(client, connection, classes, index, options)
             running = asyncio.create_task(publisher.run())

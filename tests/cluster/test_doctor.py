@@ -6,15 +6,16 @@ import time
 
 from provisioner.devcluster import objects, permissions
 from provisioner.devcluster.objects import APPS, CSI, named
-from provisioner.explain import disks
-from provisioner.explain.kinds import RBAC, Wanted
-from provisioner.explain.live import read_cluster
-from provisioner.explain.rbac import Account
-from provisioner.explain.snapshot import Snapshot
-from provisioner.kube import config, resources
+from provisioner.diagnose.doctor.rbac import Account
+from provisioner.diagnose.snapshot import disks
+from provisioner.diagnose.snapshot.kinds import RBAC, Wanted
+from provisioner.diagnose.snapshot.live import read_cluster
+from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.kube import config
+from provisioner.kube.api import resources
 from tests.harness import eventually, handed_claim
-from tests.unit.explain.running import run, saved
-from tests.unit.explain.scenes import controller, volume
+from tests.unit.diagnose.running import run, saved
+from tests.unit.diagnose.scenes import controller, volume
 
 ACCOUNT = f"system:serviceaccount:{CSI}:provisioner"
 

@@ -7,7 +7,7 @@ import pytest
 from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import CSI
-from provisioner.kube.lease import TERMS, micro_time
+from provisioner.kube.election import TERMS, micro_time
 from tests.harness import eventually, handed_claim, journal, set_phase, wait_for_event, wait_for_volume
 
 LEASE = "mock-csi-example-com"

@@ -9,8 +9,8 @@ from google.protobuf.json_format import MessageToDict
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, ZONE, apart, named
 from tests.harness import MAP_ZONE, eventually, handed_claim, run_cli, wait_for_event, wait_for_volume
-from tests.unit.explain.running import run, saved
-from tests.unit.explain.scenes import bound, in_place
+from tests.unit.diagnose.running import run, saved
+from tests.unit.diagnose.scenes import bound, in_place
 
 DB = {"app": "db"}
 STUCK_POD = [

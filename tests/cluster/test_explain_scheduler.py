@@ -9,17 +9,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from provisioner.cli import flags, inquiry
+from provisioner.cli import common, flags
 from provisioner.devcluster import objects, programs
-from provisioner.explain.files import read_files
-from provisioner.explain.kinds import Wanted
-from provisioner.explain.live import read_cluster
-from provisioner.explain.pods import explain_pod
-from provisioner.explain.snapshot import Snapshot
+from provisioner.diagnose.explain.pods import explain_pod
+from provisioner.diagnose.snapshot.files import read_files
+from provisioner.diagnose.snapshot.kinds import Wanted
+from provisioner.diagnose.snapshot.live import read_cluster
+from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.kube import config
 from tests.harness import eventually
-from tests.unit.explain.running import run, saved
-from tests.unit.explain.scenes import RandomCluster
+from tests.unit.diagnose.running import run, saved
+from tests.unit.diagnose.scenes import RandomCluster
 
 SEEDS = range(*map(int, os.environ.get("EXPLAIN_SEEDS", "0:4").split(":")))
 
@@ -94,7 +94,7 @@ def judged(pod):
 
 
 def explained(snapshot):
-    cluster = inquiry.cluster_of(snapshot, flags.parse([]))
+    cluster = common.cluster_of(snapshot, flags.parse([]))
     return {name: explain_pod(cluster, pod) for (_, name), pod in snapshot.pods.items() if name.startswith("p")}
 
 
@@ -106,7 +106,7 @@ def test_feasible_nodes_are_exactly_the_schedulers(seed, api, cluster, start_wit
     eventually(lambda: all(map(judged, api.list("Pod"))), what="the scheduler to try every pod")
 
     live, from_files = Snapshot(time.time()), Snapshot(time.time())
-    asyncio.run(read_cluster(config.for_command(str(cluster.kubeconfig())), live, map(Wanted, inquiry.FOR_PLACEMENT)))
+    asyncio.run(read_cluster(config.for_command(str(cluster.kubeconfig())), live, map(Wanted, common.FOR_PLACEMENT)))
     # The file has the objects as they were written, without what the API server fills in.
     for kind, obj in read_files([str(saved(tmp_path, scene.objects + scene.probes))]):
         from_files.apply(kind, obj)

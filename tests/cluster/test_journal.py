@@ -10,10 +10,10 @@ from grpc import StatusCode
 from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import CSI, DRIVER_ZONE, SELECTED_NODE
-from provisioner.volumes.journal.entries import OPEN_BYTES, PARKED_BYTES, PARKED_SECONDS, TRUSTED_SECONDS
-from provisioner.volumes.journal.format import ENTRY, TABLE
-from provisioner.volumes.order import SecretRef
+from provisioner.sidecar.journal.entries import OPEN_BYTES, PARKED_BYTES, PARKED_SECONDS, TRUSTED_SECONDS
+from provisioner.sidecar.journal.format import ENTRY, TABLE
 from provisioner.volumes.pv import FINALIZER
+from provisioner.volumes.volume_request import SecretRef
 from tests.harness import eventually, handed_claim, journal, release, wait_for_event, wait_for_volume
 
 ENTRIES = "csi_provisioner_journal_entries"

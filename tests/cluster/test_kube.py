@@ -9,12 +9,12 @@ import pytest
 from provisioner.devcluster import objects
 from provisioner.kube import client as client_module
 from provisioner.kube import events as events_module
-from provisioner.kube.cache import Cache
+from provisioner.kube.api.resources import NODES
+from provisioner.kube.api.types import Node, Reference
 from provisioner.kube.client import Client
 from provisioner.kube.config import from_files
 from provisioner.kube.events import Recorder
-from provisioner.kube.resources import NODES
-from provisioner.kube.types import Node, Reference
+from provisioner.kube.informer import Informer
 from tests.harness import eventually
 
 
@@ -48,7 +48,7 @@ async def running(proxy):
 
 
 def labels_of_nodes(client):
-    return Cache(client, NODES, Node, lambda found: found.metadata.labels)
+    return Informer(client, NODES, Node, lambda found: found.metadata.labels)
 
 
 async def test_a_cache_pages_through_a_list_and_reports_only_changes_of_what_it_keeps(api, running, monkeypatch):

@@ -7,9 +7,9 @@ from grpc import StatusCode
 from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import APPS, CSI, DRIVER, SELECTED_NODE
-from provisioner.volumes.order import CLAIM, SNAPSHOT
 from provisioner.volumes.pv import DELETION_SECRET, FINALIZER
 from provisioner.volumes.sources import FINALIZERS
+from provisioner.volumes.volume_request import CLAIM, SNAPSHOT
 from tests.harness import (
     bind,
     eventually,

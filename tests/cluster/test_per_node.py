@@ -11,8 +11,8 @@ from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER, SELECTED_NODE
 from provisioner.kube.client import Client
 from provisioner.kube.config import for_sidecar
-from provisioner.volumes.inventory import Inventory, OwnNode
-from provisioner.volumes.request import Options
+from provisioner.sidecar.informers import Informers, OwnNode
+from provisioner.volumes.options import RequestOptions
 from tests.harness import affinity, eventually, handed_claim, release, stays, wait_for_volume
 from tests.harness.asking import claim_with_class
 
@@ -102,9 +102,9 @@ async def test_a_node_keeps_in_memory_only_the_claims_and_volumes_that_concern_i
         api.create(objects.named("PersistentVolume", node, spec=spec))
 
     async with Client(for_sidecar(str(cluster.kubeconfig("sidecar")), "")) as client:
-        inventory = Inventory(client, Options(DRIVER, frozenset(), True), OwnNode("n1", {NODE_KEY: "n1"}))
-        running = asyncio.create_task(inventory.run())
-        await inventory.synced()
+        informers = Informers(client, RequestOptions(DRIVER, frozenset(), True), OwnNode("n1", {NODE_KEY: "n1"}))
+        running = asyncio.create_task(informers.run())
+        await informers.synced()
         running.cancel()
         await asyncio.wait([running])
-    assert ([*inventory.claims.items], [*inventory.volumes.items]) == (["apps/n1"], ["n1"])
+    assert ([*informers.claims.items], [*informers.volumes.items]) == (["apps/n1"], ["n1"])

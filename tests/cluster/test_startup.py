@@ -9,8 +9,10 @@ import pytest
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import CSI, DRIVER, DRIVER_ZONE
-from provisioner.kube import config, resources
-from provisioner.kube.client import ApiError, Client, Json
+from provisioner.kube import config
+from provisioner.kube.api import resources
+from provisioner.kube.client import Client, Json
+from provisioner.kube.errors import ApiError
 from tests.harness import affinity, eventually, release, wait_for_volume
 from tests.harness.asking import claim_with_class, refusal
 

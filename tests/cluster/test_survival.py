@@ -8,9 +8,10 @@ import pytest
 from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import CSI
-from provisioner.kube import client, config, resources
-from provisioner.kube.cache import Cache
-from provisioner.kube.types import StorageClass
+from provisioner.kube import client, config
+from provisioner.kube.api import resources
+from provisioner.kube.api.types import StorageClass
+from provisioner.kube.informer import Informer
 from tests.harness import eventually, handed_claim, journal, release, volume_of, wait_for_event, wait_for_volume
 
 
@@ -116,7 +117,7 @@ def test_what_happened_behind_an_expired_watch_is_found(api, driver, proxy, star
 async def test_a_watch_that_goes_silent_is_replaced(api, proxy, monkeypatch):
     monkeypatch.setattr(client, "WATCH_SILENCE_SECONDS", 1.0)
     async with client.Client(config.from_files([proxy.kubeconfig])) as kube:
-        cache = Cache(kube, resources.CLASSES, StorageClass, lambda found: found.provisioner)
+        cache = Informer(kube, resources.CLASSES, StorageClass, lambda found: found.provisioner)
         running = asyncio.create_task(cache.run())
         try:
             await asyncio.to_thread(proxy.silence, "storageclasses")

@@ -8,9 +8,9 @@ from provisioner.cli.upgrade_volumes import _write
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER_ZONE, ZONE
 from provisioner.kube import config
+from provisioner.kube.api.resources import VOLUMES
+from provisioner.kube.api.types import Volume
 from provisioner.kube.client import Client
-from provisioner.kube.resources import VOLUMES
-from provisioner.kube.types import Volume
 from provisioner.topology.index import NodeIndex
 from tests.harness import MAP_ZONE, affinity, eventually, run_cli, wait_for_volume
 from tests.harness.labelling import BETA_REGION, BETA_ZONE, REGION, Shipped, labels_of, node_of, volume

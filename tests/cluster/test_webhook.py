@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER_ZONE, HOSTNAME, ZONE
-from provisioner.labelling.registration import served_condition
+from provisioner.labelling.webhook.registration import served_condition
 from provisioner.topology.intree import PLUGINS
 from tests.harness import MAP_ZONE, affinity, eventually, run_cli
 from tests.harness.labelling import (

@@ -5,7 +5,7 @@ import socket
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import ZONE
 from provisioner.labelling.ec2 import Ec2Placements
-from provisioner.labelling.node_labels import Machine
+from provisioner.labelling.nodes.labels import Machine
 from tests.harness import affinity, eventually, wait_for_event
 from tests.harness.labelling import HOST, RACK, REGION, Shipped, Webhook, labels_of, node_of, refusal, volume
 

@@ -5,9 +5,9 @@ import uuid
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import CSI, DRIVER
-from provisioner.kube.types import Reference
-from provisioner.volumes.journal import format as stored
-from provisioner.volumes.order import Order
+from provisioner.kube.api.types import Reference
+from provisioner.sidecar.journal import format as stored
+from provisioner.volumes.volume_request import VolumeRequest
 
 
 def pages(api):
@@ -37,7 +37,7 @@ def order(name="data", uid=None, **fields):
         "access_modes": ("ReadWriteOnce",),
         "csi_access_modes": (1,),
     }
-    return Order(**usual | fields)
+    return VolumeRequest(**usual | fields)
 
 
 def entry(ordered, age=0, term=None):

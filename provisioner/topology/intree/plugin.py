@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from provisioner.errors import Refusal
-from provisioner.kube.types import Expression, StorageClass, TopologyTerm, Volume
-from provisioner.topology.intree.sources import Source
+from provisioner.kube.api.types import Expression, StorageClass, TopologyTerm, Volume
+from provisioner.topology.intree.sources import InTreeSource
 from provisioner.topology.intree.zones import Zoning
 from provisioner.topology.segments import BETA_ZONE, ZONE
 
@@ -18,7 +18,7 @@ from provisioner.topology.segments import BETA_ZONE, ZONE
 class Plugin:
     name: str
     driver: str
-    source: Source
+    source: InTreeSource
     zone_key: str = ""  # The driver's topology key for zones; empty if it has none.
     zoning: Zoning | None = None  # None: the stored PV keeps the driver's keys.
     zone_parameters: bool = False  # Whether `zone` and `zones` stand for allowedTopologies.

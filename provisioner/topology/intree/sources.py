@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from provisioner.errors import Refusal
-from provisioner.kube.types import Volume, VolumeSpec
+from provisioner.kube.api.types import Volume, VolumeSpec
 from provisioner.topology.intree.zones import GCE_ZONES, ZONE_JOINT
 from provisioner.topology.segments import BETA_ZONE, ZONE
 
@@ -18,7 +18,7 @@ Fields = Mapping[str, object]
 RESOURCE_GROUP = "kubernetes.io/azure-file-resource-group"
 
 
-class Source(NamedTuple):
+class InTreeSource(NamedTuple):
     of: Callable[[VolumeSpec], Fields | None]
     store: Callable[[Json, Json], None]  # Puts the source for a CSI source into a PV.
     handle: Callable[[Fields, Volume], str]
@@ -137,17 +137,17 @@ def _store_vsphere(csi: Json, pv: Json) -> None:
     pv["spec"]["vsphereVolume"] = {"volumePath": path, **_mounting(csi, "fsType")}
 
 
-def _by_volume_id(name: str, of: Callable[[VolumeSpec], Fields | None]) -> Source:
+def _by_volume_id(name: str, of: Callable[[VolumeSpec], Fields | None]) -> InTreeSource:
     def store(csi: Json, pv: Json) -> None:
         pv["spec"][name] = {"volumeID": csi["volumeHandle"], **_mounting(csi)}
 
-    return Source(of, store, lambda source, _: _text(source, "volumeID"))
+    return InTreeSource(of, store, lambda source, _: _text(source, "volumeID"))
 
 
-EBS = Source(lambda spec: spec.aws_elastic_block_store, _store_ebs, _ebs_handle)
-GCE = Source(lambda spec: spec.gce_persistent_disk, _store_gce, _gce_handle)
-AZURE_DISK = Source(lambda spec: spec.azure_disk, _store_azure_disk, _azure_disk_handle)
-AZURE_FILE = Source(lambda spec: spec.azure_file, _store_azure_file, _azure_file_handle)
+EBS = InTreeSource(lambda spec: spec.aws_elastic_block_store, _store_ebs, _ebs_handle)
+GCE = InTreeSource(lambda spec: spec.gce_persistent_disk, _store_gce, _gce_handle)
+AZURE_DISK = InTreeSource(lambda spec: spec.azure_disk, _store_azure_disk, _azure_disk_handle)
+AZURE_FILE = InTreeSource(lambda spec: spec.azure_file, _store_azure_file, _azure_file_handle)
 CINDER = _by_volume_id("cinder", lambda spec: spec.cinder)
-VSPHERE = Source(lambda spec: spec.vsphere_volume, _store_vsphere, lambda source, _: _text(source, "volumePath"))
+VSPHERE = InTreeSource(lambda spec: spec.vsphere_volume, _store_vsphere, lambda source, _: _text(source, "volumePath"))
 PORTWORX = _by_volume_id("portworxVolume", lambda spec: spec.portworx_volume)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from provisioner.errors import Refusal
-from provisioner.kube.types import Expression, TopologyTerm
+from provisioner.kube.api.types import Expression, TopologyTerm
 from provisioner.topology.allowed import MAX_SEGMENTS
 from provisioner.topology.index import NodeFacts, Registration
 from provisioner.topology.policy import Policy

@@ -4,10 +4,10 @@ import uuid
 import pytest
 
 from provisioner.errors import UsageError
-from provisioner.kube.names import is_dns_label
-from provisioner.kube.types import Reference
+from provisioner.kube.api.names import is_dns_label
+from provisioner.kube.api.types import Reference
 from provisioner.volumes.naming import Naming
-from tests.unit.volumes.orders import UID
+from tests.unit.volumes.samples import UID
 
 
 @pytest.mark.parametrize(

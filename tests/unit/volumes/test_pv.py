@@ -7,7 +7,7 @@ from provisioner.topology.policy import Policy
 from provisioner.topology.segments import ZONE
 from provisioner.topology.translation import ORIGINAL_TOPOLOGY
 from provisioner.volumes import pv
-from tests.unit.volumes.orders import UID, options, order
+from tests.unit.volumes.samples import UID, options, order
 
 MAPPED = Policy(key_map={"zone": ZONE})
 

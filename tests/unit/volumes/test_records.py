@@ -3,10 +3,18 @@ import itertools
 import msgspec
 import pytest
 
-from provisioner.kube.types import MIGRATED_TO, PROVISIONED_BY, Volume
+from provisioner.kube.api.types import MIGRATED_TO, PROVISIONED_BY, Volume
 from provisioner.topology.translation import ORIGINAL_TOPOLOGY
 from provisioner.volumes.pv import FINALIZER
-from provisioner.volumes.records import Task, VolumeRecord, chore_of, is_ours, reachable, record_of, segments_of
+from provisioner.volumes.records import (
+    Action,
+    VolumeRecord,
+    is_ours,
+    pending_action_of,
+    reachable,
+    record_of,
+    segments_of,
+)
 
 EBS, IN_TREE = "ebs.csi.aws.com", "kubernetes.io/aws-ebs"
 CSI = {"csi": {"driver": EBS, "volumeHandle": "vol-1"}}
@@ -59,31 +67,31 @@ def test_a_pv_is_ours_by_its_annotations_or_else_by_its_source(source, notes, ou
     [
         ({}, None),
         ({"terminating": True}, None),
-        ({"finalizers": ()}, Task.PROTECT),
+        ({"finalizers": ()}, Action.PROTECT),
         ({"finalizers": (), "terminating": True}, None),
-        ({"phase": "Released"}, Task.DELETE),
-        ({"phase": "Released", "finalizers": ()}, Task.DELETE),
-        ({"phase": "Released", "terminating": True}, Task.DELETE),
+        ({"phase": "Released"}, Action.DELETE),
+        ({"phase": "Released", "finalizers": ()}, Action.DELETE),
+        ({"phase": "Released", "terminating": True}, Action.DELETE),
         ({"phase": "Released", "terminating": True, "finalizers": ("theirs",)}, None),
-        ({"policy": "Retain"}, Task.UNPROTECT),
+        ({"policy": "Retain"}, Action.UNPROTECT),
         ({"policy": "Retain", "finalizers": ()}, None),
     ],
 )
 def test_each_state_of_a_pv_has_its_task(state, task):
-    chore = chore_of(volume(**state), EBS)
-    assert (chore and chore.task) == task
+    action = pending_action_of(volume(**state), EBS)
+    assert (action and action.task) == task
 
 
 def test_in_no_state_is_a_disk_deleted_unless_its_pv_is_ours_released_and_says_delete():
     deleted = set()
     for state in states():
-        assert chore_of(volume(FOREIGN, **state), EBS) is None
-        chore = chore_of(volume(**state), EBS)
-        if chore and chore.task is Task.DELETE:
+        assert pending_action_of(volume(FOREIGN, **state), EBS) is None
+        action = pending_action_of(volume(**state), EBS)
+        if action and action.task is Action.DELETE:
             deleted.add((state["policy"], state["phase"]))
-        if chore and chore.task is Task.UNPROTECT:
+        if action and action.task is Action.UNPROTECT:
             assert state["policy"] != "Delete"
-            assert state["finalizers"][chore.finalizer_at] == FINALIZER
+            assert state["finalizers"][action.finalizer_at] == FINALIZER
     assert deleted == {("Delete", "Released")}
 
 

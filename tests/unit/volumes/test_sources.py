@@ -3,10 +3,10 @@ import pytest
 
 from provisioner.devcluster.objects import DRIVER
 from provisioner.errors import Refusal
-from provisioner.kube.types import Volume
+from provisioner.kube.api.types import Volume
 from provisioner.volumes import sources
-from provisioner.volumes.order import CLAIM, SNAPSHOT, Source
-from tests.unit.volumes.orders import claim, options, order
+from provisioner.volumes.volume_request import CLAIM, SNAPSHOT, Source
+from tests.unit.volumes.samples import claim, options, order
 
 GROUP = "snapshot.storage.k8s.io"
 DELETED = {"deletionTimestamp": "2025-01-01T00:00:00Z"}

@@ -1,7 +1,7 @@
 import pytest
 
 from provisioner.errors import Refusal
-from provisioner.kube.types import Expression, Meta, StorageClass, TopologyTerm
+from provisioner.kube.api.types import Expression, Meta, StorageClass, TopologyTerm
 from provisioner.topology.intree import PLUGINS, plugin_for
 from provisioner.topology.segments import BETA_ZONE, REGION, ZONE
 

@@ -5,7 +5,7 @@ import pytest
 
 from provisioner.devcluster.objects import affinity
 from provisioner.errors import Refusal
-from provisioner.kube.types import Volume
+from provisioner.kube.api.types import Volume
 from provisioner.topology.intree import PLUGINS
 from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE
 

@@ -1,0 +1,160 @@
+"""What explain, plan and doctor share: their flags, the reading of a snapshot, and the printing of an answer."""
+
+import argparse
+import asyncio
+import gc
+import io
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from provisioner.cli import flags
+from provisioner.cli.goflags import Flag, boolean
+from provisioner.cli.topology_flags import TOPOLOGY_FLAGS
+from provisioner.diagnose.reports import ClaimReport, Diagnosis, Plan, PodReport
+from provisioner.diagnose.scheduler.cluster import Cluster
+from provisioner.diagnose.scheduler.forecast import CAPABILITIES, Sidecar
+from provisioner.diagnose.snapshot.files import SUFFIXES, read_files
+from provisioner.diagnose.snapshot.kinds import WORKLOADS, Wanted
+from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.terminal import Terminal
+from provisioner.errors import UsageError
+from provisioner.sidecar.settings import Settings, request_options
+from provisioner.volumes.options import RequestOptions
+
+R = TypeVar("R", ClaimReport, PodReport, Plan, Diagnosis)
+
+_REQUEST_FLAGS = (
+    *("volume-name-prefix", "volume-name-uuid-length", "volume-name-template", "default-fstype", "feature-gates"),
+    *("extra-create-metadata", "claim-annotation-prefix", "claim-label-prefix"),
+)
+SIDECAR_FLAGS = (*TOPOLOGY_FLAGS, *(flag for flag in flags.FLAGS if flag.name in _REQUEST_FLAGS))
+FOR_PLACEMENT = (
+    *("Node", "CSINode", "Namespace", "Pod", "PersistentVolumeClaim", "PersistentVolume", "StorageClass"),
+    *("CSIDriver", "CSIStorageCapacity", "VolumeAttributesClass", "VolumeSnapshot", "VolumeSnapshotContent"),
+)
+
+
+def parser_for(command: str, operands: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"csi-provisioner {command}",
+        usage=f"%(prog)s {operands} [FLAGS]",
+        description=description,
+        epilog="Exit status: 0 if all is well, 1 if a problem was found, 2 if the command could not run.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    files = "A YAML or JSON file, a folder, or - for standard input. Adds up."
+    add("-f", "--filename", action="append", default=[], metavar="FILE", help=files)
+    add("--kubeconfig", metavar="FILE", help="The cluster to read. With -f, the files are laid over it.")
+    add("--context", metavar="NAME", help="The kubeconfig's context. With -f, the files are laid over its cluster.")
+    add("-n", "--namespace", metavar="NAME", help="The namespace, if not the context's or `default`.")
+    add("-o", "--output", choices=("text", "wide", "json"), default="text", help="wide shortens no list.")
+    group = parser.add_argument_group("flags of the sidecar (give the same as it has)")
+    for flag in SIDECAR_FLAGS:
+        group.add_argument(
+            f"--{flag.name}", dest="sidecar", action="append", type=_spelling(flag), metavar="VALUE", help=flag.help
+        )
+    parser.set_defaults(sidecar=[])
+    return parser
+
+
+def _spelling(flag: Flag) -> Callable[[str], str]:
+    return lambda value: f"--{flag.name}={value}"
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    """A bare switch means true, and leaves the next word alone unless that is true or false."""
+    switches = {f"--{flag.name}" for flag in SIDECAR_FLAGS if flag.parse is boolean}
+    words = [
+        f"{word}=true" if word in switches and following.lower() not in ("true", "false") else word
+        for word, following in zip(argv, [*argv[1:], ""], strict=False)
+    ]
+    args = parser.parse_intermixed_args(words)
+    flags.parse(args.sidecar)
+    if args.filename and "object" in args:
+        # For -f *.yaml, the shell puts all files but the first among the operands.
+        files = [word for word in args.object if word.lower().endswith(SUFFIXES) and os.path.isfile(word)]
+        args.filename, args.object = args.filename + files, [word for word in args.object if word not in files]
+    return args
+
+
+def object_named(words: Sequence[str], spellings: Mapping[str, tuple[str, ...]], usage: str) -> tuple[str, str]:
+    """The kind and name in `KIND/NAME` or `KIND NAME`, with kubectl's plurals, short names and API groups."""
+    given, _, name = "/".join(words).partition("/")
+    short = given.lower().partition(".")[0]
+    kind = next((k for k, more in spellings.items() if {short, short.removesuffix("s")} & {k.lower(), *more}), None)
+    if kind is None or not name or "/" in name:
+        raise UsageError(f"Cannot make out the object {' '.join(words)[:300]!r}. {usage}")
+    return kind, name
+
+
+def read_snapshot(args: argparse.Namespace, wanted: Iterable[Wanted], needs_nodes: bool = False) -> Snapshot:
+    """Files stand alone unless a flag names a cluster, or unless the command `needs_nodes` and they hold none."""
+    # Millions of objects are made, and none is garbage before the command ends.
+    gc.disable()
+    found = read_files(args.filename) if args.filename else []
+    snapshot = Snapshot(time.time(), args.namespace or "default")
+    named = bool(args.kubeconfig or args.context)
+    at_hand = os.environ.get("KUBECONFIG") or os.path.exists(os.path.expanduser("~/.kube/config"))
+    implied = not named and needs_nodes and at_hand and not any(kind == "Node" and obj for kind, obj in found)
+    if named or implied or not args.filename:
+        # The HTTP client is slow to import, and files do not need it.
+        from provisioner.diagnose.snapshot.live import read_cluster
+        from provisioner.kube import config
+
+        cluster = config.for_command(args.kubeconfig, args.context)
+        snapshot.namespace = args.namespace or cluster.namespace or "default"
+        asyncio.run(read_cluster(cluster, snapshot, wanted))
+        if implied:
+            snapshot.note(f"The files hold no Node, so they are laid over the current cluster, {cluster.server}.")
+    for kind, obj in found:
+        if obj is None:
+            snapshot.skipped.add(kind)
+        else:
+            snapshot.apply(kind, obj)
+    return snapshot
+
+
+def find(snapshot: Snapshot, args: argparse.Namespace, kind: str, name: str) -> Any:
+    """Without -n, an object in the files is found in any namespace, if only one has that name."""
+    table = snapshot.tables[kind]
+    if found := table.get((snapshot.namespace, name)):
+        return found
+    elsewhere = sorted(namespace for namespace, other in table if other == name)
+    if len(elsewhere) == 1 and not args.namespace and (kind, (elsewhere[0], name)) in snapshot.from_files:
+        return table[elsewhere[0], name]
+    hint = (
+        f"There is one in namespace {elsewhere[0]}: give -n {elsewhere[0]}." if elsewhere else "Check its name and -n."
+    )
+    if kind not in WORKLOADS and not elsewhere and any(other in WORKLOADS for other, _ in snapshot.from_files):
+        hint += " For what a workload has yet to make, use `csi-provisioner plan`."
+    hint = " ".join(snapshot.notes) if kind in snapshot.unread else hint
+    raise UsageError(f"The {kind} {name[:300]!r} in namespace {snapshot.namespace} {snapshot.absent(kind)}. {hint}")
+
+
+def cluster_of(snapshot: Snapshot, settings: Settings) -> Cluster:
+    def options(driver: str) -> RequestOptions:
+        return request_options(settings, driver, CAPABILITIES)
+
+    if not snapshot.live and not snapshot.csi_nodes and (snapshot.classes or snapshot.volumes):
+        snapshot.note("The files hold no CSINode, so nodes without the driver are not found.")
+    return Cluster(snapshot, Sidecar(snapshot, settings.policy, options))
+
+
+def answer(
+    args: argparse.Namespace, report: R, notes: list[str], show: Callable[[Terminal, R, list[str]], None]
+) -> int:
+    if args.output == "json":
+        fields = {field.encode_name: getattr(report, field.name) for field in msgspec.structs.fields(report)}
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(fields | {"notes": notes})) + b"\n")
+    else:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        show(Terminal(wide=args.output == "wide"), report, notes)
+    sys.stdout.flush()
+    return 0 if report.ok else 1

@@ -1,0 +1,1 @@
+"""`demo`: the sidecar at work on a control plane that runs on this machine."""

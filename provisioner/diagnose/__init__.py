@@ -1,0 +1,1 @@
+"""The read-only commands. They change nothing, and only `snapshot` does I/O."""

@@ -1,0 +1,89 @@
+"""The answer of doctor, for people."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich.text import Text
+
+from provisioner.diagnose.reports import Diagnosis, DriverReport, Finding, KeyReport
+from provisioner.diagnose.terminal import BAD, FAINT, GOOD, ODD, Terminal, text
+from provisioner.diagnose.wording import counted
+
+_MOST_FINDINGS, _MOST_OBJECTS = 10, 10
+HEADINGS = {
+    "arguments": "Arguments",
+    "user": "User",
+    "permissions": "Permissions",
+    "translation": "Nodes in the way of translation",
+    "nodes": "Nodes",
+    "class": "Classes",
+    "volume-unreachable": "PVs that match no node",
+    "volume-outlived-node": "PVs that outlived their node",
+    "volume-vendor-key": "PVs that block scaling from zero",
+    "journal": "Journal",
+    "disk": "Disks without a PV",
+}
+
+
+def show_diagnosis(page: Terminal, report: Diagnosis, notes: list[str]) -> None:
+    page.headline("Doctor", report.ok, report.summary)
+    for sidecar in report.sidecars:
+        page.heading(f"Sidecar {sidecar.container} of {sidecar.object}")
+        permissions = {True: GOOD, False: BAD, None: ODD}[sidecar.permissions_ok]
+        checked = "" if sidecar.permissions_ok is not None else " (not checked)"
+        rows = [
+            (page.mark(GOOD if sidecar.args_ok else BAD), f"arguments: {' '.join(sidecar.args) or 'none'}"),
+            (page.mark(permissions), f"permissions of service account {sidecar.service_account}{checked}"),
+        ]
+        page.pairs(rows, gap=1)
+    for driver in report.drivers:
+        page.heading(f"Driver {driver.name}")
+        page.pairs(_driver_rows(page, driver))
+    for check, alike in groupby(report.findings, lambda finding: finding.check):
+        page.heading(HEADINGS[check])
+        _findings(page, list(alike))
+    page.footer(notes)
+
+
+def _driver_rows(page: Terminal, driver: DriverReport) -> Iterator[tuple[str, Text | str]]:
+    if not driver.nodes and not driver.nodes_without_driver:
+        yield "Nodes", "not known"
+        return
+    without = f"; not on {page.names(driver.nodes_without_driver)}" if driver.nodes_without_driver else ""
+    yield "Nodes", f"on {counted(driver.nodes, 'node')}{without}"
+    for key in driver.keys:
+        yield "Key", Text("\n  ").join(_key_lines(page, key))
+        if key.suggested_label:
+            flag = f"--topology-key-map={key.key}={key.suggested_label}"
+            yield "Hint", text(f"The driver's nodes agree on a standard label. To have it written, give {flag}", ODD)
+    if not driver.keys:
+        yield "Keys", "none registered"
+
+
+def _key_lines(page: Terminal, key: KeyReport) -> Iterator[Text]:
+    yield text(f"{key.key} is written as {key.label}" if key.label else f"{key.key} stays as it is")
+    if not key.label:
+        yield text(page.names([one.value or '""' for one in key.values], 6), FAINT)
+    elif proved := [one for one in key.values if one.written_as]:
+        spelled = [o.value if o.written_as == [o.value] else f"{o.value} as {'|'.join(o.written_as)}" for o in proved]
+        yield Text.assemble(page.mark(GOOD), " ", text(page.names(spelled, 6)))
+    for one in [one for one in key.values if one.objection][: None if page.wide else _MOST_FINDINGS]:
+        yield Text.assemble(
+            page.mark(BAD), " ", text(f"not {one.value}, because of {page.names(one.nodes_in_the_way)}")
+        )
+
+
+def _findings(page: Terminal, findings: list[Finding]) -> None:
+    """A way out that several findings in a row share stands once, after the last of them."""
+    shown = findings if page.wide else findings[:_MOST_FINDINGS]
+    rows = []
+    for finding, following in zip(shown, [*shown[1:], None], strict=True):
+        lines = [text(finding.message)]
+        if finding.check not in ("arguments", "permissions") or len({tuple(one.objects) for one in findings}) > 1:
+            lines.insert(0, text(page.names(finding.objects, _MOST_OBJECTS), "cyan"))
+        if finding.way_out and not (following and following.way_out == finding.way_out):
+            lines.append(text(finding.way_out, FAINT))
+        rows.append((page.mark(BAD if finding.severity == "problem" else ODD), Text("\n").join(lines)))
+    page.pairs(rows, gap=1)
+    if len(shown) < len(findings):
+        page.show(text(f"and {len(findings) - len(shown):,} more; see -o wide", FAINT), 2)

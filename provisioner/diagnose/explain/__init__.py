@@ -1,0 +1,1 @@
+"""`explain`: why a claim, a PV or a pod is stuck."""

@@ -1,0 +1,201 @@
+"""The answers of explain and plan, for people."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import msgspec
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from provisioner.diagnose.reports import Cause, ClaimReport, Json, NodeGroup, Plan, PodReport, Replica, WorkloadPlan
+from provisioner.diagnose.terminal import BAD, FAINT, GOOD, ODD, Row, Terminal, hanging, sentence, text
+from provisioner.diagnose.wording import counted, describe_terms
+from provisioner.kube.api.quantity import format_bytes
+from provisioner.kube.api.types import NodeSelector
+
+_MOST_ZONES, _MOST_GROUPS, _MOST_REPLICAS, _MOST_FAILURES = 12, 6, 12, 5
+_TITLES = {
+    "volumeAffinity": "volume",
+    "volumeZone": "PV zone",
+    "selectedNode": "claim",
+    "staticVolume": "free PV",
+    "allowedTopologies": "class",
+    "driverTopology": "keys",
+    "nodeSelector": "selector",
+    "nodeAffinity": "node aff.",
+    "podAffinity": "pod aff.",
+    "podAntiAffinity": "anti-aff.",
+    "existingAntiAffinity": "others",
+    "topologySpread": "spread",
+}
+
+
+def show_claim(page: Terminal, report: ClaimReport, notes: list[str]) -> None:
+    page.headline(f"Claim {report.namespace}/{report.name}", report.ok, report.summary)
+    if report.way_out:
+        page.heading("Way out")
+        page.show(text(report.way_out), 2)
+    page.heading("Where it stands")
+    facts = {"State": report.state, "Class": report.storage_class, "Driver": report.driver, "Node": report.node}
+    page.pairs((label, value) for label, value in (facts | {"PV": report.volume}).items() if value)
+    if report.request:
+        page.heading("The sidecar's CreateVolume request")
+        page.pairs(_request_rows(page, report.request))
+    if report.request or report.volume:
+        page.heading(
+            "The PV's node affinity" + (", if the driver takes the first preferred place" if report.request else "")
+        )
+        page.show(text(_affinity(report)), 2)
+    page.footer([*report.warnings, *notes])
+
+
+def _affinity(report: ClaimReport) -> str:
+    if report.node_affinity:
+        return describe_terms(msgspec.convert(report.node_affinity["required"], NodeSelector))
+    return "left to the driver" if report.request else "none"
+
+
+def _place(place: Json) -> str:
+    return " and ".join(f"{key}={value}" for key, value in place["segments"].items())
+
+
+def _places(page: Terminal, places: list[Json]) -> RenderableType:
+    shown = places if page.wide or len(places) <= 5 else places[:4]
+    rows = [(str(number), _place(place)) for number, place in enumerate(shown, 1)]
+    return hanging(rows + ([("", f"and {len(places) - len(shown):,} more")] if len(shown) < len(places) else []), 1)
+
+
+def _size(request: Json) -> str:
+    return format_bytes(int(request["capacityRange"].get("requiredBytes", 0)))
+
+
+def _request_rows(page: Terminal, request: Json) -> Iterator[Row]:
+    yield "Name", request["name"]
+    yield "Size", _size(request)
+    for one in request.get("volumeCapabilities", ()):
+        kind = "block" if "block" in one else one.get("mount", {}).get("fsType", "file system")
+        yield "Access", f"{one['accessMode']['mode']}, {kind}"
+    for label, field in (("Parameters", "parameters"), ("Mutable", "mutableParameters")):
+        if field in request:
+            yield label, "\n".join(f"{key}={value}" for key, value in sorted(request[field].items()))
+    for kind, source in request.get("volumeContentSource", {}).items():
+        yield "Source", " ".join([kind, *source.values()])
+    for label, places in request.get("accessibilityRequirements", {}).items():
+        yield label.title(), _places(page, places)
+
+
+def show_pod(page: Terminal, report: PodReport, notes: list[str]) -> None:
+    page.headline(f"Pod {report.namespace}/{report.name}", report.ok, report.summary)
+    if report.conflict:
+        page.heading("Ways out (lift any one of the rules that conflict)" if len(report.conflict) > 1 else "Way out")
+        page.pairs((_TITLES.get(cause.rule, cause.rule), cause.way_out) for cause in report.conflict)
+    if report.node_groups and not (report.node and report.ok):
+        page.heading("Nodes")
+        _node_table(page, report)
+        if report.rules:
+            page.heading("Rules")
+            page.pairs((_title(n, rule), sentence(rule.message)) for n, rule in enumerate(report.rules))
+    if report.ranking:
+        page.heading("Ranking by preferred terms")
+        ranks = [(score, [one.node for one in same]) for score, same in groupby(report.ranking, lambda one: one.score)]
+        page.pairs((f"{score:>3}", page.names(nodes)) for score, nodes in ranks[: None if page.wide else 5])
+    if report.claims:
+        page.heading("Claims")
+        page.pairs((text(claim.name), _claim_text(page, claim)) for claim in report.claims)
+    if report.scheduler_message:
+        page.heading("The scheduler last said")
+        page.show(text(report.scheduler_message, FAINT), 2)
+    page.footer([*dict.fromkeys(one for claim in report.claims for one in claim.warnings), *notes], report.not_judged)
+
+
+def _title(number: int, rule: Cause) -> str:
+    return f"{number + 1} {_TITLES.get(rule.rule, rule.rule)}"
+
+
+def _node_table(page: Terminal, report: PodReport) -> None:
+    """Nodes of one zone that the same rules exclude share a row. Many rules go by their numbers alone."""
+    titles = [_title(n, rule) if len(report.rules) <= 4 else str(n + 1) for n, rule in enumerate(report.rules)]
+    table = page.table("Zone", "", "Nodes", *titles)
+    for column in table.columns[3:]:
+        column.justify, column.no_wrap = "center", True
+    zones = [(zone, list(groups)) for zone, groups in groupby(report.node_groups, lambda group: group.zone)]
+    hidden: list[NodeGroup] = []
+    if not page.wide and len(zones) > _MOST_ZONES:
+        zones.sort(key=lambda zone: bool(zone[1][0].excluded_by))
+        zones, hidden = zones[:_MOST_ZONES], [group for _, groups in zones[_MOST_ZONES:] for group in groups]
+    for zone, groups in zones:
+        shown = groups if page.wide else groups[:_MOST_GROUPS]
+        hidden += groups[len(shown) :]
+        for group in shown:
+            table.add_row(
+                text((zone or "(none)") if group is shown[0] else ""),
+                page.mark(BAD if group.excluded_by else GOOD),
+                text(page.names(group.nodes, 1 if len(group.nodes[0]) > 16 else 3), "" if group.excluded_by else GOOD),
+                *(page.mark(BAD if n in group.excluded_by else FAINT) for n in range(len(titles))),
+            )
+    page.show(table, 2)
+    if hidden:
+        page.show(text(f"and {counted(sum(len(group.nodes) for group in hidden), 'more node')}; see -o wide", FAINT), 2)
+
+
+def _claim_text(page: Terminal, claim: ClaimReport, lead: str = "", node: str = "") -> RenderableType:
+    """`node` has been named already."""
+    if not claim.ok:
+        return text(f"{lead}{claim.summary} {claim.way_out}".strip(), BAD)
+    head, rows = claim.summary, []
+    if claim.request:
+        head = f"new, {_size(claim.request)} of class {claim.storage_class}"
+        head += f", for node {claim.node}" if claim.node not in ("", node) else ""
+        if wanted := claim.request.get("accessibilityRequirements"):
+            rows.append(("request", _preference(page, wanted["preferred"])))
+    if claim.request or claim.node_affinity:
+        rows.append(("affinity", _affinity(claim)))
+    return Group(text(lead + head), hanging(rows)) if rows else text(lead + head)
+
+
+def _preference(page: Terminal, places: list[Json]) -> str:
+    """The first place in full, and of the others only the values in which they differ from it."""
+    first, others = places[0]["segments"], places[1 : None if page.wide else 4]
+    changes = (dict.fromkeys(v for key, v in one["segments"].items() if first.get(key) != v) for one in others)
+    more = len(places) - 1 - len(others)
+    rest = ", ".join(map("/".join, changes)) + (f" and {more:,} more" if more else "")
+    return _place(places[0]) + (rest and f", else {rest}")
+
+
+def show_plan(page: Terminal, report: Plan, notes: list[str]) -> None:
+    page.headline("Plan", report.ok, report.summary)
+    for workload in report.workloads:
+        _workload(page, workload)
+    if report.claims:
+        page.heading("Claims without a pod")
+        page.pairs((text(f"{claim.namespace}/{claim.name}"), _claim_text(page, claim)) for claim in report.claims)
+    claims = [
+        *report.claims,
+        *(claim for one in report.workloads for replica in one.replicas for claim in replica.claims),
+    ]
+    page.footer([*dict.fromkeys(one for claim in claims for one in claim.warnings), *notes], report.not_judged)
+
+
+def _workload(page: Terminal, workload: WorkloadPlan) -> None:
+    page.heading(f"{workload.kind} {workload.namespace}/{workload.name}")
+    placed, failed = [one for one in workload.replicas if one.ok], [one for one in workload.replicas if not one.ok]
+    shown = workload.replicas if page.wide else [*placed[:_MOST_REPLICAS], *failed[:_MOST_FAILURES]]
+    page.pairs(row for replica in sorted(shown, key=lambda one: one.replica) for row in _replica_rows(page, replica))
+    if not workload.replicas:
+        page.show(text("no replicas", FAINT), 2)
+    if more := len(workload.replicas) - len(shown):
+        unplaced = max(len(failed) - _MOST_FAILURES, 0)
+        page.show(text(f"and {more:,} more, of which {unplaced:,} cannot be placed; see -o wide", FAINT), 2)
+    ways = dict.fromkeys(cause.way_out for one in shown for cause in one.conflict)
+    page.pairs([*(("Way out", way) for way in ways), *(("Warning", text(one, ODD)) for one in workload.warnings)])
+
+
+def _replica_rows(page: Terminal, replica: Replica) -> Iterator[Row]:
+    label = Text.assemble(page.mark(GOOD if replica.ok else BAD), " ", text(replica.name))
+    if not replica.node:
+        yield label, text(replica.summary, BAD)
+        return
+    place = f"node {replica.node}" + (replica.zone and f" in zone {replica.zone}")
+    yield label, Text.assemble(text(place), text(f" (of {replica.possible_nodes:,} possible)", FAINT))
+    for claim in replica.claims:
+        yield "", _claim_text(page, claim, f"claim {claim.name}: ", replica.node)

@@ -1,0 +1,1 @@
+"""`plan`: where the pods and volumes of manifests would go."""

@@ -1,0 +1,110 @@
+"""Expands the files' workloads into the pods and claims that their controllers would make."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from provisioner.diagnose.scheduler.storage import from_template
+from provisioner.diagnose.snapshot.manifests import Workload
+from provisioner.diagnose.snapshot.model import ClaimSource, Pod, PodMeta, PodVolume
+from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
+from provisioner.diagnose.wording import listed
+from provisioner.errors import UsageError
+from provisioner.kube.api.selectors import matches
+
+MAX_REPLICAS = 5000
+_REVISION = "planned"
+_LONE = ("Pod", "PersistentVolumeClaim")
+
+Given = tuple[str, Key, Any]  # A kind, a key and the object.
+
+
+class Expanded(NamedTuple):
+    """A pod takes the place of an existing one of its name. `surplus` are existing pods that none replaces."""
+
+    kind: str
+    key: Key
+    pods: list[Pod]
+    surplus: list[Key]
+    in_order: bool = False
+
+
+def to_plan(snapshot: Snapshot) -> list[Given]:
+    """The files' objects. Beside manifests, a dump's pods and claims are only the scene, as a live cluster's are."""
+    given = [(kind, key, snapshot.tables[kind][key]) for kind, key in snapshot.from_files]
+    rest = [(kind, key, obj) for kind, key, obj in given if not (kind in _LONE and obj.metadata.uid)]
+    return rest if any(kind in (*_LONE, "StatefulSet", "Deployment") for kind, _, _ in rest) else given
+
+
+def expand(snapshot: Snapshot, given: list[Given]) -> list[Expanded]:
+    """In the files' order. The claims of StatefulSets that do not exist yet are added to the snapshot."""
+    workloads = [obj for kind, _, obj in given if kind in ("StatefulSet", "Deployment")]
+    if (total := sum(workload.spec.replicas for workload in workloads)) > MAX_REPLICAS:
+        raise UsageError(f"The files ask for {total:,} replicas; the limit is {MAX_REPLICAS:,}. Plan fewer at a time.")
+    if skipped := [obj.metadata.name for kind, _, obj in given if kind == "DaemonSet"]:
+        snapshot.note(f"The pods of {listed('DaemonSet', skipped)} are not placed.")
+    for kind in sorted(snapshot.skipped & {"Job", "CronJob"}):
+        snapshot.note(f"The pods of {kind}s are not placed.")
+    owned = _owned(snapshot)
+    found = {
+        (kind, key): (_stateful_set if kind == "StatefulSet" else _deployment)(snapshot, obj, owned[kind, key])
+        for kind, key, obj in given
+        if kind in ("StatefulSet", "Deployment")
+    }
+    taken = {key for one in found.values() for key in (*map(key_of, one.pods), *one.surplus)}
+    for kind, key, pod in given:
+        if kind == "Pod" and key not in taken and _is_new(pod):
+            found[kind, key] = Expanded(kind, key, [pod], [])
+    return [found[kind, key] for kind, key, _ in given if (kind, key) in found]
+
+
+def _is_new(pod: Pod) -> bool:
+    """A pod that a cluster has already placed is part of the scene, and not of the plan."""
+    return not pod.finished and not (pod.spec.node_name and (pod.metadata.uid or pod.status.phase))
+
+
+def _owned(snapshot: Snapshot) -> dict[tuple[str, Key], list[Pod]]:
+    """A ReplicaSet is named after its Deployment, with a hash."""
+    found = defaultdict(list)
+    for (namespace, _), pod in sorted(snapshot.pods.items()):
+        for owner in () if pod.finished else pod.metadata.owner_references:
+            kind, name = (
+                ("Deployment", owner.name.rpartition("-")[0])
+                if owner.kind == "ReplicaSet"
+                else (owner.kind, owner.name)
+            )
+            found[kind, (namespace, name)].append(pod)
+    return found
+
+
+def _stateful_set(snapshot: Snapshot, workload: Workload, existing: list[Pod]) -> Expanded:
+    spec, (namespace, stem) = workload.spec, key_of(workload)
+    pods = []
+    for ordinal in range(spec.ordinals.start, spec.ordinals.start + spec.replicas):
+        name, volumes = f"{stem}-{ordinal}", {}
+        for template in spec.volume_claim_templates:
+            claim = from_template(template, f"{template.metadata.name}-{name}", namespace)
+            snapshot.claims.setdefault(key_of(claim), claim)
+            volumes[template.metadata.name] = PodVolume(template.metadata.name, ClaimSource(claim.metadata.name))
+        others = (volume for volume in spec.template.spec.volumes if volume.name not in volumes)
+        labels = spec.template.metadata.labels | {
+            "statefulset.kubernetes.io/pod-name": name,
+            "apps.kubernetes.io/pod-index": str(ordinal),
+            "controller-revision-hash": _REVISION,
+        }
+        meta = PodMeta(name=name, namespace=namespace, labels=labels)
+        pods.append(Pod(meta, replace(spec.template.spec, volumes=(*volumes.values(), *others))))
+    surplus = sorted(set(map(key_of, existing)) - set(map(key_of, pods)))
+    return Expanded("StatefulSet", key_of(workload), pods, surplus, spec.pod_management_policy == "OrderedReady")
+
+
+def _deployment(snapshot: Snapshot, workload: Workload, owned: list[Pod]) -> Expanded:
+    spec, (namespace, stem) = workload.spec, key_of(workload)
+    existing = [pod for pod in owned if spec.selector is None or matches(spec.selector, pod.metadata.labels)]
+    names = [pod.metadata.name for pod in sorted(existing, key=lambda pod: not pod.spec.node_name)]
+    # No real pod can have a # in its name.
+    names += [f"{stem}#{number + 1}" for number in range(len(names), spec.replicas)]
+    labels = spec.template.metadata.labels | {"pod-template-hash": _REVISION}
+    pods = [Pod(PodMeta(name=name, namespace=namespace, labels=labels), spec.template.spec) for name in names]
+    return Expanded("Deployment", key_of(workload), pods[: spec.replicas], list(map(key_of, pods[spec.replicas :])))

@@ -1,0 +1,84 @@
+"""The kinds of object that a snapshot holds."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import NamedTuple
+
+from provisioner.diagnose.snapshot import manifests, model
+from provisioner.kube.api import resources, types
+from provisioner.kube.api.resources import Resource
+from provisioner.volumes import sources
+
+WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet")
+RBAC = ("Role", "ClusterRole", "RoleBinding", "ClusterRoleBinding")
+
+
+class Kind(NamedTuple):
+    resource: Resource
+    shape: type
+    namespaced: bool
+
+
+class Wanted(NamedTuple):
+    """`local` keeps to the snapshot's namespace. With a `name`, that one object is read if the list is refused."""
+
+    kind: str
+    local: bool = False
+    query: Mapping[str, str] | None = None
+    name: str = ""
+
+
+_RBAC = "rbac.authorization.k8s.io/v1"
+KINDS = {
+    kind.resource.kind: kind
+    for kind in (
+        Kind(resources.NODES, model.Node, False),
+        Kind(resources.CSI_NODES, types.CSINode, False),
+        Kind(resources.NAMESPACES, types.Object, False),
+        Kind(resources.PODS, model.Pod, True),
+        Kind(resources.CLAIMS, model.Claim, True),
+        Kind(resources.VOLUMES, model.Volume, False),
+        Kind(resources.CLASSES, model.StorageClass, False),
+        Kind(resources.ATTRIBUTE_CLASSES, model.AttributesClass, False),
+        Kind(resources.CSI_DRIVERS, model.CSIDriver, False),
+        Kind(resources.CAPACITIES, model.Capacity, True),
+        Kind(resources.SNAPSHOTS, sources.Snapshot, True),
+        Kind(resources.SNAPSHOT_CONTENTS, sources.Content, False),
+        Kind(resources.EVENTS, model.Event, True),
+        Kind(resources.LEASES, types.Object, True),
+        Kind(Resource("apps/v1", "Deployment", "deployments"), manifests.Workload, True),
+        Kind(Resource("apps/v1", "StatefulSet", "statefulsets"), manifests.Workload, True),
+        Kind(Resource("apps/v1", "DaemonSet", "daemonsets"), manifests.Workload, True),
+        Kind(Resource(_RBAC, "Role", "roles"), manifests.Role, True),
+        Kind(Resource(_RBAC, "ClusterRole", "clusterroles"), manifests.Role, False),
+        Kind(Resource(_RBAC, "RoleBinding", "rolebindings"), manifests.Binding, True),
+        Kind(Resource(_RBAC, "ClusterRoleBinding", "clusterrolebindings"), manifests.Binding, False),
+    )
+}
+_BUILT_IN_GROUPS = {"extensions", *(kind.resource.api_version.rpartition("/")[0] for kind in KINDS.values())}
+_SPELLINGS = {name.lower(): name for name in (*KINDS, "List")}
+_ALIKE = 0.88  # VolumeSnapshotClass, a real kind that we do not use, scores 0.85 against VolumeSnapshot.
+_PLURALS = {kind.resource.plural: name for name, kind in KINDS.items()}
+
+
+def _is_built_in(version: str) -> bool:
+    return version.rpartition("/")[0].strip().lower() in _BUILT_IN_GROUPS
+
+
+@lru_cache(maxsize=256)
+def is_ours(version: str, kind: str) -> bool:
+    """Custom resources may have our kinds' names: Longhorn has a Node. An old or mixed-up built-in group is ours."""
+    return kind in KINDS and _is_built_in(version)
+
+
+@lru_cache(maxsize=256)
+def meant_by(version: str, kind: str) -> str:
+    """The kind of ours that this one misspells, or "". To skip it as unknown would let a broken plan pass."""
+    if kind in KINDS or kind.endswith("List") or not _is_built_in(version):
+        return ""
+    letters = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", kind[:100])).lower()
+    close = get_close_matches(letters, _SPELLINGS, 1, _ALIKE)
+    return _SPELLINGS[close[0]] if close else _PLURALS.get(letters, "")

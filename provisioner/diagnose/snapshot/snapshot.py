@@ -1,0 +1,101 @@
+"""The objects of a cluster at one moment, wherever they were read, and what could not be read."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from provisioner.diagnose.snapshot import model
+from provisioner.diagnose.snapshot.kinds import KINDS
+from provisioner.kube.api import types
+
+Key = tuple[str, str]  # Namespace and name.
+_DEFAULT_CLASS = ("storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class")
+
+
+def key_of(obj: Any) -> Key:
+    return obj.metadata.namespace, obj.metadata.name
+
+
+class Snapshot:
+    """Objects of the cluster's scope go by their name, and the others by their Key."""
+
+    def __init__(self, now: float, namespace: str = "default") -> None:
+        self.now, self.namespace = now, namespace
+        self.live = False
+        self.tables: dict[str, dict[Any, Any]] = {kind: {} for kind in KINDS}
+        self.from_files: dict[tuple[str, Any], None] = {}  # Kinds and keys, in the files' order.
+        self.unread: set[str] = set()  # Kinds of which an object may exist though it is not here.
+        self.skipped: set[str] = set()  # The files' kinds that we do not use.
+        self.notes: list[str] = []
+
+        self.nodes: dict[str, model.Node] = self.tables["Node"]
+        self.csi_nodes: dict[str, types.CSINode] = self.tables["CSINode"]
+        self.namespaces: dict[str, types.Object] = self.tables["Namespace"]
+        self.pods: dict[Key, model.Pod] = self.tables["Pod"]
+        self.claims: dict[Key, model.Claim] = self.tables["PersistentVolumeClaim"]
+        self.volumes: dict[str, model.Volume] = self.tables["PersistentVolume"]
+        self.classes: dict[str, model.StorageClass] = self.tables["StorageClass"]
+        self.attribute_classes: dict[str, model.AttributesClass] = self.tables["VolumeAttributesClass"]
+        self.drivers: dict[str, model.CSIDriver] = self.tables["CSIDriver"]
+        self.capacities: dict[Key, model.Capacity] = self.tables["CSIStorageCapacity"]
+        self.events: dict[Key, model.Event] = self.tables["Event"]
+        self.leases: dict[Key, types.Object] = self.tables["Lease"]
+
+    def add(self, kind: str, objects: Iterable[Any]) -> None:
+        """Objects as the API server holds them."""
+        table, namespaced = self.tables[kind], KINDS[kind].namespaced
+        for obj in objects:
+            table[key_of(obj) if namespaced else obj.metadata.name] = obj
+
+    def apply(self, kind: str, obj: Any) -> None:
+        """An object from a file. As with `kubectl apply`, it leaves a binding that exists as it is."""
+        key: Key | str = obj.metadata.name
+        if KINDS[kind].namespaced:
+            if not obj.metadata.namespace:
+                obj = replace(obj, metadata=replace(obj.metadata, namespace=self.namespace))
+            key = key_of(obj)
+        table = self.tables[kind]
+        if key not in table or _is_bound(obj) or not _is_bound(table[key]):
+            table[key] = obj
+        self.from_files[kind, key] = None
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def knows(self, kind: str) -> bool:
+        """Whether an object's absence means something. Files without any of the kind just leave the matter out."""
+        return kind not in self.unread and (self.live or bool(self.tables[kind]))
+
+    def absent(self, kind: str) -> str:
+        """The words for an object that is not here."""
+        if kind in self.unread:
+            return "cannot be read"
+        return "does not exist" if self.live else "is not in the files"
+
+    def namespace_labels(self, name: str) -> dict[str, str]:
+        found = self.namespaces.get(name)
+        return {**(found.metadata.labels if found else {}), "kubernetes.io/metadata.name": name}
+
+    def class_name_of(self, claim: model.Claim) -> str:
+        """A claim that names no class, not even the empty one, gets the newest default class."""
+        if claim.spec.storage_class_name is not None or claim.class_name or claim.spec.volume_name:
+            return claim.class_name
+        defaults = [
+            (-meta.creation_timestamp.timestamp() if meta.creation_timestamp else -self.now, name)
+            for name, found in self.classes.items()
+            if "true" in map((meta := found.metadata).annotations.get, _DEFAULT_CLASS)
+        ]
+        return min(defaults)[1] if defaults else ""
+
+
+def _is_bound(obj: object) -> bool:
+    match obj:
+        case model.Pod():
+            return bool(obj.spec.node_name)
+        case model.Claim():
+            return bool(obj.spec.volume_name or obj.selected_node)
+        case model.Volume():
+            return obj.spec.claim_ref is not None
+    return False

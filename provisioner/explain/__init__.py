@@ -1,1 +1,0 @@
-"""Pure analysis of a cluster snapshot."""

@@ -1,0 +1,1 @@
+"""`label-nodes`: labels nodes with their physical host and rack."""

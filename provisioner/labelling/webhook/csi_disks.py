@@ -1,0 +1,130 @@
+"""A CSI driver as a provider."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from provisioner.csi import csi_pb2 as pb
+from provisioner.csi.connection import Driver
+from provisioner.csi.errors import CallFailed
+from provisioner.errors import Refusal, UsageError
+from provisioner.labelling.providers import Disk
+from provisioner.topology.intree.zones import GCE_ZONES
+from provisioner.topology.segments import REGION
+
+log = logging.getLogger(__name__)
+_PAGE_SIZE = 500
+_OPEN = "UNSPECIFIED"
+_GCE_ZONE_KEY = "topology.gke.io/zone"
+
+
+class _GceId(NamedTuple):
+    """Unlike other ids, these can leave the project and the zone open."""
+
+    project: str
+    scope: str
+    place: str
+    name: str
+
+    @classmethod
+    def parse(cls, handle: str) -> "_GceId | None":
+        found = re.fullmatch(r"projects/([^/]+)/(zones|regions)/([^/]+)/disks/([^/]+)", handle)
+        return cls(*found.groups()) if found else None
+
+    def __str__(self) -> str:
+        return f"projects/{self.project}/{self.scope}/{self.place}/disks/{self.name}"
+
+    def covers(self, handle: str) -> bool:
+        other = self.parse(handle)
+        if other is None:
+            return handle == self.name
+        return other.name == self.name and self.project in (_OPEN, other.project) and self.place in (_OPEN, other.place)
+
+
+class CsiDisks:
+    """`driver` is empty until the driver has first answered. `zones` gives those in which it has nodes."""
+
+    def __init__(self, connection: Driver, address: str, zones: Callable[[str, str], Iterable[str]]) -> None:
+        self.driver, self.address = "", address
+        self._connection, self._zones = connection, zones
+
+    async def run(self, identified: Callable[[str], None]) -> None:
+        identity = await self._connection.connect()
+        if not identity.capabilities & {"GET_VOLUME", "LIST_VOLUMES"}:
+            raise UsageError(
+                f"The driver {identity.name} has neither ControllerGetVolume nor ListVolumes, so it cannot say where "
+                "a disk is. Leave out --csi-address, and use a --provider for its cloud."
+            )
+        self.driver = identity.name
+        log.info("The driver at %s serves %s", self.address, self.driver)
+        identified(self.driver)
+        await self._connection.supervise()
+
+    async def find(self, handle: str) -> list[Disk]:
+        gce = _GceId.parse(handle)
+        can_list = "LIST_VOLUMES" in self._connection.identity.capabilities
+        if gce is None or _OPEN not in gce:
+            volumes = await self._get(handle)
+            if volumes is None:
+                volumes = await self._list(handle.__eq__, first_only=True)
+        elif gce.place == _OPEN:
+            # Asked for the bare name, a driver may pick one of several disks.
+            volumes = await self._list(gce.covers) if can_list else await self._get_in_each_zone(gce)
+        else:
+            volumes = await self._get(handle) or (await self._list(gce.covers) if can_list else [])
+        return [_disk(volume) for volume in volumes]
+
+    async def _get(self, handle: str) -> list[pb.Volume] | None:
+        """None if only a list can tell."""
+        capabilities = self._connection.identity.capabilities
+        if "GET_VOLUME" not in capabilities:
+            return None
+        request = pb.ControllerGetVolumeRequest(volume_id=handle)
+        try:
+            return [
+                (await self._connection.call("ControllerGetVolume", request, pb.ControllerGetVolumeResponse)).volume
+            ]
+        except CallFailed as failure:
+            if failure.code in ("NOT_FOUND", "INVALID_ARGUMENT"):
+                return []
+            if failure.code == "UNIMPLEMENTED" and "LIST_VOLUMES" in capabilities:
+                return None
+            raise
+
+    async def _get_in_each_zone(self, gce: _GceId) -> list[pb.Volume]:
+        places = set()
+        for zone in self._zones(self.driver, _GCE_ZONE_KEY):
+            places.add(gce._replace(scope="zones", place=zone))
+            with suppress(Refusal):
+                places.add(gce._replace(scope="regions", place=GCE_ZONES.region([zone])))
+        answers = await asyncio.gather(*(self._get(str(place)) for place in sorted(places)))
+        found = {volume.volume_id: volume for answer in answers for volume in answer or ()}
+        return list(found.values()) or await self._get(str(gce)) or []
+
+    async def _list(self, wanted: Callable[[str], bool], first_only: bool = False) -> list[pb.Volume]:
+        found: dict[str, pb.Volume] = {}  # Pages may repeat a volume.
+        token, restarts = "", 2
+        while True:
+            request = pb.ListVolumesRequest(max_entries=_PAGE_SIZE, starting_token=token)
+            try:
+                page = await self._connection.call("ListVolumes", request, pb.ListVolumesResponse)
+            except CallFailed as failure:
+                if failure.code != "ABORTED" or not token or not restarts:
+                    raise
+                token, restarts = "", restarts - 1  # The specification's answer to a token that has expired.
+                continue
+            found |= {entry.volume.volume_id: entry.volume for entry in page.entries if wanted(entry.volume.volume_id)}
+            token = page.next_token
+            if not token or (found and first_only):
+                return list(found.values())
+
+
+def _disk(volume: pb.Volume) -> Disk:
+    segments = [dict(place.segments) for place in volume.accessible_topology]
+    gce = _GceId.parse(volume.volume_id)
+    if not segments and gce and gce.place != _OPEN:  # Topology is optional in a list, and the id tells it.
+        segments = [{_GCE_ZONE_KEY if gce.scope == "zones" else REGION: gce.place}]
+    return Disk(segments)

@@ -1,0 +1,1 @@
+"""Takes each claim from the watch to its PV."""

@@ -1,0 +1,118 @@
+"""The finalizer that keeps a snapshot or a claim while it is being copied."""
+
+import asyncio
+import logging
+from weakref import WeakValueDictionary
+
+from provisioner.errors import Refusal
+from provisioner.kube.api.resources import CLAIMS, SNAPSHOTS
+from provisioner.kube.api.types import Claim, Object
+from provisioner.kube.client import Json
+from provisioner.kube.errors import ApiError
+from provisioner.kube.workqueue import Requeue, WorkQueue
+from provisioner.sidecar.context import Context
+from provisioner.volumes.builder import source_of
+from provisioner.volumes.records import VolumeRecord
+from provisioner.volumes.sources import FINALIZERS
+from provisioner.volumes.volume_request import CLAIM, SNAPSHOT, Source
+
+log = logging.getLogger(__name__)
+_RESOURCES = {CLAIM: CLAIMS, SNAPSHOT: SNAPSHOTS}
+
+
+class Protection:
+    """A source is needed by every claim that waits for a copy of it, and by every copy that may still be running.
+
+    A parked entry has had its answer, and may stay for days: it does not keep a source, or its namespace, from going.
+    """
+
+    def __init__(self, context: Context, workers: int, sweep_seconds: float) -> None:
+        self._context, self._sweep_seconds = context, sweep_seconds
+        self._waiting: dict[Source, set[str]] = {}
+        self._locks: WeakValueDictionary[Source, asyncio.Lock] = WeakValueDictionary()
+        self.queue = WorkQueue(
+            "cloning", self._release, workers, context.retry_policy.first_delay, context.retry_policy.longest_delay
+        )
+        context.informers.claims.listeners.append(self._claim_changed)
+        context.informers.volumes.listeners.append(self._volume_changed)
+        context.journal.closed = lambda entry: self.check(entry.order.source)
+
+    def check(self, source: Source | None) -> None:
+        if source and source.kind in FINALIZERS:
+            self.queue.add(source)
+
+    async def protect(self, source: Source) -> None:
+        def add(whole: Json) -> bool:
+            meta = whole["metadata"]
+            if FINALIZERS[source.kind] in meta.get("finalizers", ()):
+                return False
+            if meta.get("deletionTimestamp"):
+                raise Refusal(f"The {source} is being deleted. Copy another.")
+            meta.setdefault("finalizers", []).append(FINALIZERS[source.kind])
+            return True
+
+        try:
+            async with self._locks.setdefault(source, asyncio.Lock()):
+                await self._context.client.edit(_RESOURCES[source.kind], source.name, source.namespace, add)
+        except ApiError as error:
+            # Older charts grant no update on snapshots.
+            if error.status != 403 or source.kind != SNAPSHOT:
+                raise
+            log.warning("Restoring %s without protecting it from deletion. %s", source, error)
+
+    async def sweep_forever(self) -> None:
+        """Snapshots are not watched, so those that a crash left protected are found by a list."""
+        while "CREATE_DELETE_SNAPSHOT" in self._context.options.capabilities:
+            try:
+                async for snapshots, _ in self._context.client.pages(SNAPSHOTS, Object):
+                    for meta in (snapshot.metadata for snapshot in snapshots):
+                        if FINALIZERS[SNAPSHOT] in meta.finalizers:
+                            self.queue.add_unless_waiting(Source(SNAPSHOT, meta.namespace, meta.name))
+            except ApiError as error:
+                log.log(logging.WARNING if error.transient else logging.DEBUG, "%s", error)
+            if not self._sweep_seconds:
+                return
+            await asyncio.sleep(self._sweep_seconds)
+
+    def _claim_changed(self, _: str, old: Claim | None, new: Claim | None) -> None:
+        before, after = _needed_by(old), _needed_by(new)
+        if new and after:
+            self._waiting.setdefault(after, set()).add(new.metadata.uid)
+        if old and before and before != after:
+            self._waiting[before].remove(old.metadata.uid)
+            if not self._waiting[before]:
+                del self._waiting[before]
+            # Another driver's sidecar releases its own snapshots, and our role may not let us read them.
+            if before.kind == CLAIM or old.handed_to(self._context.options.driver):
+                self.check(before)
+        if new and FINALIZERS[CLAIM] in new.metadata.finalizers:
+            self.queue.add_unless_waiting(Source(CLAIM, new.metadata.namespace, new.metadata.name))
+
+    def _volume_changed(self, _: str, old: VolumeRecord | None, new: VolumeRecord | None) -> None:
+        if new and not old:
+            self.check(_needed_by(self._context.informers.pending.get(new.claim_uid)))
+
+    async def _release(self, source: Source) -> Requeue | None:
+        def remove(whole: Json) -> bool:
+            finalizers = whole["metadata"].get("finalizers", [])
+            whole["metadata"]["finalizers"] = [name for name in finalizers if name != FINALIZERS[source.kind]]
+            return FINALIZERS[source.kind] in finalizers
+
+        async with self._locks.setdefault(source, asyncio.Lock()):
+            if any(uid not in self._context.informers.volumes_by_claim for uid in self._waiting.get(source, ())):
+                return None
+            if any(
+                entry.order.source == source and not entry.parked for entry in self._context.journal.entries.values()
+            ):
+                return Requeue()  # We are told when an entry ends, but not when it is parked.
+            try:
+                await self._context.client.edit(_RESOURCES[source.kind], source.name, source.namespace, remove)
+            except ApiError as error:
+                if error.status != 403 or source.kind != SNAPSHOT:
+                    raise
+                log.debug("%s", error)
+        return None
+
+
+def _needed_by(claim: Claim | None) -> Source | None:
+    return source_of(claim) if claim and not claim.spec.volume_name and not claim.metadata.deletion_timestamp else None

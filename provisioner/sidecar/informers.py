@@ -1,0 +1,139 @@
+"""The caches that provisioning and deletion read, and the indexes over them."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from sys import intern
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from provisioner.kube.api import resources, types
+from provisioner.kube.api.types import Claim, StorageClass
+from provisioner.kube.client import Client
+from provisioner.kube.informer import Informer
+from provisioner.topology.index import NodeFacts, NodeIndex, Registration, node_facts, registration
+from provisioner.volumes.builder import serves, source_of
+from provisioner.volumes.options import RequestOptions
+from provisioner.volumes.records import VolumeRecord, reachable, record_of
+from provisioner.volumes.sources import FINALIZERS
+from provisioner.volumes.volume_request import CLAIM
+
+
+class OwnNode(NamedTuple):
+    """In per-node mode: the node that we serve, and its topology from NodeGetInfo."""
+
+    name: str
+    topology: Mapping[str, str]
+
+
+class Attached(NamedTuple):
+    volume: str
+    node: str
+
+
+class Multimap(dict[str, tuple[str, ...]]):
+    """Nearly every key has one value, and a tuple is a quarter of a set's size."""
+
+    def move(self, value: str, old: str | None, new: str | None) -> None:
+        if old == new:
+            return
+        if old and (rest := tuple(other for other in self.pop(old) if other != value)):
+            self[old] = rest
+        if new:
+            self[new] = (*self.get(new, ()), value)
+
+
+class Informers:
+    """Listeners that are added to a cache later find these indexes already up to date."""
+
+    def __init__(self, client: Client, options: RequestOptions, own_node: OwnNode | None) -> None:
+        self._client, self._driver, self.own_node = client, options.driver, own_node
+        self.pending: dict[str, Claim] = {}  # By UID: the claims that are ours to serve.
+        self.volumes_by_handle, self.volumes_by_claim, self.attachments_by_volume = Multimap(), Multimap(), Multimap()
+        self.index = NodeIndex(options.driver)
+        self.node_listeners: list[Callable[[str, bool], None]] = []  # Given the name, and whether groups changed.
+        self.claims = Informer(client, resources.CLAIMS, Claim, self._trim_claim)
+        self.classes = Informer(client, resources.CLASSES, StorageClass, self._trim_class)
+        self.volumes = Informer(client, resources.VOLUMES, types.Volume, self._trim_volume)
+        self.attachments = Informer(client, resources.ATTACHMENTS, types.Attachment, self._trim_attachment)
+        self.claims.listeners.append(self._claim_changed)
+        self.volumes.listeners.append(self._volume_changed)
+        self.attachments.listeners.append(self._attachment_changed)
+        self.caches: list[Informer[Any, Any]] = [self.claims, self.classes, self.volumes]
+        if "PUBLISH_UNPUBLISH_VOLUME" in options.capabilities:
+            self.caches.append(self.attachments)
+        if own_node:
+            self.index.set_node(own_node.name, NodeFacts(own_node.topology))
+            self.index.set_registration(own_node.name, Registration(tuple(sorted(own_node.topology))))
+        elif options.topology:
+            self._watch_nodes(client)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for cache in self.caches:
+                tasks.create_task(cache.run())
+
+    async def synced(self) -> None:
+        for cache in self.caches:
+            await cache.synced.wait()
+
+    async def class_named(self, name: str) -> StorageClass | None:
+        """Of any provisioner. The cache has only our own classes, and may be a moment behind."""
+        return self.classes.items.get(name) or await self._client.get(resources.CLASSES, StorageClass, name)
+
+    def reaches(self, volume: types.Volume) -> bool:
+        return reachable(volume, self.own_node.topology if self.own_node else None)
+
+    def _watch_nodes(self, client: Client) -> None:
+        nodes = Informer(client, resources.NODES, types.Node, node_facts)
+        registrations = Informer(
+            client, resources.CSI_NODES, types.CSINode, lambda node: registration(node, self._driver)
+        )
+        nodes.listeners.append(lambda name, _, new: self._node_changed(name, self.index.set_node(name, new)))
+        registrations.listeners.append(
+            lambda name, _, new: self._node_changed(name, self.index.set_registration(name, new))
+        )
+        self.caches += [nodes, registrations]
+
+    def _node_changed(self, name: str, reshaped: bool) -> None:
+        for listener in self.node_listeners:
+            listener(name, reshaped)
+
+    def _is_pending(self, claim: Claim) -> bool:
+        if claim.spec.volume_name or claim.metadata.deletion_timestamp or not claim.handed_to(self._driver):
+            return False
+        return self.own_node is None or claim.selected_node in ("", self.own_node.name)
+
+    def _trim_claim(self, claim: Claim) -> Claim | None:
+        """Any driver's claim is kept while it needs a source, or is one: all sidecars share that finalizer."""
+        needs_source = not claim.spec.volume_name and source_of(claim)
+        if self._is_pending(claim) or needs_source or FINALIZERS[CLAIM] in claim.metadata.finalizers:
+            return replace(claim, metadata=replace(claim.metadata, resource_version=""))
+        return None
+
+    def _trim_class(self, storage_class: StorageClass) -> StorageClass | None:
+        if not serves(self._driver, storage_class.provisioner):
+            return None
+        meta = storage_class.metadata
+        return replace(storage_class, metadata=types.Meta(meta.name, uid=meta.uid))
+
+    def _trim_volume(self, volume: types.Volume) -> VolumeRecord | None:
+        return record_of(volume, self._driver) if self.reaches(volume) else None
+
+    def _trim_attachment(self, attachment: types.Attachment) -> Attached | None:
+        spec = attachment.spec
+        name = spec.source.persistent_volume_name
+        return Attached(name, intern(spec.node_name)) if name else None
+
+    def _claim_changed(self, _: str, old: Claim | None, new: Claim | None) -> None:
+        if old:
+            self.pending.pop(old.metadata.uid, None)
+        if new and self._is_pending(new):
+            self.pending[new.metadata.uid] = new
+
+    def _volume_changed(self, name: str, old: VolumeRecord | None, new: VolumeRecord | None) -> None:
+        self.volumes_by_handle.move(name, old.handle if old else None, new.handle if new else None)
+        self.volumes_by_claim.move(name, old.claim_uid if old else None, new.claim_uid if new else None)
+
+    def _attachment_changed(self, name: str, old: Attached | None, new: Attached | None) -> None:
+        self.attachments_by_volume.move(name, old.volume if old else None, new.volume if new else None)

@@ -1,0 +1,121 @@
+"""The journal as it is stored: annotations on Leases. Pure. docs/journal.md describes the format."""
+
+import base64
+import hashlib
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+
+from provisioner.kube.api.names import is_label_value
+from provisioner.topology.requirement import Requirement
+from provisioner.topology.segments import Segment
+from provisioner.volumes.volume_request import Stored, VolumeRequest
+
+VERSION = 1
+JOURNAL_LABEL = "csi-provisioner/journal"
+DRIVER_LABEL = "csi-provisioner/driver"
+NODE_LABEL = "csi-provisioner/node"
+ENTRY = "csi-provisioner/entry."
+TABLE = "csi-provisioner/table."
+CHUNK_BYTES = 100_000
+_INLINE_PAIRS = 12
+_MAX_TABLE_BYTES = 64 << 20
+
+
+class Unreadable(Exception):
+    """Why an entry cannot be read."""
+
+
+class Record(NamedTuple):
+    """`created` is Unix time. `term` is the writer's leaseTransitions, if it was an elected leader."""
+
+    order: VolumeRequest
+    requirement: Requirement | None
+    created: float
+    term: int | None = None
+
+
+class _Version(Stored, frozen=True):
+    version: int
+
+
+class _Entry(_Version, frozen=True):
+    created: float
+    order: VolumeRequest
+    term: int | None = None
+    requisite: tuple[Segment, ...] = ()
+    table: tuple[str, ...] = ()  # In place of a long `requisite`: the keys of its chunks.
+    start: int = 0
+
+
+_decode_version = msgspec.json.Decoder(_Version).decode
+_decode_entry = msgspec.json.Decoder(_Entry).decode
+
+
+def _digest(text: str | bytes, digits: int) -> str:
+    return hashlib.sha256(text.encode() if isinstance(text, str) else text).hexdigest()[:digits]
+
+
+def page_labels(driver: str, node: str = "") -> dict[str, str]:
+    labels = {JOURNAL_LABEL: "node" if node else "controller", DRIVER_LABEL: driver}
+    labels |= {NODE_LABEL: node} if node else {}
+    return {key: value if is_label_value(value) else _digest(value, 32) for key, value in labels.items()}
+
+
+def page_name(driver: str, node: str, number: int) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", f"{driver}-journal-{node}".lower())[:200].strip("-")
+    return f"{stem}-{_digest(f'{driver}/{node}', 8)}-{number}"
+
+
+def encode(record: Record) -> tuple[str, Mapping[str, str]]:
+    """The entry's text, and the chunks that it refers to, by their keys."""
+    requisite, start = record.requirement or ((), 0)
+    chunks = _chunks(requisite) if requisite and len(requisite) * len(requisite[-1]) > _INLINE_PAIRS else {}
+    entry = _Entry(
+        VERSION, record.created, record.order, record.term, () if chunks else requisite, tuple(chunks), start
+    )
+    return msgspec.json.encode(entry).decode(), chunks
+
+
+@lru_cache(maxsize=16)
+def _chunks(requisite: tuple[Segment, ...]) -> Mapping[str, str]:
+    packed = zlib.compress(msgspec.json.encode(requisite))
+    text, stem = base64.b64encode(packed).decode(), TABLE + _digest(packed, 24)
+    return {f"{stem}.{at // CHUNK_BYTES}": text[at : at + CHUNK_BYTES] for at in range(0, len(text), CHUNK_BYTES)}
+
+
+@lru_cache(maxsize=16)
+def _unpacked(text: str) -> tuple[Segment, ...]:
+    plain = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_TABLE_BYTES)
+    return msgspec.json.decode(plain, type=tuple[Segment, ...])
+
+
+def decode(text: str, chunk: Callable[[str], str]) -> tuple[Record, tuple[str, ...]]:
+    """The record and the keys of its chunks. `chunk` looks one up, or raises KeyError."""
+    try:
+        if (version := _decode_version(text).version) != VERSION:
+            raise Unreadable(f"it has format version {version}, and this release reads {VERSION}")
+        entry = _decode_entry(text)
+        requisite = _unpacked("".join(map(chunk, entry.table))) if entry.table else entry.requisite
+    except KeyError as missing:
+        raise Unreadable(f"its list of segments, {missing}, is missing") from None
+    except (ValueError, RecursionError, msgspec.DecodeError, zlib.error) as error:
+        raise Unreadable(f"it is damaged: {error}") from None
+    if requisite and not 0 <= entry.start < len(requisite):
+        raise Unreadable(f"it is damaged: it prefers segment {entry.start} of {len(requisite)}")
+    requirement = Requirement(requisite, entry.start) if requisite else None
+    return Record(entry.order, requirement, entry.created, entry.term), entry.table
+
+
+def read_entries(annotations: Mapping[str, str]) -> Iterator[tuple[str, Record | Unreadable]]:
+    """Each entry among the annotations of one journal's pages, with its key."""
+    for key, text in annotations.items():
+        if key.startswith(ENTRY):
+            try:
+                yield key, decode(text, annotations.__getitem__)[0]
+            except Unreadable as reason:
+                yield key, reason

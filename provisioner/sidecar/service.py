@@ -1,0 +1,66 @@
+"""Starts provisioning, deletion and the protection of sources in the one order that is safe, and stops them."""
+
+import asyncio
+from contextlib import suppress
+
+from provisioner.sidecar.claims.advice import with_pointer
+from provisioner.sidecar.claims.node_election import NodeElection
+from provisioner.sidecar.claims.protection import Protection
+from provisioner.sidecar.claims.reconcile import Provisioning
+from provisioner.sidecar.context import Context
+from provisioner.sidecar.deletion import Deletion
+from provisioner.sidecar.journal.pages import Pages
+
+_TELL_SECONDS = 1
+
+
+class Service:
+    def __init__(
+        self, context: Context, pages: Pages, protection: Protection, node_election: NodeElection | None
+    ) -> None:
+        self._context, self._pages, self._protection = context, pages, protection
+        self._queues = (
+            Provisioning(context, protection, node_election).queue,
+            Deletion(context).queue,
+            protection.queue,
+        )
+
+    async def run(self) -> None:
+        """Nothing is made or deleted until the journal is read and every cache has synced."""
+        context = self._context
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(context.informers.run())
+            tasks.create_task(self._pages.run())
+            # The caches come first: an API server that is starting refuses everyone, and would pass for one that
+            # grants no Leases.
+            await self._wait_for_caches()
+            await self._pages.open(probe=context.informers.own_node is None)
+            tasks.create_task(context.journal.run())
+            for queue in self._queues:
+                tasks.create_task(queue.run())
+            tasks.create_task(self._protection.sweep_forever())
+
+    async def finish(self) -> None:
+        """Starts nothing new, and returns when the work in hand is done and its entries are struck."""
+        await asyncio.gather(*(queue.drain() for queue in self._queues))
+        await self._context.journal.flush()
+
+    async def _wait_for_caches(self) -> None:
+        informers = self._context.informers
+        told: dict[str, str] = {}
+        while True:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(informers.synced(), _TELL_SECONDS)
+            troubles = [cache.trouble for cache in informers.caches if not cache.synced.is_set()]
+            missing = [
+                f"{error.verb} {error.resource.qualified}" for error in troubles if error and error.status == 403
+            ]
+            message = (
+                f"The sidecar of {self._context.options.driver} cannot start: it has no permission to "
+                f"{', or to '.join(missing)}. Grant get, list and watch in its ClusterRole."
+            )
+            for uid, claim in informers.pending.items() if missing else ():
+                if told.get(uid) != message:
+                    told[uid] = message
+                    about = claim.reference
+                    self._context.events.warning(about, "ProvisioningFailed", with_pointer(message, about))

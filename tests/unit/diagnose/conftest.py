@@ -1,0 +1,14 @@
+import pytest
+
+from tests.unit.diagnose.running import run, saved
+
+
+@pytest.fixture
+def ask(tmp_path, monkeypatch):
+    """Runs a command on these objects, in the namespace `apps`, and with `-o json` unless told otherwise."""
+    monkeypatch.delenv("COLUMNS", raising=False)
+
+    def call(objects, *args, output="json"):
+        return run(*args, "-f", saved(tmp_path, objects), "-n", "apps", "-o", output)
+
+    return call
