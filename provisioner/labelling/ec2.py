@@ -1,4 +1,4 @@
-"""What EC2 knows: the zone of a volume, and the dedicated host and partition of an instance."""
+"""What EC2 knows: where a volume is, which volumes a cluster owns, and the host and partition of an instance."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from datetime import datetime
+from typing import TYPE_CHECKING, NamedTuple
 
 from provisioner.errors import UsageError
 from provisioner.kube.api.names import is_label_value
@@ -16,9 +17,15 @@ from provisioner.labelling.providers import Disk
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2 import EC2Client
-    from mypy_boto3_ec2.type_defs import PlacementTypeDef
+    from mypy_boto3_ec2.type_defs import FilterTypeDef, PlacementTypeDef, VolumeTypeDef
 
 _FILTER_VALUES = 200  # The most that one request may have.
+_PAGE_SIZE = 500  # The most that DescribeVolumes returns at once.
+_GONE = ("deleting", "deleted")
+_TOPOLOGY = "topology.ebs.csi.aws.com"
+_OUTPOST_ARN = re.compile(r"arn:([^:]+):outposts:([^:]+):([^:]+):outpost/(.+)")
+_CLUSTER_TAG = "kubernetes.io/cluster/"
+_CREATED_FOR = "kubernetes.io/created-for"
 _OWN_VALUES = {HOST: re.compile(r"h-[0-9a-f]+"), RACK: re.compile(r".+-partition-\d+")}
 
 
@@ -42,31 +49,101 @@ def _client(read_timeout: float, attempts: int) -> EC2Client:
         raise UsageError(f"The AWS settings cannot be used: {error}") from None
 
 
+class ClusterDisk(NamedTuple):
+    """An EBS volume that carries a cluster's tag. A name that its tags do not give is empty."""
+
+    id: str
+    size_gib: int
+    zone: str
+    created: datetime
+    attached: bool
+    claim: str  # NAMESPACE/NAME.
+    volume_name: str  # The name of the PV that it was made for.
+    by_csi_driver: bool  # False for one that the in-tree plugin or another tool made, such as a node's root disk.
+
+
 class Ec2Disks:
+    """The webhook's provider for EBS."""
+
     driver = "ebs.csi.aws.com"
 
-    def __init__(self) -> None:
-        self._ec2 = _client(read_timeout=5, attempts=2)
+    def __init__(self, read_timeout: float = 5, attempts: int = 2) -> None:
+        self._ec2 = _client(read_timeout=read_timeout, attempts=attempts)
 
     async def find(self, handle: str) -> list[Disk]:
-        volume_id = re.sub(r"^aws://[^/]*/+", "", handle)
+        volume_id = volume_id_of(handle)
         if not re.fullmatch(r"vol-[0-9a-f]{8,32}", volume_id):  # A filter would read other text as a pattern.
             return []
         reply = await asyncio.to_thread(
             self._ec2.describe_volumes, Filters=[{"Name": "volume-id", "Values": [volume_id]}]
         )
-        return [
-            Disk([{"topology.ebs.csi.aws.com/zone": volume["AvailabilityZone"]}], self._ec2.meta.region_name)
-            for volume in reply["Volumes"]
-            if volume["State"] not in ("deleting", "deleted")
-        ]
+        region = self._ec2.meta.region_name
+        return [Disk([_segment_of(volume)], region) for volume in reply["Volumes"] if volume["State"] not in _GONE]
+
+    def owned_by(self, cluster_id: str) -> list[ClusterDisk]:
+        """The volumes tagged `kubernetes.io/cluster/<cluster_id>=owned`, oldest first. It blocks."""
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        tag = _CLUSTER_TAG + cluster_id
+        filters: list[FilterTypeDef] = [{"Name": f"tag:{tag}", "Values": ["owned"]}]
+        paginator = self._ec2.get_paginator("describe_volumes")
+        try:
+            pages = paginator.paginate(Filters=filters, PaginationConfig={"PageSize": _PAGE_SIZE})
+            volumes = [volume for page in pages for volume in page["Volumes"] if volume["State"] not in _GONE]
+        except (BotoCoreError, ClientError) as error:
+            raise UsageError(
+                f"Cannot ask EC2 for the volumes: {error}. Check the credentials, AWS_REGION and the permission "
+                "ec2:DescribeVolumes."
+            ) from None
+        # The tag is checked again, so that no wildcard in the id can bring in another cluster's volumes.
+        disks = [_cluster_disk(volume) for volume in volumes if _tags_of(volume).get(tag) == "owned"]
+        return sorted(disks, key=lambda disk: (disk.created, disk.id))
+
+
+def volume_id_of(handle: str) -> str:
+    """A PV may spell its volume as `vol-…` or as `aws://ZONE/vol-…`."""
+    return re.sub(r"^aws://[^/]*/+", "", handle)
+
+
+def _segment_of(volume: VolumeTypeDef) -> dict[str, str]:
+    """Only the instances of an Outpost reach its volumes. AWS's driver labels their nodes with the parts of its ARN."""
+    segment = {f"{_TOPOLOGY}/zone": volume["AvailabilityZone"]}
+    arn = volume.get("OutpostArn")
+    if not arn:
+        return segment
+    parts = _OUTPOST_ARN.fullmatch(arn)
+    if parts is None:
+        raise ValueError(f"EC2 places the volume on an Outpost, but {arn!r} is not an Outpost's ARN")
+    keys = (f"{_TOPOLOGY}/{part}" for part in ("partition", "region", "account-id", "outpost-id"))
+    return segment | dict(zip(keys, parts.groups(), strict=True))
+
+
+def _tags_of(volume: VolumeTypeDef) -> dict[str, str]:
+    return {tag["Key"]: tag.get("Value", "") for tag in volume.get("Tags", ())}
+
+
+def _cluster_disk(volume: VolumeTypeDef) -> ClusterDisk:
+    tags = _tags_of(volume)
+    claim_name = tags.get(f"{_CREATED_FOR}/pvc/name", "")
+    claim_namespace = tags.get(f"{_CREATED_FOR}/pvc/namespace", "")
+    return ClusterDisk(
+        id=volume["VolumeId"],
+        size_gib=volume["Size"],
+        zone=volume["AvailabilityZone"],
+        created=volume["CreateTime"],
+        attached=bool(volume.get("Attachments")),
+        claim=f"{claim_namespace}/{claim_name}" if claim_name else "",
+        volume_name=tags.get("CSIVolumeName") or tags.get(f"{_CREATED_FOR}/pv/name", ""),
+        by_csi_driver="CSIVolumeName" in tags,
+    )
 
 
 class Ec2Placements:
     """A source for label-nodes."""
 
     def __init__(self, keys: Keys) -> None:
-        self._ec2, self._keys = _client(read_timeout=30, attempts=3), keys
+        self._ec2 = _client(read_timeout=30, attempts=3)
+        self._keys = keys
 
     def __call__(self, nodes: Mapping[str, Machine]) -> dict[str, Placement]:
         found = {name: re.fullmatch(r"aws://.*/(i-[0-9a-f]+)", node.provider_id) for name, node in nodes.items()}
@@ -108,7 +185,8 @@ def placement_of(placement: PlacementTypeDef, labels: Mapping[str, str], keys: K
         known[HOST] = host
     if number := placement.get("PartitionNumber"):
         # Partitions are numbered anew in each group and each zone. A group's name can be any text.
-        zone, group = placement["AvailabilityZone"], placement.get("GroupName", "")
+        zone = placement["AvailabilityZone"]
+        group = placement.get("GroupName", "")
         rack = f"{zone}-{group}-partition-{number}"
         digest = hashlib.sha256(group.encode()).hexdigest()[:12]
         known[RACK] = rack if is_label_value(rack) else f"{zone}-{digest}-partition-{number}"
