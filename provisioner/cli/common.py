@@ -15,7 +15,9 @@ import msgspec
 from provisioner.cli import flags
 from provisioner.cli.goflags import Flag, boolean
 from provisioner.cli.topology_flags import TOPOLOGY_FLAGS
-from provisioner.diagnose.reports import ClaimReport, Diagnosis, Plan, PodReport
+from provisioner.diagnose.doctor.reports import Diagnosis
+from provisioner.diagnose.explain.reports import ClaimReport, PodReport
+from provisioner.diagnose.plan.reports import Plan
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.forecast import CAPABILITIES, Sidecar
 from provisioner.diagnose.snapshot.files import SUFFIXES, read_files

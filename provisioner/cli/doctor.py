@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from provisioner.cli import common, flags
 from provisioner.diagnose.doctor import audit, keys, swap
 from provisioner.diagnose.doctor.render import HEADINGS, show_diagnosis
-from provisioner.diagnose.reports import Diagnosis, DriverReport, Finding, SidecarReport
+from provisioner.diagnose.doctor.reports import Diagnosis, DriverReport, Finding, SidecarReport
 from provisioner.diagnose.snapshot.kinds import RBAC, WORKLOADS, Wanted
 from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.diagnose.wording import counted

@@ -1,8 +1,8 @@
 """`csi-provisioner plan`: where manifests' pods and volumes would go, before they are applied."""
 
 from provisioner.cli import common, flags
-from provisioner.diagnose.explain.render import show_plan
 from provisioner.diagnose.plan.planning import plan
+from provisioner.diagnose.plan.render import show_plan
 from provisioner.diagnose.snapshot.kinds import Wanted
 from provisioner.errors import UsageError
 

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from provisioner.diagnose.doctor.keys import WELL_KNOWN
-from provisioner.diagnose.reports import DriverReport, Finding
+from provisioner.diagnose.doctor.reports import DriverReport, Finding
 from provisioner.diagnose.scheduler.cluster import Cluster, place_labels, required_of
 from provisioner.diagnose.scheduler.forecast import driver_behind, driver_of, plugin_of
-from provisioner.diagnose.snapshot.model import StorageClass, Volume
 from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.diagnose.wording import HOSTNAME, counted, describe_terms, domains
 from provisioner.errors import Refusal
+from provisioner.kube.api.types import StorageClass, Volume
 from provisioner.sidecar.journal import format as journal
 from provisioner.topology.allowed import describe_allowed
 from provisioner.topology.policy import PRESETS

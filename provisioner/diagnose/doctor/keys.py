@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from provisioner.diagnose.reports import DriverReport, Finding, KeyReport, ValueReport
+from provisioner.diagnose.doctor.reports import DriverReport, Finding, KeyReport, ValueReport
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.forecast import driver_of
 from provisioner.diagnose.snapshot.snapshot import Snapshot

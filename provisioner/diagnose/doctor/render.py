@@ -5,7 +5,7 @@ from itertools import groupby
 
 from rich.text import Text
 
-from provisioner.diagnose.reports import Diagnosis, DriverReport, Finding, KeyReport
+from provisioner.diagnose.doctor.reports import Diagnosis, DriverReport, Finding, KeyReport
 from provisioner.diagnose.terminal import BAD, FAINT, GOOD, ODD, Terminal, text
 from provisioner.diagnose.wording import counted
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from provisioner.diagnose.doctor.rbac import Account
-from provisioner.diagnose.reports import Finding, Severity
+from provisioner.diagnose.doctor.reports import Finding, Severity
 from provisioner.diagnose.scheduler.forecast import driver_of
 from provisioner.diagnose.snapshot.kinds import RBAC
 from provisioner.diagnose.snapshot.manifests import Container, Workload

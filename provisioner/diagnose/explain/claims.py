@@ -2,26 +2,17 @@
 
 import msgspec
 
-from provisioner.diagnose.reports import ClaimReport, Json
+from provisioner.diagnose.explain.reports import ClaimReport
+from provisioner.diagnose.reports import Json
 from provisioner.diagnose.scheduler.cluster import Cluster, place_labels, required_of
 from provisioner.diagnose.scheduler.forecast import NO_PROVISIONER, driver_behind, driver_of
 from provisioner.diagnose.scheduler.storage import mismatch, obstacle
 from provisioner.diagnose.scheduler.verdict import Verdict, because
-from provisioner.diagnose.snapshot.model import (
-    Claim,
-    ClaimSource,
-    Event,
-    Pod,
-    PodMeta,
-    PodSpec,
-    PodVolume,
-    StorageClass,
-    Toleration,
-    Volume,
-)
 from provisioner.diagnose.snapshot.snapshot import key_of
 from provisioner.diagnose.wording import describe_terms, domains, listed
 from provisioner.errors import Refusal
+from provisioner.kube.api.pods import ClaimSource, Pod, PodSpec, PodVolume, Toleration
+from provisioner.kube.api.types import BriefMeta, Claim, Event, StorageClass, Volume
 from provisioner.volumes.builder import belongs_to_populator
 
 
@@ -59,7 +50,7 @@ def explain_claim(cluster: Cluster, claim: Claim) -> ClaimReport:
 def _any_pod(claim: Claim) -> Pod:
     volume = PodVolume(persistent_volume_claim=ClaimSource(claim.metadata.name))
     spec = PodSpec(tolerations=(Toleration(operator="Exists"),), volumes=(volume,))
-    return Pod(PodMeta(namespace=claim.metadata.namespace), spec)
+    return Pod(BriefMeta(namespace=claim.metadata.namespace), spec)
 
 
 def predict_claim(
@@ -166,4 +157,4 @@ def _last_warning(cluster: Cluster, claim: Claim) -> Event | None:
         and (about.namespace, about.name) == key_of(claim)
         and about.uid in ("", claim.metadata.uid)
     )
-    return max(warnings, key=lambda event: event.last_timestamp or event.event_time or "", default=None)
+    return max(warnings, key=lambda event: event.last_seen, default=None)

@@ -4,12 +4,13 @@ import re
 from collections import defaultdict
 
 from provisioner.diagnose.explain.claims import predict_claim
-from provisioner.diagnose.reports import Cause, Exclusion, NodeGroup, PodReport, Rank
+from provisioner.diagnose.explain.reports import Exclusion, NodeGroup, PodReport, Rank
+from provisioner.diagnose.reports import Cause
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.conflict import members
 from provisioner.diagnose.scheduler.verdict import NOT_JUDGED, Verdict, because
-from provisioner.diagnose.snapshot.model import Pod
 from provisioner.diagnose.wording import counted, listed
+from provisioner.kube.api.pods import Pod
 
 # The scheduler's words for what we do not judge. Any other complaint that we cannot confirm is out of date.
 _BEYOND_US = re.compile("Insufficient |Too many pods|free ports|max volume count|no available disk|resourceclaim")

@@ -1,19 +1,20 @@
-"""The answers of explain and plan, for people."""
+"""The answers of explain, for people."""
 
 from collections.abc import Iterator
 from itertools import groupby
 
 import msgspec
 from rich.console import Group, RenderableType
-from rich.text import Text
 
-from provisioner.diagnose.reports import Cause, ClaimReport, Json, NodeGroup, Plan, PodReport, Replica, WorkloadPlan
-from provisioner.diagnose.terminal import BAD, FAINT, GOOD, ODD, Row, Terminal, hanging, sentence, text
+from provisioner.diagnose.explain.reports import ClaimReport, NodeGroup, PodReport
+from provisioner.diagnose.reports import Cause, Json
+from provisioner.diagnose.terminal import BAD, FAINT, GOOD, Row, Terminal, hanging, sentence, text
 from provisioner.diagnose.wording import counted, describe_terms
 from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.types import NodeSelector
 
-_MOST_ZONES, _MOST_GROUPS, _MOST_REPLICAS, _MOST_FAILURES = 12, 6, 12, 5
+_MOST_ZONES = 12
+_MOST_GROUPS = 6
 _TITLES = {
     "volumeAffinity": "volume",
     "volumeZone": "PV zone",
@@ -101,7 +102,7 @@ def show_pod(page: Terminal, report: PodReport, notes: list[str]) -> None:
         page.pairs((f"{score:>3}", page.names(nodes)) for score, nodes in ranks[: None if page.wide else 5])
     if report.claims:
         page.heading("Claims")
-        page.pairs((text(claim.name), _claim_text(page, claim)) for claim in report.claims)
+        page.pairs((text(claim.name), claim_text(page, claim)) for claim in report.claims)
     if report.scheduler_message:
         page.heading("The scheduler last said")
         page.show(text(report.scheduler_message, FAINT), 2)
@@ -138,7 +139,7 @@ def _node_table(page: Terminal, report: PodReport) -> None:
         page.show(text(f"and {counted(sum(len(group.nodes) for group in hidden), 'more node')}; see -o wide", FAINT), 2)
 
 
-def _claim_text(page: Terminal, claim: ClaimReport, lead: str = "", node: str = "") -> RenderableType:
+def claim_text(page: Terminal, claim: ClaimReport, lead: str = "", node: str = "") -> RenderableType:
     """`node` has been named already."""
     if not claim.ok:
         return text(f"{lead}{claim.summary} {claim.way_out}".strip(), BAD)
@@ -160,42 +161,3 @@ def _preference(page: Terminal, places: list[Json]) -> str:
     more = len(places) - 1 - len(others)
     rest = ", ".join(map("/".join, changes)) + (f" and {more:,} more" if more else "")
     return _place(places[0]) + (rest and f", else {rest}")
-
-
-def show_plan(page: Terminal, report: Plan, notes: list[str]) -> None:
-    page.headline("Plan", report.ok, report.summary)
-    for workload in report.workloads:
-        _workload(page, workload)
-    if report.claims:
-        page.heading("Claims without a pod")
-        page.pairs((text(f"{claim.namespace}/{claim.name}"), _claim_text(page, claim)) for claim in report.claims)
-    claims = [
-        *report.claims,
-        *(claim for one in report.workloads for replica in one.replicas for claim in replica.claims),
-    ]
-    page.footer([*dict.fromkeys(one for claim in claims for one in claim.warnings), *notes], report.not_judged)
-
-
-def _workload(page: Terminal, workload: WorkloadPlan) -> None:
-    page.heading(f"{workload.kind} {workload.namespace}/{workload.name}")
-    placed, failed = [one for one in workload.replicas if one.ok], [one for one in workload.replicas if not one.ok]
-    shown = workload.replicas if page.wide else [*placed[:_MOST_REPLICAS], *failed[:_MOST_FAILURES]]
-    page.pairs(row for replica in sorted(shown, key=lambda one: one.replica) for row in _replica_rows(page, replica))
-    if not workload.replicas:
-        page.show(text("no replicas", FAINT), 2)
-    if more := len(workload.replicas) - len(shown):
-        unplaced = max(len(failed) - _MOST_FAILURES, 0)
-        page.show(text(f"and {more:,} more, of which {unplaced:,} cannot be placed; see -o wide", FAINT), 2)
-    ways = dict.fromkeys(cause.way_out for one in shown for cause in one.conflict)
-    page.pairs([*(("Way out", way) for way in ways), *(("Warning", text(one, ODD)) for one in workload.warnings)])
-
-
-def _replica_rows(page: Terminal, replica: Replica) -> Iterator[Row]:
-    label = Text.assemble(page.mark(GOOD if replica.ok else BAD), " ", text(replica.name))
-    if not replica.node:
-        yield label, text(replica.summary, BAD)
-        return
-    place = f"node {replica.node}" + (replica.zone and f" in zone {replica.zone}")
-    yield label, Text.assemble(text(place), text(f" (of {replica.possible_nodes:,} possible)", FAINT))
-    for claim in replica.claims:
-        yield "", _claim_text(page, claim, f"claim {claim.name}: ", replica.node)

@@ -5,14 +5,18 @@ from collections import Counter, deque
 from msgspec.structs import replace
 
 from provisioner.diagnose.explain.claims import explain_claim, predict_claim
+from provisioner.diagnose.explain.reports import ClaimReport
+from provisioner.diagnose.plan.reports import Plan, Replica, WorkloadPlan
 from provisioner.diagnose.plan.workloads import Expanded, expand, to_plan
-from provisioner.diagnose.reports import Cause, ClaimReport, Plan, Replica, WorkloadPlan
+from provisioner.diagnose.reports import Cause
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.storage import NOT_BOUND, claims_of
 from provisioner.diagnose.scheduler.verdict import NOT_JUDGED, Verdict, because
-from provisioner.diagnose.snapshot.model import Claim, Pod, Volume, size_of
 from provisioner.diagnose.snapshot.snapshot import Key, key_of
 from provisioner.diagnose.wording import counted, listed
+from provisioner.kube.api.pods import Pod
+from provisioner.kube.api.quantity import size_of
+from provisioner.kube.api.types import Claim, Volume
 
 
 def plan(cluster: Cluster) -> Plan:

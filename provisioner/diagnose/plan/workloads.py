@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from provisioner.diagnose.scheduler.storage import from_template
 from provisioner.diagnose.snapshot.manifests import Workload
-from provisioner.diagnose.snapshot.model import ClaimSource, Pod, PodMeta, PodVolume
 from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
 from provisioner.diagnose.wording import listed
 from provisioner.errors import UsageError
+from provisioner.kube.api.pods import ClaimSource, Pod, PodVolume
 from provisioner.kube.api.selectors import matches
+from provisioner.kube.api.types import BriefMeta
 
 MAX_REPLICAS = 5000
 _REVISION = "planned"
@@ -93,7 +94,7 @@ def _stateful_set(snapshot: Snapshot, workload: Workload, existing: list[Pod]) -
             "apps.kubernetes.io/pod-index": str(ordinal),
             "controller-revision-hash": _REVISION,
         }
-        meta = PodMeta(name=name, namespace=namespace, labels=labels)
+        meta = BriefMeta(name=name, namespace=namespace, labels=labels)
         pods.append(Pod(meta, replace(spec.template.spec, volumes=(*volumes.values(), *others))))
     surplus = sorted(set(map(key_of, existing)) - set(map(key_of, pods)))
     return Expanded("StatefulSet", key_of(workload), pods, surplus, spec.pod_management_policy == "OrderedReady")
@@ -106,5 +107,5 @@ def _deployment(snapshot: Snapshot, workload: Workload, owned: list[Pod]) -> Exp
     # No real pod can have a # in its name.
     names += [f"{stem}#{number + 1}" for number in range(len(names), spec.replicas)]
     labels = spec.template.metadata.labels | {"pod-template-hash": _REVISION}
-    pods = [Pod(PodMeta(name=name, namespace=namespace, labels=labels), spec.template.spec) for name in names]
+    pods = [Pod(BriefMeta(name=name, namespace=namespace, labels=labels), spec.template.spec) for name in names]
     return Expanded("Deployment", key_of(workload), pods[: spec.replicas], list(map(key_of, pods[spec.replicas :])))

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from provisioner.diagnose.scheduler.forecast import Sidecar, plugin_of
 from provisioner.diagnose.scheduler.nodes import Names, Nodes
 from provisioner.diagnose.scheduler.pod_index import PodIndex
-from provisioner.diagnose.snapshot.model import Claim, StorageClass, Volume
 from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
 from provisioner.kube.api.selectors import Selector, matches
-from provisioner.kube.api.types import Expression, NodeSelector, SelectorTerm
+from provisioner.kube.api.types import Claim, Expression, NodeSelector, SelectorTerm, StorageClass, Volume
 from provisioner.topology.affinity import ZONE_JOINT
 from provisioner.topology.allowed import choices_of
 from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, STANDARD, ZONE

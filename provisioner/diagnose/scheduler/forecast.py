@@ -11,9 +11,9 @@ from msgspec.structs import replace as changed
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.diagnose.reports import Json
-from provisioner.diagnose.snapshot.model import Claim, StorageClass, Volume
 from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.errors import Refusal
+from provisioner.kube.api.types import Claim, StorageClass, Volume
 from provisioner.topology import intree
 from provisioner.topology.index import NodeIndex, node_facts, registration
 from provisioner.topology.policy import PRESETS, Policy

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from collections.abc import Set as AbstractSet
 
-from provisioner.diagnose.snapshot.model import Node, Taint
 from provisioner.diagnose.wording import counted, listed
 from provisioner.kube.api.selectors import Selector, expression_holds, expressions_of
-from provisioner.kube.api.types import Expression, NodeSelector, SelectorTerm
+from provisioner.kube.api.types import Expression, NodeSelector, NodeWithSpec, SelectorTerm, Taint
 from provisioner.topology.segments import BETA_ZONE, ZONE
 
 Names = AbstractSet[str]
@@ -15,7 +14,7 @@ NONE: frozenset[str] = frozenset()
 
 
 class Nodes:
-    def __init__(self, nodes: Mapping[str, Node]) -> None:
+    def __init__(self, nodes: Mapping[str, NodeWithSpec]) -> None:
         self.all = frozenset(nodes)
         self.labels = {name: node.metadata.labels for name, node in nodes.items()}
         self.cordoned = frozenset(name for name, node in nodes.items() if node.spec.unschedulable)

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from provisioner.diagnose.snapshot.model import Pod, PodTerm
 from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
+from provisioner.kube.api.pods import Pod, PodTerm
 from provisioner.kube.api.selectors import Selector, expressions_of, matches, narrowed
 
 Label = tuple[str, str]

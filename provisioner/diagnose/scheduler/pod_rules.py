@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from provisioner.diagnose.scheduler.nodes import NONE, Names, Nodes
 from provisioner.diagnose.scheduler.pod_index import PodIndex, term_selector
 from provisioner.diagnose.scheduler.rules import Rule, untolerated, wanted_nodes
-from provisioner.diagnose.snapshot.model import Pod, PodTerm, Spread
 from provisioner.diagnose.wording import counted, describe_selector, domains, listed, noun_for
+from provisioner.kube.api.pods import Pod, PodTerm, Spread
 from provisioner.kube.api.selectors import Selector, matches, narrowed
 
 ByDomain = dict[str, list[Pod]]

@@ -8,7 +8,7 @@ from provisioner.diagnose.scheduler.nodes import Names, Nodes
 from provisioner.diagnose.scheduler.pod_index import PodIndex
 from provisioner.diagnose.scheduler.pod_rules import spread_counts
 from provisioner.diagnose.scheduler.rules import untolerated
-from provisioner.diagnose.snapshot.model import Pod, PodTerm
+from provisioner.kube.api.pods import Pod, PodTerm
 
 Scores = Mapping[str, float]
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from provisioner.diagnose.scheduler.nodes import NONE, Names, Nodes
-from provisioner.diagnose.snapshot.model import Pod, Taint
 from provisioner.diagnose.wording import describe_selector, describe_terms
+from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.selectors import Selector
+from provisioner.kube.api.types import Taint
 from provisioner.topology.segments import some
 
 CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")

@@ -10,11 +10,12 @@ from provisioner.diagnose.scheduler.cluster import Cluster, is_reserved_for, pla
 from provisioner.diagnose.scheduler.forecast import NO_PROVISIONER, driver_behind, driver_of
 from provisioner.diagnose.scheduler.nodes import NONE, Names
 from provisioner.diagnose.scheduler.rules import Rule, confining
-from provisioner.diagnose.snapshot.model import Claim, Pod, StorageClass, Volume
 from provisioner.diagnose.snapshot.snapshot import Snapshot, key_of
 from provisioner.diagnose.wording import describe_terms, domains, listed
 from provisioner.errors import Refusal
+from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.quantity import format_bytes
+from provisioner.kube.api.types import Claim, StorageClass, Volume
 from provisioner.topology.allowed import describe_allowed
 from provisioner.topology.segments import some
 from provisioner.volumes.builder import belongs_to_populator

@@ -8,7 +8,7 @@ from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.nodes import Names
 from provisioner.diagnose.scheduler.rules import Rule
 from provisioner.diagnose.scheduler.storage import Storage
-from provisioner.diagnose.snapshot.model import Pod
+from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.selectors import Selector
 
 NOT_JUDGED = [

@@ -7,16 +7,15 @@ from typing import Any
 
 from msgspec import inspect
 
-from provisioner.diagnose.snapshot import model
-from provisioner.kube.api import selectors, types
+from provisioner.kube.api import pods, selectors, types
 
 Path = tuple[str | int, ...]
 
 # Of these we read every field that Kubernetes has. Of the others, only a slip in case or number is sure to be one.
 _COMPLETE = frozenset[type](
     (
-        *(model.Affinity, model.NodeAffinity, model.WeightedNodeTerm, model.Spread, selectors.Selector),
-        *(model.PodAffinity, model.PodTerm, model.WeightedPodTerm),
+        *(pods.Affinity, pods.NodeAffinity, pods.WeightedNodeTerm, pods.Spread, selectors.Selector),
+        *(pods.PodAffinity, pods.PodTerm, pods.WeightedPodTerm),
         *(types.NodeSelector, types.SelectorTerm, types.TopologyTerm, types.Expression),
         *(types.ClaimSpec, types.VolumeAffinity),
     )

@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import NamedTuple
 
-from provisioner.diagnose.snapshot import manifests, model
-from provisioner.kube.api import resources, types
+from provisioner.diagnose.snapshot import manifests
+from provisioner.kube.api import pods, resources, storage, types
 from provisioner.kube.api.resources import Resource
 from provisioner.volumes import sources
 
@@ -35,20 +35,22 @@ _RBAC = "rbac.authorization.k8s.io/v1"
 KINDS = {
     kind.resource.kind: kind
     for kind in (
-        Kind(resources.NODES, model.Node, False),
+        Kind(resources.NODES, types.NodeWithSpec, False),
         Kind(resources.CSI_NODES, types.CSINode, False),
         Kind(resources.NAMESPACES, types.Object, False),
-        Kind(resources.PODS, model.Pod, True),
-        Kind(resources.CLAIMS, model.Claim, True),
-        Kind(resources.VOLUMES, model.Volume, False),
-        Kind(resources.CLASSES, model.StorageClass, False),
-        Kind(resources.ATTRIBUTE_CLASSES, model.AttributesClass, False),
-        Kind(resources.CSI_DRIVERS, model.CSIDriver, False),
-        Kind(resources.CAPACITIES, model.Capacity, True),
+        Kind(resources.PODS, pods.Pod, True),
+        Kind(resources.CLAIMS, types.Claim, True),
+        Kind(resources.VOLUMES, types.Volume, False),
+        Kind(resources.CLASSES, types.StorageClass, False),
+        Kind(resources.ATTRIBUTE_CLASSES, storage.AttributesClass, False),
+        Kind(resources.CSI_DRIVERS, storage.CSIDriver, False),
+        Kind(resources.CAPACITIES, storage.Capacity, True),
         Kind(resources.SNAPSHOTS, sources.Snapshot, True),
         Kind(resources.SNAPSHOT_CONTENTS, sources.Content, False),
-        Kind(resources.EVENTS, model.Event, True),
-        Kind(resources.LEASES, types.Object, True),
+        Kind(resources.EVENTS, types.Event, True),
+        Kind(resources.LEASES, types.Lease, True),
+        Kind(resources.ATTACHMENTS, types.Attachment, False),
+        Kind(resources.GRANTS, sources.Grant, True),
         Kind(Resource("apps/v1", "Deployment", "deployments"), manifests.Workload, True),
         Kind(Resource("apps/v1", "StatefulSet", "statefulsets"), manifests.Workload, True),
         Kind(Resource("apps/v1", "DaemonSet", "daemonsets"), manifests.Workload, True),

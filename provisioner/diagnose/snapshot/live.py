@@ -23,7 +23,9 @@ _COSTS = {
     "CSIStorageCapacity": "storage capacity is not judged",
     **dict.fromkeys(("VolumeSnapshot", "VolumeSnapshotContent"), "the sources of restores are not checked"),
     "Event": "the driver's own errors are not shown",
-    "Lease": "hidden journal entries are not checked",
+    "Lease": "the leaders and journal entries in hidden Leases are not checked",
+    "VolumeAttachment": "volumes that are still attached to another node are not found",
+    "ReferenceGrant": "sources in other namespaces are not checked",
     **dict.fromkeys(WORKLOADS, "a sidecar in a hidden one is not checked"),
     **dict.fromkeys(RBAC, "the sidecar's permissions are not checked"),
 }

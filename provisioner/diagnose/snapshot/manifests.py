@@ -4,10 +4,10 @@ from typing import Annotated
 
 from msgspec import Meta as Bounds
 
-from provisioner.diagnose.snapshot.model import Claim, PodMeta, PodSpec
 from provisioner.kube.api import types
+from provisioner.kube.api.pods import PodSpec
 from provisioner.kube.api.selectors import Selector
-from provisioner.kube.api.types import Slim
+from provisioner.kube.api.types import BriefMeta, Claim, Slim
 
 Count = Annotated[int, Bounds(ge=0)]
 
@@ -41,7 +41,7 @@ class TemplateSpec(PodSpec, frozen=True):
 
 
 class Template(Slim, frozen=True):
-    metadata: PodMeta = PodMeta()
+    metadata: BriefMeta = BriefMeta()
     spec: TemplateSpec = TemplateSpec()
 
 

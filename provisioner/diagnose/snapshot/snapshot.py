@@ -5,9 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from provisioner.diagnose.snapshot import model
 from provisioner.diagnose.snapshot.kinds import KINDS
-from provisioner.kube.api import types
+from provisioner.kube.api import pods, storage, types
 
 Key = tuple[str, str]  # Namespace and name.
 _DEFAULT_CLASS = ("storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class")
@@ -29,18 +28,19 @@ class Snapshot:
         self.skipped: set[str] = set()  # The files' kinds that we do not use.
         self.notes: list[str] = []
 
-        self.nodes: dict[str, model.Node] = self.tables["Node"]
+        self.nodes: dict[str, types.NodeWithSpec] = self.tables["Node"]
         self.csi_nodes: dict[str, types.CSINode] = self.tables["CSINode"]
         self.namespaces: dict[str, types.Object] = self.tables["Namespace"]
-        self.pods: dict[Key, model.Pod] = self.tables["Pod"]
-        self.claims: dict[Key, model.Claim] = self.tables["PersistentVolumeClaim"]
-        self.volumes: dict[str, model.Volume] = self.tables["PersistentVolume"]
-        self.classes: dict[str, model.StorageClass] = self.tables["StorageClass"]
-        self.attribute_classes: dict[str, model.AttributesClass] = self.tables["VolumeAttributesClass"]
-        self.drivers: dict[str, model.CSIDriver] = self.tables["CSIDriver"]
-        self.capacities: dict[Key, model.Capacity] = self.tables["CSIStorageCapacity"]
-        self.events: dict[Key, model.Event] = self.tables["Event"]
-        self.leases: dict[Key, types.Object] = self.tables["Lease"]
+        self.pods: dict[Key, pods.Pod] = self.tables["Pod"]
+        self.claims: dict[Key, types.Claim] = self.tables["PersistentVolumeClaim"]
+        self.volumes: dict[str, types.Volume] = self.tables["PersistentVolume"]
+        self.classes: dict[str, types.StorageClass] = self.tables["StorageClass"]
+        self.attribute_classes: dict[str, storage.AttributesClass] = self.tables["VolumeAttributesClass"]
+        self.drivers: dict[str, storage.CSIDriver] = self.tables["CSIDriver"]
+        self.capacities: dict[Key, storage.Capacity] = self.tables["CSIStorageCapacity"]
+        self.events: dict[Key, types.Event] = self.tables["Event"]
+        self.leases: dict[Key, types.Lease] = self.tables["Lease"]
+        self.attachments: dict[str, types.Attachment] = self.tables["VolumeAttachment"]
 
     def add(self, kind: str, objects: Iterable[Any]) -> None:
         """Objects as the API server holds them."""
@@ -78,7 +78,7 @@ class Snapshot:
         found = self.namespaces.get(name)
         return {**(found.metadata.labels if found else {}), "kubernetes.io/metadata.name": name}
 
-    def class_name_of(self, claim: model.Claim) -> str:
+    def class_name_of(self, claim: types.Claim) -> str:
         """A claim that names no class, not even the empty one, gets the newest default class."""
         if claim.spec.storage_class_name is not None or claim.class_name or claim.spec.volume_name:
             return claim.class_name
@@ -92,10 +92,10 @@ class Snapshot:
 
 def _is_bound(obj: object) -> bool:
     match obj:
-        case model.Pod():
+        case pods.Pod():
             return bool(obj.spec.node_name)
-        case model.Claim():
+        case types.Claim():
             return bool(obj.spec.volume_name or obj.selected_node)
-        case model.Volume():
+        case types.Volume():
             return obj.spec.claim_ref is not None
     return False

@@ -5,6 +5,8 @@ import re
 from fractions import Fraction
 from functools import lru_cache
 
+Quantity = str | int | float
+
 MAX_BYTES = 2**63 - 1
 _BINARY = ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei")
 _FACTORS = {suffix: Fraction(1024**power) for power, suffix in enumerate(_BINARY)} | {
@@ -21,6 +23,23 @@ def parse_bytes(text: str) -> int:
         raise ValueError(f"{text[:80]!r} is not a quantity such as 10Gi or 500M")
     number, exponent, suffix = match.groups()
     return math.ceil(Fraction(number) * (Fraction(10) ** int(exponent) if exponent else _FACTORS[suffix]))
+
+
+def size_of(quantity: Quantity | None) -> int:
+    """A field's bytes, or 0 if it is left out. What the API server takes and we cannot parse counts as huge."""
+    try:
+        return 0 if quantity is None else parse_bytes(str(quantity))
+    except ValueError:
+        return MAX_BYTES
+
+
+def check_size(quantity: Quantity | None, path: str) -> None:
+    """Raises a ValueError that names the field as msgspec's own errors do."""
+    try:
+        if quantity is not None:
+            parse_bytes(str(quantity))
+    except ValueError as error:
+        raise ValueError(f"{error} - at `$.{path}`") from None
 
 
 def format_bytes(size: int) -> str:

@@ -1,23 +1,51 @@
-"""The fields of API objects that we read. Decoding skips all others, so these must never be written back."""
+"""The kinds that the sidecar reads, with the API server's defaults.
+
+Each kind has one model, here or in a module beside this one. A model has only the fields that we read. Decoding skips
+all others, so a model must never be written back unless it says that it is complete.
+"""
 
 from datetime import datetime
+from typing import Literal
 
 from msgspec import Struct, field
+
+from provisioner.kube.api.quantity import Quantity, check_size, size_of
 
 
 class Slim(Struct, rename="camel", frozen=True, gc=False):
     """Decoded objects form no cycles, so the garbage collector need not walk them."""
 
 
-class Meta(Slim, frozen=True):
+class Owner(Slim, frozen=True, omit_defaults=True):
+    """An entry of ownerReferences, complete."""
+
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool | None = None
+    block_owner_deletion: bool | None = None
+
+
+class BriefMeta(Slim, frozen=True, omit_defaults=True):
+    """Metadata without annotations, for nodes and pods: they are many, and their annotations are large."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    generate_name: str = ""
     labels: dict[str, str] = {}
-    annotations: dict[str, str] = {}
     finalizers: tuple[str, ...] = ()
+    owner_references: tuple[Owner, ...] = ()
+    creation_timestamp: datetime | None = None
     deletion_timestamp: str | None = None
+
+
+class Meta(BriefMeta, frozen=True):
+    """Has every field of metadata that a client may write."""
+
+    annotations: dict[str, str] = {}
 
 
 class Object(Slim, frozen=True):
@@ -36,22 +64,43 @@ class Phase(Slim, frozen=True):
     phase: str = ""
 
 
-class NodeMeta(Slim, frozen=True):
-    name: str = ""
-    namespace: str = ""
-    uid: str = ""
-    resource_version: str = ""
-    labels: dict[str, str] = {}
-    creation_timestamp: datetime | None = None
-
-
 class Node(Slim, frozen=True):
-    metadata: NodeMeta = NodeMeta()
+    """Has metadata alone, so the client asks the API server for no more than that."""
+
+    metadata: BriefMeta = BriefMeta()
+
+
+class Taint(Slim, frozen=True):
+    key: str = ""
+    value: str = ""
+    effect: str = ""
+
+
+class NodeSpec(Slim, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+    provider_id: str = field(default="", name="providerID")
+
+
+class NodeWithSpec(Node, frozen=True):
+    """To get the spec, the client has to fetch the whole Node, which is several times as large."""
+
+    spec: NodeSpec = NodeSpec()
+
+
+class Allocatable(Slim, frozen=True):
+    count: int | None = None
 
 
 class NodeDriver(Slim, frozen=True):
     name: str = ""
     topology_keys: tuple[str, ...] | None = None
+    allocatable: Allocatable | None = None
+
+    @property
+    def volume_limit(self) -> int | None:
+        """How many of the driver's volumes the node can use at once. None means any number."""
+        return self.allocatable.count if self.allocatable else None
 
 
 class CSINodeSpec(Slim, frozen=True):
@@ -77,7 +126,7 @@ class StorageClass(Object, frozen=True):
     parameters: dict[str, str] = {}
     reclaim_policy: str = "Delete"
     mount_options: tuple[str, ...] = ()
-    volume_binding_mode: str = "Immediate"
+    volume_binding_mode: Literal["Immediate", "WaitForFirstConsumer"] = "Immediate"
     allowed_topologies: tuple[TopologyTerm, ...] = ()
 
     @property
@@ -93,7 +142,7 @@ class DataSource(Slim, frozen=True):
 
 
 class Resources(Slim, frozen=True):
-    requests: dict[str, str | int | float] = {}
+    requests: dict[str, Quantity] = {}
 
 
 class ClaimSpec(Slim, frozen=True):
@@ -117,6 +166,14 @@ BETA_CLASS = "volume.beta.kubernetes.io/storage-class"
 class Claim(Object, frozen=True):
     spec: ClaimSpec = ClaimSpec()
     status: Phase = Phase()
+
+    def __post_init__(self) -> None:
+        if not self.metadata.uid:  # The API server has validated what it stored.
+            check_size(self.spec.resources.requests.get("storage"), "spec.resources.requests.storage")
+
+    @property
+    def size(self) -> int:
+        return size_of(self.spec.resources.requests.get("storage"))
 
     @property
     def class_name(self) -> str:
@@ -153,6 +210,14 @@ class VolumeAffinity(Slim, frozen=True):
 class CSISource(Slim, frozen=True):
     driver: str = ""
     volume_handle: str = ""
+    fs_type: str = ""
+    read_only: bool = False
+    volume_attributes: dict[str, str] = {}
+    controller_publish_secret_ref: Reference | None = None
+    controller_expand_secret_ref: Reference | None = None
+    node_stage_secret_ref: Reference | None = None
+    node_publish_secret_ref: Reference | None = None
+    node_expand_secret_ref: Reference | None = None
 
 
 class VolumeSpec(Slim, frozen=True):
@@ -162,6 +227,10 @@ class VolumeSpec(Slim, frozen=True):
     reclaim_policy: str = field(default="Retain", name="persistentVolumeReclaimPolicy")
     storage_class_name: str = ""
     volume_mode: str = "Filesystem"
+    access_modes: tuple[str, ...] = ()
+    capacity: dict[str, Quantity] = {}
+    mount_options: tuple[str, ...] = ()
+    volume_attributes_class_name: str | None = None
     # The sources of the in-tree plugins, whole.
     aws_elastic_block_store: dict[str, object] | None = None
     azure_disk: dict[str, object] | None = None
@@ -172,9 +241,26 @@ class VolumeSpec(Slim, frozen=True):
     vsphere_volume: dict[str, object] | None = None
 
 
+class VolumeStatus(Phase, frozen=True):
+    message: str = ""
+    last_phase_transition_time: datetime | None = None
+
+
 class Volume(Object, frozen=True):
     spec: VolumeSpec = VolumeSpec()
-    status: Phase = Phase()
+    status: VolumeStatus = VolumeStatus()
+
+    def __post_init__(self) -> None:
+        if not self.metadata.uid:  # The API server has validated what it stored.
+            check_size(self.spec.capacity.get("storage"), "spec.capacity.storage")
+
+    @property
+    def size(self) -> int:
+        return size_of(self.spec.capacity.get("storage"))
+
+    @property
+    def class_name(self) -> str:
+        return self.metadata.annotations.get(BETA_CLASS, self.spec.storage_class_name)
 
 
 class AttachmentSource(Slim, frozen=True):
@@ -187,5 +273,49 @@ class AttachmentSpec(Slim, frozen=True):
     source: AttachmentSource = AttachmentSource()
 
 
+class AttachmentError(Slim, frozen=True):
+    message: str = ""
+
+
+class AttachmentStatus(Slim, frozen=True):
+    attached: bool = False
+    attach_error: AttachmentError | None = None
+    detach_error: AttachmentError | None = None
+
+
 class Attachment(Object, frozen=True):
     spec: AttachmentSpec = AttachmentSpec()
+    status: AttachmentStatus = AttachmentStatus()
+
+
+class LeaseSpec(Slim, frozen=True):
+    holder_identity: str | None = None
+    lease_duration_seconds: int | None = None
+    lease_transitions: int | None = None
+    acquire_time: datetime | None = None
+    renew_time: datetime | None = None
+
+
+class Lease(Object, frozen=True):
+    spec: LeaseSpec = LeaseSpec()
+
+
+class EventSeries(Slim, frozen=True):
+    last_observed_time: datetime | None = None
+
+
+class Event(Object, frozen=True):
+    involved_object: Reference = Reference()
+    type: str = ""
+    reason: str = ""
+    message: str = ""
+    last_timestamp: datetime | None = None
+    event_time: datetime | None = None
+    series: EventSeries | None = None
+
+    @property
+    def last_seen(self) -> float:
+        """Seconds since the epoch, or 0 if it does not say. Which field has the time depends on who wrote the event."""
+        repeated = self.series.last_observed_time if self.series else None
+        moment = repeated or self.last_timestamp or self.event_time or self.metadata.creation_timestamp
+        return moment.timestamp() if moment else 0.0

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from provisioner.errors import UsageError
+from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.resources import NAMESPACES, NODES, PODS, VOLUMES
 from provisioner.kube.api.types import Object, Reference, Volume
 from provisioner.kube.client import Client
 from provisioner.kube.errors import ApiError
 from provisioner.kube.events import Recorder
 from provisioner.kube.informer import Informer
-from provisioner.labelling.nodes.impact import Move, Pod
+from provisioner.labelling.nodes.impact import Move
 from provisioner.labelling.nodes.labels import (
     CloudNode,
     Keys,

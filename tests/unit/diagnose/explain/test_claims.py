@@ -5,8 +5,8 @@ from provisioner.cli import common, flags
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, DRIVER, DRIVER_ZONE, ZONE, claim, named, node, pod, storage_class
 from provisioner.diagnose.explain.claims import explain_claim
-from provisioner.diagnose.snapshot.model import Claim
 from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.kube.api.types import Claim
 from tests.unit.diagnose.scenes import EBS, EBS_ZONE, bound, in_place, volume
 
 ZONES = objects.zonal_nodes("abc")

@@ -20,7 +20,7 @@ UNUSED = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: x}\ndata: {a: !!bina
 LONGHORN = "apiVersion: longhorn.io/v1beta2\nkind: Node\nmetadata: {name: x, labels: {rack: '01', worker: ''}}\n---\n"
 SERVICE = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "x"}}
 OTHERS = [
-    *({"kind": kind} for kind in ("PodTemplate", "ReplicaSet", "VolumeSnapshotClass", "VolumeAttachment", "Binding")),
+    *({"kind": kind} for kind in ("PodTemplate", "ReplicaSet", "VolumeSnapshotClass", "ControllerRevision", "Binding")),
     {"apiVersion": "example.com/v1", "kind": "Nodes"},
 ]
 TYPED = {"kind": "NodeList", "apiVersion": "v1", "items": [{"metadata": one["metadata"]} for one in OBJECTS[:2]]}

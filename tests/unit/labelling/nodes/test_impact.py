@@ -2,9 +2,10 @@ import msgspec
 import pytest
 
 from provisioner.devcluster import objects
+from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.types import Object, Volume
 from provisioner.labelling.ec2 import placement_of
-from provisioner.labelling.nodes.impact import Move, Pod
+from provisioner.labelling.nodes.impact import Move
 from provisioner.labelling.nodes.labels import HOST, RACK, Machine, relabels
 from tests.harness.labelling import volume
 

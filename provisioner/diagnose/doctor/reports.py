@@ -1,0 +1,57 @@
+"""The answer of doctor. Its JSON is documented, so a field's name and meaning never change."""
+
+# msgspec gives each object its own copy of an empty default.
+# ruff: noqa: RUF012
+
+from typing import Literal
+
+from provisioner.diagnose.reports import Report
+
+Severity = Literal["problem", "warning"]
+
+
+class Finding(Report, kw_only=True):
+    check: str
+    severity: Severity = "problem"
+    objects: list[str]
+    message: str
+    way_out: str = ""
+
+
+class ValueReport(Report, kw_only=True):
+    value: str
+    nodes: int
+    written_as: list[str] = []
+    objection: str = ""
+    nodes_in_the_way: list[str] = []
+
+
+class KeyReport(Report, kw_only=True):
+    key: str
+    label: str
+    suggested_label: str
+    values: list[ValueReport]
+
+
+class DriverReport(Report, kw_only=True):
+    name: str
+    nodes: int
+    nodes_without_driver: list[str]
+    keys: list[KeyReport]
+
+
+class SidecarReport(Report, kw_only=True):
+    object: str
+    container: str
+    service_account: str
+    args: list[str]
+    args_ok: bool
+    permissions_ok: bool | None
+
+
+class Diagnosis(Report, kw_only=True):
+    ok: bool
+    summary: str
+    sidecars: list[SidecarReport]
+    drivers: list[DriverReport]
+    findings: list[Finding]
