@@ -6,22 +6,53 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
-_UNKNOWN_OUTCOME = frozenset({"CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "ABORTED"})
+_STILL_RUNNING = frozenset({"CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "ABORTED"})
+# gRPC reports its own failures as statuses too, and only their text tells them from a driver's. These are the texts of
+# our gRPC library, and those of a Go driver's when it cannot send a reply that its handler has already made. They are
+# matched from the start, because a driver may quote the same words from a call to its own back end.
+_MADE_BY_GRPC = re.compile(
+    r"""
+    (Stream\ removed\ \()?
+    ( ((CLIENT|SERVER):\ )?(Received|Sent|Decompressed)\ message\ larger\ than\ max
+    | (Received\ )?RST_STREAM | GOAWAY\ received | Stream\ removed | Socket\ closed | No\ status\ received
+    | Received\ http2\ header\ with\ status | received\ (initial\ |trailing\ )?metadata\ size\ exceeds
+    | Deadline\ Exceeded$ | CANCELLED$ | Cancelling\ all\ calls | Channel\ closed
+    | failed\ to\ connect\ to\ all | (recvmsg|sendmsg): | Connection\ reset | Broken\ pipe
+    | (grpc:\ )?trying\ to\ send\ message\ larger\ than\ max | grpc:\ error\ while\ marshaling
+    | Failed\ to\ serialize\ response
+    )
+    """,
+    re.VERBOSE,
+)
 _SHORTEST_SECRET = 4  # Shorter values are switches such as "on", and occur in any text.
 _GO_JSON = {ord(sign): f"\\u{ord(sign):04x}" for sign in "<>&"}
 
 
 class CallFailed(Exception):
-    """`code` is the name of a gRPC status. If the call was not `sent`, the driver cannot have acted on it."""
+    """A call to the driver failed. `code` is the name of a gRPC status.
 
-    def __init__(self, method: str, code: str, detail: str, sent: bool = True) -> None:
+    If the call was not `sent`, the driver cannot have acted on it. If it was sent but not `answered`, the status was
+    made on the way (a deadline, a broken stream, a reply that is too large or cannot be decoded), and says nothing
+    about what the driver did.
+    """
+
+    def __init__(self, method: str, code: str, detail: str, *, sent: bool = True, answered: bool = True) -> None:
         super().__init__(f"{method} failed with {code}: {detail}")
-        self.method, self.code, self.detail, self.sent = method, code, detail, sent
+        self.method = method
+        self.code = code
+        self.detail = detail
+        self.sent = sent
+        self.answered = sent and answered
 
     @property
     def final(self) -> bool:
-        """Whether the driver has finished with this call. If not, it may yet make the volume."""
-        return self.code not in _UNKNOWN_OUTCOME
+        """Whether the driver itself said that it has finished with this call. If not, it may yet make the volume."""
+        return self.answered and self.code not in _STILL_RUNNING
+
+
+def made_by_grpc(detail: str) -> bool:
+    """Whether a status comes from the gRPC library or the connection, and not from the driver's own code."""
+    return _MADE_BY_GRPC.match(detail) is not None
 
 
 def go_spelling(code: str) -> str:

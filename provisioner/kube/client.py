@@ -98,14 +98,21 @@ def _readable(resource: Resource, raw: Raw, shape: type[T]) -> list[T]:
 class Client:
     """Has its own connections and budget, so work that must not queue behind other work takes its own client.
 
-    A `shape` is a msgspec type, or `Json` for the whole object. `guard` is called just before each write, and
-    stops it by raising.
+    A `shape` is a msgspec type, or `Json` for the whole object. `fence` is called just before each write, and
+    stops it by raising. A process that takes part in no leader election gives None.
     """
 
     def __init__(
-        self, config: Config, qps: float = 0, burst: int = 1, connections: int = 8, timeout: float = 65
+        self,
+        config: Config,
+        qps: float = 0,
+        burst: int = 1,
+        connections: int = 8,
+        timeout: float = 65,
+        *,
+        fence: Callable[[], None] | None = None,
     ) -> None:
-        self.guard: Callable[[], None] = lambda: None
+        self._fence = fence or (lambda: None)
         self._credentials, self._timeout = config.credentials, timeout
         self._rate_limiter = RateLimiter(qps, burst)
         headers = {"User-Agent": f"csi-provisioner/{__version__}", **config.headers}
@@ -179,7 +186,7 @@ class Client:
         token = silence = ""
         try:
             token = await self._token()
-            self.guard()
+            self._fence()
             requests = [
                 self._transport.request(
                     "PATCH" if name else "POST",
@@ -303,7 +310,7 @@ class Client:
             try:
                 token = await self._token()
                 if data:
-                    self.guard()
+                    self._fence()
                 request = self._transport.request(method, target, token, data, media_type)
                 await self._transport.exchange([request], replies, self._timeout)
             except (OSError, CredentialError) as error:

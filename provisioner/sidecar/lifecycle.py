@@ -18,7 +18,7 @@ from provisioner.csi.connection import Driver
 from provisioner.kube.api.names import lease_name
 from provisioner.kube.client import Client
 from provisioner.kube.config import Config, own_namespace
-from provisioner.kube.election import Election, ElectionConfig
+from provisioner.kube.election import Election, ElectionConfig, LeadershipLost
 from provisioner.kube.errors import ApiError
 from provisioner.sidecar import endpoint
 from provisioner.sidecar.settings import Settings
@@ -65,6 +65,19 @@ class _Sidecar:
         self.resources = AsyncExitStack()
         self._election: Election | None = None
         self._work: Work | None = None
+        self._call_metrics: metrics.CallMetrics | None = None
+
+    def _fence(self) -> None:
+        """With leader election, no call reaches the driver before the election is won, or after it is lost."""
+        if self._election:
+            self._election.guard()
+        elif self._settings.leader_election:
+            raise LeadershipLost
+
+    def _observe(self, method: str, code: str, seconds: float, migrated: bool) -> None:
+        """The metric's labels depend on the driver's name, so the calls that ask for the name are not counted."""
+        if self._call_metrics:
+            self._call_metrics.observe(method, code, seconds, migrated)
 
     def routes(self) -> dict[str, endpoint.Route]:
         def renewing() -> tuple[int, bytes]:
@@ -79,9 +92,10 @@ class _Sidecar:
 
     async def live(self) -> int:
         settings = self._settings
-        driver = await self.resources.enter_async_context(Driver(settings.csi_address, settings.timeout))
+        driver = Driver(settings.csi_address, settings.timeout, fence=self._fence, observe=self._observe)
+        await self.resources.enter_async_context(driver)
         name = (await driver.connect()).name
-        driver.observe = metrics.CallMetrics(name, migrates=plugin_for(name) is not None).observe
+        self._call_metrics = metrics.CallMetrics(name, migrates=plugin_for(name) is not None)
         log.info("Connected to the driver %s at %s", name, settings.csi_address)
         check_policy(settings.policy, name)
         status: int = await _first(self._lead(driver), driver.supervise())
@@ -133,7 +147,8 @@ class _Sidecar:
             settings.leader_election_retry_period,
             settings.leader_election_labels,
         )
-        election = Election(await self.resources.enter_async_context(Client(self._cluster, connections=2)), terms)
+        client = await self.resources.enter_async_context(Client(self._cluster, connections=2, fence=None))
+        election = Election(client, terms)
         metrics.LEADER.labels(name).set_function(lambda: election.leading)
         await election.acquire()
         return election

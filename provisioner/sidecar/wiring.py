@@ -60,13 +60,9 @@ async def assemble(
     """`namespace` is the journal's. Each kind of traffic has its own client, so that none queues behind another."""
 
     async def client(qps: float = 0, burst: int = 1, connections: int = 8, timeout: float = 65) -> Client:
-        made = await resources.enter_async_context(Client(cluster, qps, burst, connections, timeout))
-        if election:
-            made.guard = election.guard
-        return made
+        fence = election.guard if election else None
+        return await resources.enter_async_context(Client(cluster, qps, burst, connections, timeout, fence=fence))
 
-    if election:
-        driver.guard = election.guard
     options, budget = (
         request_options(settings, driver.identity.name, driver.identity.capabilities),
         (settings.kube_api_qps, settings.kube_api_burst),

@@ -237,7 +237,7 @@ async def test_among_6000_objects_a_refresh_goes_before_the_poll_and_only_change
     try:
         api.create_all(capacity(f"{name}-{node}", name, {key: node}, "10Gi") for name in names for node in nodes)
         hold = driver.hold("GetCapacity")
-        async with Client(kubeconfig) as client, Driver(str(driver.socket), 60) as connection:
+        async with Client(kubeconfig, fence=None) as client, Driver(str(driver.socket), 60, fence=None) as connection:
             await connection.connect()
             classes = Informer(client, CLASSES, StorageClass, lambda sc: sc)
             classes.items = {sc.metadata.name: sc for sc in await client.list_all(CLASSES, StorageClass)}

@@ -37,7 +37,7 @@ async def running(proxy):
     async with AsyncExitStack() as stack:
 
         async def start(build, **options):
-            part = build(await stack.enter_async_context(Client(from_files([proxy.kubeconfig]), **options)))
+            part = build(await stack.enter_async_context(Client(from_files([proxy.kubeconfig]), fence=None, **options)))
             tasks.append(asyncio.create_task(part.run()))
             return part
 

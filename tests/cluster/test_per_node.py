@@ -101,7 +101,7 @@ async def test_a_node_keeps_in_memory_only_the_claims_and_volumes_that_concern_i
         }
         api.create(objects.named("PersistentVolume", node, spec=spec))
 
-    async with Client(for_sidecar(str(cluster.kubeconfig("sidecar")), "")) as client:
+    async with Client(for_sidecar(str(cluster.kubeconfig("sidecar")), ""), fence=None) as client:
         informers = Informers(client, RequestOptions(DRIVER, frozenset(), True), OwnNode("n1", {NODE_KEY: "n1"}))
         running = asyncio.create_task(informers.run())
         await informers.synced()

@@ -88,7 +88,7 @@ async def test_a_pods_token_is_read_again_when_it_is_refused(api, cluster, tmp_p
     monkeypatch.setenv("POD_NAMESPACE", CSI)
     reviews = resources.Resource("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
 
-    async with Client(config.in_cluster(tmp_path)) as client:
+    async with Client(config.in_cluster(tmp_path), fence=None) as client:
         with pytest.raises(ApiError) as refused:
             await client.create(reviews, Json, {})
         assert refused.value.status == 401

@@ -116,7 +116,7 @@ def test_what_happened_behind_an_expired_watch_is_found(api, driver, proxy, star
 
 async def test_a_watch_that_goes_silent_is_replaced(api, proxy, monkeypatch):
     monkeypatch.setattr(client, "WATCH_SILENCE_SECONDS", 1.0)
-    async with client.Client(config.from_files([proxy.kubeconfig])) as kube:
+    async with client.Client(config.from_files([proxy.kubeconfig]), fence=None) as kube:
         cache = Informer(kube, resources.CLASSES, StorageClass, lambda found: found.provisioner)
         running = asyncio.create_task(cache.run())
         try:

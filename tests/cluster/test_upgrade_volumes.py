@@ -84,7 +84,7 @@ def test_the_scheduler_admits_the_same_nodes_before_and_after(api, command, cont
 
 async def test_a_volume_that_changed_since_the_plan_is_judged_again(api, command):
     api.create(volume("moved", labels={ZONE: "a"}))
-    async with Client(config.for_command(str(command.kubeconfig))) as client:
+    async with Client(config.for_command(str(command.kubeconfig)), fence=None) as client:
         planned = await client.get(VOLUMES, Volume, "moved")
         api.patch("PersistentVolume", "moved", {"metadata": {"labels": {ZONE: "b"}}})
         await _write(client, planned, NodeIndex(""))

@@ -33,7 +33,7 @@ _COSTS = {
 
 async def read_cluster(config: Config, snapshot: Snapshot, wanted: Iterable[Wanted]) -> None:
     snapshot.live = True
-    async with Client(config, timeout=30) as client:
+    async with Client(config, timeout=30, fence=None) as client:
         outcomes = await asyncio.gather(*(_read(client, snapshot, one) for one in wanted), return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, ApiError):
