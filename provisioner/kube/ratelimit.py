@@ -1,54 +1,64 @@
-"""Budgets for requests, and delays between retries."""
+"""The limit on requests to the API server, and delays between retries."""
 
 import asyncio
 import random
 from collections.abc import Iterator
-from contextvars import ContextVar
 
-RETRYING = ContextVar("retrying", default=False)
+from provisioner.kube.fairness import CURRENT_SHARE, FairLine
+
+_EARLY_SECONDS = 1e-6  # A timer may fire a hair before its time.
 
 
 class RateLimiter:
-    """A token bucket that serves its callers in order. A rate of zero or less means no limit.
-
-    Tasks that are RETRYING take one place in the line between them, however many they are.
-    """
+    """A token bucket. When it is empty, the callers' shares take turns. A rate of zero or less means no limit."""
 
     def __init__(self, per_second: float, burst: int) -> None:
         self._interval = 1 / per_second if per_second > 0 else 0.0
         self._slack = self._interval * max(burst - 1, 0)
         self._next = float("-inf")
-        self._retries = asyncio.Lock()
+        self._line: FairLine[asyncio.Event] = FairLine()
+        self._timer: asyncio.TimerHandle | None = None
 
     async def spend(self) -> None:
+        """Returns when one request may be sent."""
         if not self._interval:
             return
-        if RETRYING.get():
-            async with self._retries:
-                await self._take_turn()
-        else:
-            await self._take_turn()
+        if not self._line and self._take_token():
+            return
+        granted = asyncio.Event()
+        self._line.add(granted, CURRENT_SHARE.get())
+        self._wake_at_next_token()
+        try:
+            await granted.wait()
+        finally:
+            self._line.discard(granted)
 
     def spare(self, most: int) -> int:
-        """How many more could be spent now without a wait."""
-        if not self._interval:
-            return most
-        now = asyncio.get_running_loop().time()
-        return max(0, min(most, int((now - self._turn(now)) // self._interval) + 1))
+        return 0
 
     def charge(self, count: int) -> None:
-        self._next = self._turn(asyncio.get_running_loop().time()) + count * self._interval
+        self._next += count * self._interval
 
-    def _turn(self, now: float) -> float:
-        """When the next request may go. Idle time counts towards it, up to a burst."""
-        return max(self._next, now - self._slack)
-
-    async def _take_turn(self) -> None:
+    def _take_token(self) -> bool:
         now = asyncio.get_running_loop().time()
-        turn = self._turn(now)
-        self._next = turn + self._interval
-        if turn > now:
-            await asyncio.sleep(turn - now)
+        # Idle time counts towards the next request, up to a burst.
+        due = max(self._next, now - self._slack)
+        if due > now + _EARLY_SECONDS:
+            return False
+        self._next = due + self._interval
+        return True
+
+    def _wake_at_next_token(self) -> None:
+        if self._line and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_at(self._next, self._on_token)
+
+    def _on_token(self) -> None:
+        self._timer = None
+        while self._line and self._take_token() and (turn := self._line.take()):
+            granted, share = turn
+            self._line.release(share)
+            granted.set()
+        self._wake_at_next_token()
 
 
 def backoff(first: float = 0.8, longest: float = 30) -> Iterator[float]:

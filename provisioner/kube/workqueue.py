@@ -1,33 +1,46 @@
-"""A queue of keys to reconcile, and the one place that turns an outcome into "done" or "again after"."""
+"""A queue of keys to reconcile, and the one place that turns an outcome into "done" or "again after".
+
+At any moment a key is in at most one of three places: waiting for a worker, running, or waiting for a timer.
+A key that is added while it runs, runs again afterwards, so no change is missed.
+
+Workers are shared between priorities, and between the groups of each priority, by the rules in fairness.py.
+A key whose last reconcile failed has the priority RETRY until one succeeds, however it was added.
+"""
 
 import asyncio
 import logging
-import time
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from provisioner import metrics
 from provisioner.kube.errors import ApiError
-from provisioner.kube.ratelimit import RETRYING
+from provisioner.kube.fairness import CURRENT_SHARE, FairLine, Priority, Share
 
 K = TypeVar("K", bound=Hashable)
 log = logging.getLogger(__name__)
+_MOST_DOUBLINGS = 60
 
 
 @dataclass(frozen=True)
 class Requeue:
-    """A reconcile's wish to run again: after so many seconds, or else after its key's next back-off."""
+    """A reconcile's wish to run again.
+
+    `Requeue()` is a failure, which is retried after the key's next back-off. `Requeue(seconds)` is a planned wait,
+    which leaves the back-off as it is. `Requeue(seconds, failed=True)` is a failure with a delay of its own.
+    """
 
     after: float | None = None
+    failed: bool = False
+
+
+class _Running(NamedTuple):
+    task: asyncio.Task[None]
+    began: float
 
 
 class WorkQueue(Generic[K]):
-    """A key is never worked on twice at once.
-
-    Retries go behind new keys, and leave them a quarter of the workers, so that failing keys never delay a good one.
-    """
+    """`group_of` names the group of a key, such as its StorageClass, whenever the key starts to wait for a worker."""
 
     def __init__(
         self,
@@ -36,45 +49,60 @@ class WorkQueue(Generic[K]):
         workers: int,
         first_delay: float = 1,
         longest_delay: float = 300,
+        group_of: Callable[[K], Hashable] = lambda _: "",
     ) -> None:
-        self._reconcile, self._workers = reconcile, workers
-        self._first_delay, self._longest_delay = first_delay, longest_delay
-        self._name, self._metrics = name, metrics.QueueMetrics(name, self.__len__, self._ages)
-        self._new: OrderedDict[K, float] = OrderedDict()
-        self._retries: OrderedDict[K, float] = OrderedDict()
+        self._name = name
+        self._reconcile = reconcile
+        self._first_delay = first_delay
+        self._longest_delay = longest_delay
+        self._group_of = group_of
+        self._clock = asyncio.get_running_loop().time
+        self._line: FairLine[K] = FairLine(workers)
+        self._added_at: dict[K, float] = {}
+        self._running: dict[K, _Running] = {}
+        self._added_while_running: dict[K, Priority] = {}
         self._timers: dict[K, asyncio.TimerHandle] = {}
         self._failures: dict[K, int] = {}
-        self._active: dict[K, tuple[asyncio.Task[None], float]] = {}
-        self._active_retries = 0
-        self._changed: set[K] = set()
         self._open = False
+        self._metrics = metrics.QueueMetrics(name, self.__len__, self._ages)
 
     def __len__(self) -> int:
-        return len(self._new) + len(self._retries)
+        return len(self._line)
 
     @property
     def backlog(self) -> bool:
-        """Whether new keys are waiting for a worker."""
-        return bool(self._new)
+        """Whether first tries are waiting for a worker."""
+        return self._line.has_waiting(Priority.FIRST_TRY)
 
     def failures(self, key: K) -> int:
         return self._failures.get(key, 0)
 
-    def add(self, key: K) -> None:
-        """Something changed that matters to this key: it runs as soon as possible, whatever its back-off."""
-        if key in self._active:
-            self._changed.add(key)
-        elif key not in self._new:
-            if timer := self._timers.pop(key, None):
-                timer.cancel()
-            self._metrics.adds.inc()
-            (self._retries if key in self._failures else self._new).setdefault(key, time.monotonic())
-            self._dispatch()
+    def add(self, key: K, priority: Priority = Priority.FIRST_TRY) -> None:
+        """Something changed that matters to this key: it runs at its next turn, whatever its back-off.
 
-    def add_unless_waiting(self, key: K) -> None:
-        """For resyncs and our own writes, which must not cut a back-off short."""
+        A key that already waits for a worker keeps its place, unless the new priority is more urgent.
+        """
+        if key in self._running:
+            self._added_while_running[key] = min(priority, self._added_while_running.get(key, priority))
+            return
+        if key in self._failures:
+            priority = Priority.RETRY
+        waiting_in = self._line.share_of(key)
+        if waiting_in and waiting_in.priority <= priority:
+            return
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        if not waiting_in:
+            self._metrics.adds.inc()
+            self._added_at[key] = self._clock()
+        self._line.discard(key)
+        self._line.add(key, Share(self._name, priority, self._group_of(key)))
+        self._dispatch()
+
+    def add_unless_waiting(self, key: K, priority: Priority = Priority.FIRST_TRY) -> None:
+        """For resyncs and our own writes, which must not cut a back-off or a planned wait short."""
         if key not in self._timers and key not in self._failures:
-            self.add(key)
+            self.add(key, priority)
 
     async def run(self) -> None:
         """Works until cancelled, and then cancels the work in hand."""
@@ -84,7 +112,7 @@ class WorkQueue(Generic[K]):
             await asyncio.Future()
         finally:
             self._open = False
-            tasks = [task for task, _ in self._active.values()]
+            tasks = [running.task for running in self._running.values()]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -94,26 +122,22 @@ class WorkQueue(Generic[K]):
     async def drain(self) -> None:
         """Starts nothing new, and waits for the work in hand."""
         self._open = False
-        if self._active:
-            await asyncio.wait([task for task, _ in self._active.values()])
+        if self._running:
+            await asyncio.wait([running.task for running in self._running.values()])
 
     def _ages(self) -> list[float]:
-        now = time.monotonic()
-        return [now - began for _, began in self._active.values()]
+        now = self._clock()
+        return [now - running.began for running in list(self._running.values())]
 
     def _dispatch(self) -> None:
-        while self._open and len(self._active) < self._workers:
-            retry = not self._new
-            if retry and not (self._retries and self._active_retries < max(1, self._workers * 3 // 4)):
-                return
-            key, added = (self._retries if retry else self._new).popitem(last=False)
-            now = time.monotonic()
-            self._metrics.waited.observe(now - added)
-            self._active_retries += retry
-            self._active[key] = asyncio.create_task(self._work(key, retry)), now
+        while self._open and (turn := self._line.take()):
+            key, share = turn
+            now = self._clock()
+            self._metrics.waited.observe(now - self._added_at.pop(key))
+            self._running[key] = _Running(asyncio.create_task(self._work(key, share)), now)
 
-    async def _work(self, key: K, retry: bool) -> None:
-        RETRYING.set(retry)
+    async def _work(self, key: K, share: Share) -> None:
+        CURRENT_SHARE.set(share)
         outcome: Requeue | None = Requeue()
         try:
             outcome = await self._reconcile(key)
@@ -122,18 +146,23 @@ class WorkQueue(Generic[K]):
         except Exception:
             log.exception("Unexpected failure (%s %s)", self._name, key)
         finally:
-            self._active_retries -= retry
-            self._metrics.worked.observe(time.monotonic() - self._active.pop(key)[1])
+            seconds = self._clock() - self._running.pop(key).began
+            self._metrics.worked.observe(seconds)
+            self._line.release(share, seconds)
         if outcome is None:
             self._failures.pop(key, None)
         else:
-            failures = self._failures[key] = self.failures(key) + 1
-            delay = outcome.after
-            if delay is None:
-                delay = min(self._first_delay * 2 ** min(failures - 1, 60), self._longest_delay)
-            self._metrics.retries.inc()
-            self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
-        if key in self._changed:
-            self._changed.remove(key)
-            self.add(key)
+            self._schedule(key, outcome)
+        if key in self._added_while_running:
+            self.add(key, self._added_while_running.pop(key))
         self._dispatch()
+
+    def _schedule(self, key: K, requeue: Requeue) -> None:
+        delay = requeue.after
+        if delay is None:
+            doublings = min(self.failures(key), _MOST_DOUBLINGS)
+            delay = min(self._first_delay * 2**doublings, self._longest_delay)
+        if requeue.after is None or requeue.failed:
+            self._failures[key] = self.failures(key) + 1
+            self._metrics.retries.inc()
+        self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)

@@ -16,10 +16,10 @@ from provisioner.kube.api.resources import CAPACITIES
 from provisioner.kube.api.types import StorageClass
 from provisioner.kube.client import WATCH_SILENCE_SECONDS, Client, Json
 from provisioner.kube.errors import ApiError
+from provisioner.kube.fairness import Priority
 from provisioner.kube.informer import Informer
-from provisioner.kube.workqueue import Requeue
+from provisioner.kube.workqueue import Requeue, WorkQueue
 from provisioner.sidecar.capacity import objects
-from provisioner.sidecar.capacity.lanes import Lanes
 from provisioner.sidecar.capacity.objects import Capacity, Record, Room, Slot
 from provisioner.sidecar.capacity.owner import wait_for_owner
 from provisioner.sidecar.capacity.places import Places, node_segments
@@ -70,8 +70,13 @@ class Publisher:
         selector = {"labelSelector": ",".join(f"{key}={value}" for key, value in self._labels.items())}
         self._cache = Informer(client, CAPACITIES, Capacity, objects.record_of, options.namespace, selector)
         self._write_cache = WriteCache()
-        self._queue: Lanes[Slot] = Lanes(
-            "csistoragecapacity", self._reconcile, options.threads, options.first_delay, options.longest_delay
+        self._queue: WorkQueue[Slot] = WorkQueue(
+            "csistoragecapacity",
+            self._reconcile,
+            options.threads,
+            options.first_delay,
+            options.longest_delay,
+            group_of=lambda slot: slot.class_name,
         )
         self._owner: Json | None = None
         self._classes: dict[str, StorageClass] = {}
@@ -114,11 +119,11 @@ class Publisher:
             names: Iterable[str] = dict.fromkeys([*own, *self._classes])
         else:
             names, places = own, list(self._places.all)
-        if len(places) > _FEW_PLACES:
-            self._queue.add_soon(_slots(names, places))
-        else:
-            for slot in _slots(names, places):
-                self._queue.add(slot)
+        self._enqueue(_slots(names, places), Priority.BULK if len(places) > _FEW_PLACES else Priority.FIRST_TRY)
+
+    def _enqueue(self, slots: Iterable[Slot], priority: Priority) -> None:
+        for slot in slots:
+            self._queue.add(slot, priority)
 
     async def _follow(self) -> None:
         while True:
@@ -133,7 +138,7 @@ class Publisher:
             if not self._cache.trouble:
                 watched = {record.name: record for record in self._cache.items.values()}
                 self._write_cache.expire(time.monotonic() - 2 * WATCH_SILENCE_SECONDS, watched)
-            self._queue.add_later([*_slots(self._classes, self._places.all), *self._obsolete()])
+            self._enqueue([*_slots(self._classes, self._places.all), *self._obsolete()], Priority.ROUTINE)
 
     def _plan(self) -> None:
         """Works out which objects should exist, and queues the difference. Pods wait for the missing ones."""
@@ -145,8 +150,9 @@ class Publisher:
         self._classes = classes
         if segments != self._places.all:
             self._places = Places(segments)
-        self._queue.add_soon([*(slot for slot in fresh if not self._write_cache.of(slot)), *self._obsolete()])
-        self._queue.add_later(slot for slot in fresh if self._write_cache.of(slot))
+        for slot in fresh:
+            self._queue.add(slot, Priority.ROUTINE if self._write_cache.of(slot) else Priority.BULK)
+        self._enqueue(self._obsolete(), Priority.BULK)
 
     def _publishes(self, sc: StorageClass) -> bool:
         """The scheduler looks up no capacity for a class that names an in-tree plugin."""
@@ -169,7 +175,7 @@ class Publisher:
             and self._cache.synced.is_set()
             and len(self._write_cache.of(record.slot)) != self._wanted(record.slot)
         ):
-            self._queue.add_soon([record.slot])
+            self._queue.add(record.slot, Priority.BULK)
 
     async def _reconcile(self, slot: Slot) -> Requeue | None:
         ours = self._owner and self._owner["uid"]

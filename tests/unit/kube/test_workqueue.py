@@ -2,12 +2,13 @@ import asyncio
 import random
 from contextlib import asynccontextmanager
 
+from provisioner.kube.fairness import Priority
 from provisioner.kube.workqueue import Requeue, WorkQueue
 from tests.unit.kube.virtual_time import now, on_virtual_time
 
 
 @asynccontextmanager
-async def running(work, workers=4):
+async def running(work, workers=4, **options):
     """A queue with delays from 1 s to 8 s, and the times at which each key was begun."""
     begun = {}
 
@@ -15,7 +16,7 @@ async def running(work, workers=4):
         begun.setdefault(key, []).append(now())
         return await work(key)
 
-    queue = WorkQueue("test", reconcile, workers, 1, 8)
+    queue = WorkQueue("test", reconcile, workers, 1, 8, **options)
     task = asyncio.create_task(queue.run())
     try:
         yield queue, begun
@@ -114,3 +115,70 @@ async def test_draining_finishes_the_work_in_hand_and_starts_no_more():
         assert now() == 10
         await asyncio.sleep(100)
     assert begun == {"a": [0]}
+
+
+@on_virtual_time
+async def test_planned_waits_are_no_failures_and_do_not_grow_the_back_off():
+    outcomes = iter([*[Requeue(10)] * 6, Requeue(), Requeue(10, failed=True), Requeue(), None])
+
+    async def work(key):
+        return next(outcomes)
+
+    async with running(work) as (queue, begun):
+        queue.add("a")
+        await asyncio.sleep(55)
+        assert queue.failures("a") == 0
+        await asyncio.sleep(100)
+    assert begun["a"][6:] == [60, 61, 71, 75]
+
+
+@on_virtual_time
+async def test_retries_are_served_while_more_new_keys_arrive_than_the_workers_can_take():
+    async def work(key):
+        if len(begun[key]) > 1:
+            return None
+        await asyncio.sleep(4)
+        return Requeue()
+
+    async with running(work) as (queue, begun):
+        for key in range(200):
+            queue.add(key)
+            await asyncio.sleep(0.5)
+        assert queue.backlog
+    assert all(begun[key][1] - begun[key][0] <= 9 for key in range(80))
+
+
+@on_virtual_time
+async def test_a_group_that_hangs_leaves_another_its_share_of_the_time_of_one_worker():
+    async def work(key):
+        await asyncio.sleep(10 if key[0] == "dead" else 0.01)
+        return Requeue() if key[0] == "dead" else None
+
+    async with running(work, workers=1, group_of=lambda key: key[0]) as (queue, begun):
+        for group in ("dead", "good"):
+            for number in range(500):
+                queue.add((group, number), Priority.BULK)
+        await asyncio.sleep(45)
+    assert ("good", 499) in begun
+
+
+@on_virtual_time
+async def test_urgent_keys_go_ahead_of_a_round_and_lose_their_place_in_it():
+    async with running(lambda key: asyncio.sleep(1), workers=1) as (queue, begun):
+        for key in range(6):
+            queue.add(key, Priority.ROUTINE)
+        await asyncio.sleep(1.5)
+        queue.add(4)
+        await asyncio.sleep(10)
+    assert begun == {0: [0], 1: [1], 4: [2], 2: [3], 3: [4], 5: [5]}
+
+
+@on_virtual_time
+async def test_a_round_reaches_its_last_key_though_new_rounds_and_urgent_keys_keep_coming():
+    async with running(lambda key: asyncio.sleep(1), workers=1) as (queue, begun):
+        for second in range(200):
+            queue.add(f"urgent-{second}")
+            for key in range(20):
+                queue.add(key, Priority.ROUTINE)
+            await asyncio.sleep(0.99)
+    assert 19 in begun and "urgent-150" in begun

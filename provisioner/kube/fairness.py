@@ -1,0 +1,192 @@
+"""How anything scarce is shared: workers, the driver's call slots, the API rate limit and connections.
+
+Each piece of work belongs to a Share, which names its queue, its priority and its group (a StorageClass, say).
+A free slot goes first to a queue, then to one of that queue's priorities, and then to one of that priority's groups.
+At each step, the one that holds the fewest slots wins, and among those the one that has used them for the shortest
+time. Within a share, the first to come is served first.
+
+So a share that has work waiting always gets a turn, and calls that hang cost their own share, not the others.
+Time that a share did not use is not saved up for later.
+
+The work queue sets CURRENT_SHARE for each reconcile, so the code between it and a semaphore passes nothing along.
+"""
+
+import asyncio
+import sys
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Priority(IntEnum):
+    """The lower the number, the more urgent the work."""
+
+    FIRST_TRY = auto()
+    RETRY = auto()
+    BULK = auto()  # Something changed that concerns many keys at once.
+    ROUTINE = auto()  # A periodic refresh.
+
+
+class Share(NamedTuple):
+    queue: str = ""
+    priority: Priority = Priority.FIRST_TRY
+    group: Hashable = ""
+
+
+CURRENT_SHARE = ContextVar("share", default=Share())  # noqa: B039 (a Share is immutable)
+_WEIGHTS = {Priority.FIRST_TRY: 8, Priority.RETRY: 8, Priority.BULK: 4, Priority.ROUTINE: 1}
+_SHORTEST_TURN_SECONDS = 0.001
+
+
+@dataclass(slots=True)
+class _Account:
+    """What a queue, a priority or a group uses. It exists only while it has work that waits or runs."""
+
+    weight: int = 1
+    used: float = 0  # Seconds, divided by the weight.
+    held: int = 0
+    waiting: int = 0
+    children: dict[Hashable, "_Account"] = field(default_factory=dict)
+    clock: float = 0  # What the child that was served last had used. A new child starts from there.
+
+    def child(self, name: Hashable, weight: int = 1) -> "_Account":
+        if name not in self.children:
+            self.children[name] = _Account(weight, used=self.clock)
+        return self.children[name]
+
+    def rank(self) -> tuple[float, float]:
+        return self.held / self.weight, self.used
+
+
+class FairLine(Generic[T]):
+    """Items that wait for one of `slots` slots. Each `take` must be followed by a `release`.
+
+    Retries leave a quarter of the slots to other work, and the last `reserved` slots go only to shares that hold none.
+    """
+
+    def __init__(self, slots: int = sys.maxsize, reserved: int = 0) -> None:
+        self._slots = slots
+        self._reserved = reserved
+        self._most_retries = max(1, slots * 3 // 4)
+        self._running_retries = 0
+        self._root = _Account()
+        self._items: dict[Share, OrderedDict[T, None]] = {}
+        self._shares: dict[T, Share] = {}
+
+    def __len__(self) -> int:
+        return len(self._shares)
+
+    def share_of(self, item: T) -> Share | None:
+        return self._shares.get(item)
+
+    def has_waiting(self, priority: Priority) -> bool:
+        return any(share.priority is priority for share in self._items)
+
+    def add(self, item: T, share: Share) -> None:
+        self._shares[item] = share
+        self._items.setdefault(share, OrderedDict())[item] = None
+        for account in self._accounts(share):
+            account.waiting += 1
+
+    def discard(self, item: T) -> None:
+        share = self._shares.pop(item, None)
+        if share is None:
+            return
+        del self._items[share][item]
+        if not self._items[share]:
+            del self._items[share]
+        for account in self._accounts(share):
+            account.waiting -= 1
+        self._close_idle_accounts(share)
+
+    def take(self) -> tuple[T, Share] | None:
+        """The item whose turn it is, or None if no item may have a slot just now."""
+        share = self._next_share()
+        if share is None:
+            return None
+        parent = self._root
+        parent.held += 1
+        for account in self._accounts(share):
+            account.held += 1
+            parent.clock = account.used
+            parent = account
+        if share.priority is Priority.RETRY:
+            self._running_retries += 1
+        item = next(iter(self._items[share]))
+        self.discard(item)
+        return item, share
+
+    def release(self, share: Share, seconds: float = 0) -> None:
+        """Gives back a slot that was held for so long."""
+        self._root.held -= 1
+        for account in self._accounts(share):
+            account.held -= 1
+            account.used += max(seconds, _SHORTEST_TURN_SECONDS) / account.weight
+        if share.priority is Priority.RETRY:
+            self._running_retries -= 1
+        self._close_idle_accounts(share)
+
+    def _next_share(self) -> Share | None:
+        if self._root.held >= self._slots:
+            return None
+        admitted = [share for share in self._items if self._admits(share)]
+        if len(admitted) == 1:
+            return admitted[0]
+        return min(admitted, key=lambda share: [account.rank() for account in self._accounts(share)], default=None)
+
+    def _admits(self, share: Share) -> bool:
+        if share.priority is Priority.RETRY and self._running_retries >= self._most_retries:
+            return False
+        return self._slots - self._root.held > self._reserved or not self._accounts(share)[-1].held
+
+    def _accounts(self, share: Share) -> tuple[_Account, _Account, _Account]:
+        queue = self._root.child(share.queue)
+        priority = queue.child(share.priority, _WEIGHTS[share.priority])
+        return queue, priority, priority.child(share.group)
+
+    def _close_idle_accounts(self, share: Share) -> None:
+        parent = self._root
+        for name in share:
+            account = parent.children[name]
+            if not account.held and not account.waiting:
+                del parent.children[name]
+                return
+            parent = account
+
+
+class FairSemaphore:
+    """A semaphore that is fair between shares, by FairLine's rules. Use it as `async with semaphore.slot():`."""
+
+    def __init__(self, slots: int, reserved: int = 0) -> None:
+        self._line: FairLine[asyncio.Event] = FairLine(slots, reserved)
+
+    @asynccontextmanager
+    async def slot(self, share: Share | None = None) -> AsyncIterator[None]:
+        """Without a share, it is that of the reconcile which calls."""
+        share = share or CURRENT_SHARE.get()
+        clock = asyncio.get_running_loop().time
+        granted = asyncio.Event()
+        self._line.add(granted, share)
+        self._grant()
+        began = None
+        try:
+            await granted.wait()
+            began = clock()
+            yield
+        finally:
+            if granted.is_set():
+                self._line.release(share, 0 if began is None else clock() - began)
+                self._grant()
+            else:
+                self._line.discard(granted)
+
+    def _grant(self) -> None:
+        while turn := self._line.take():
+            granted, _ = turn
+            granted.set()
