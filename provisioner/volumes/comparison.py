@@ -1,0 +1,208 @@
+"""How a PV that another sidecar wrote differs from the one that we would write. Pure.
+
+The driver is not asked again. A PV records the driver's reply (the id, size, context and topology), so the reply is
+read back from it and given to the same functions with which the sidecar builds its own PVs.
+
+A difference is intended only if it vanishes when our topology features are switched off. All others are unintended.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any, NamedTuple
+
+import msgspec
+
+from provisioner.csi import csi_pb2 as pb
+from provisioner.errors import Refusal
+from provisioner.kube.api.quantity import parse_bytes
+from provisioner.kube.api.types import PROVISIONED_BY, Expression, SelectorTerm, Volume
+from provisioner.topology import intree
+from provisioner.topology.index import NodeIndex
+from provisioner.topology.policy import Policy
+from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE, Segment, segment
+from provisioner.topology.translation import ORIGINAL_TOPOLOGY
+from provisioner.volumes import pv, records
+from provisioner.volumes.volume_request import VolumeRequest
+
+NAME = "metadata.name"
+AFFINITY = "spec.nodeAffinity"
+CAPACITY = "spec.capacity.storage"
+
+TRANSLATED = (
+    "Topology is written in Kubernetes' standard labels where the nodes prove that they mean the same. "
+    "--topology-translation=off turns that off."
+)
+NODES_SELECTED = (
+    "The node selector is added to each PV's affinity. Leave out --topology-node-selector to turn that off."
+)
+SECRET_RECORDED = "The PV records the Secret for later calls, as newer Go sidecars do too. No flag turns that off."
+
+_ORIGINAL_FIELD = f"metadata.annotations[{ORIGINAL_TOPOLOGY}]"
+_SECRET_ANNOTATIONS = (pv.DELETION_SECRET, "volume.kubernetes.io/controller-modify-secret-")
+_PROVISIONERS_ANNOTATIONS = (PROVISIONED_BY, ORIGINAL_TOPOLOGY, *_SECRET_ANNOTATIONS)
+_PLACE_LABELS = (ZONE, REGION, BETA_ZONE, BETA_REGION)
+# The fields of in-tree sources that come from the reply's context, and their keys in it.
+_CONTEXT_KEYS = {
+    "partition": "partition",
+    "cachingMode": "cachingmode",
+    "shareName": "sharename",
+    "secretName": "secretname",
+    "secretNamespace": "secretnamespace",
+    "volumePath": "initialvolumefilepath",
+}
+_MOST_SEGMENTS = 100_000
+
+Fields = dict[str, Any]
+
+
+class Difference(NamedTuple):
+    """`field` is a path such as spec.csi.fsType, from a fixed set. A value is None where the PV lacks the field."""
+
+    field: str
+    theirs: object
+    ours: object
+    intention: str = ""  # Why we differ on purpose, and how to turn that off.
+
+    @property
+    def intended(self) -> bool:
+        return bool(self.intention)
+
+
+def compare_volume(
+    theirs: Volume, request: VolumeRequest, index: NodeIndex, policy: Policy, now: float
+) -> list[Difference]:
+    """`request` is ours for the PV's claim. Raises Refusal if the driver's reply cannot be read back from the PV."""
+    reply = reply_behind(theirs, index.driver)
+
+    def our_fields(under: Policy) -> Fields:
+        location = pv.locate(request, pv.reported_segments(request, reply), index, under, now)
+        built = pv.build_volume(request, reply, location, index.driver, identity="")
+        return _fields_of(msgspec.convert(built, Volume, from_attributes=True))
+
+    ours = our_fields(policy)
+    stored = _fields_of(theirs)
+    differing = [field for field in sorted(ours.keys() | stored.keys()) if _differs(field, stored, ours)]
+    if not differing:
+        return []
+    like_go = our_fields(Policy(translate=False))
+    return [
+        Difference(field, stored.get(field), ours.get(field), _intention(field, stored, like_go, policy))
+        for field in differing
+    ]
+
+
+def _differs(field: str, theirs: Fields, ours: Fields) -> bool:
+    if field.startswith("metadata.labels") and field not in ours:
+        return False  # Anyone may label a PV later.
+    return theirs.get(field) != ours.get(field)
+
+
+def _intention(field: str, theirs: Fields, like_go: Fields, policy: Policy) -> str:
+    if field not in theirs and any(stem in field for stem in _SECRET_ANNOTATIONS):
+        return SECRET_RECORDED
+    if theirs.get(field) == like_go.get(field):
+        return TRANSLATED if policy.translate else NODES_SELECTED
+    # A PV of our own was translated for the nodes of its day, which may have changed since.
+    was_translated = _ORIGINAL_FIELD in theirs and AFFINITY in like_go
+    if was_translated and field.startswith((AFFINITY, _ORIGINAL_FIELD, "metadata.labels")):
+        return TRANSLATED
+    return ""
+
+
+def reply_behind(volume: Volume, driver: str) -> pb.Volume:
+    """What the driver answered to CreateVolume, as far as the PV records it. Raises Refusal."""
+    handle = records.handle_of(volume, driver)
+    if not handle:
+        raise Refusal(f"It has no volume source of the driver {driver}.", "Check how the PV was made.")
+    spec = msgspec.to_builtins(volume.spec)
+    plugin = None if volume.spec.csi else intree.plugin_for(driver)
+    if plugin:
+        source = plugin.source.of(volume.spec) or {}
+        context = {key: str(source[field]) for field, key in _CONTEXT_KEYS.items() if source.get(field)}
+    else:
+        context = spec["csi"].get("volumeAttributes") or {}
+    return pb.Volume(
+        volume_id=handle,
+        capacity_bytes=parse_bytes(str(spec.get("capacity", {}).get("storage", 0))),
+        volume_context=context,
+        accessible_topology=[pb.Topology(segments=dict(place)) for place in _reported_segments(volume, plugin)],
+    )
+
+
+def _reported_segments(volume: Volume, plugin: intree.Plugin | None) -> list[Segment]:
+    if ORIGINAL_TOPOLOGY in volume.metadata.annotations:
+        return records.segments_of(volume)
+    segments = []
+    for term in _terms_of(volume):
+        for requirements in _multiplied_out(term):
+            labels = {one.key: one.values[0] for one in requirements if one.operator == "In" and one.values}
+            segments.append(segment(_in_drivers_keys(labels, plugin) if plugin else labels))
+    return segments
+
+
+def _in_drivers_keys(labels: Mapping[str, str], plugin: intree.Plugin) -> dict[str, str]:
+    """Undoes the renaming of an in-tree PV's zone and region. A region that was derived from the zone is dropped."""
+    if plugin.zoning is None:
+        return dict(labels)
+    keys = {ZONE: plugin.zone_key}
+    if plugin.zoning.names or plugin.zoning.region_key:
+        keys[REGION] = plugin.zoning.region_key
+    return {keys.get(key, key): value for key, value in labels.items() if keys.get(key, key)}
+
+
+def _terms_of(volume: Volume) -> tuple[SelectorTerm, ...]:
+    affinity = volume.spec.node_affinity
+    return affinity.required.node_selector_terms if affinity and affinity.required else ()
+
+
+def _multiplied_out(term: SelectorTerm) -> Iterator[tuple[Expression, ...]]:
+    """The term as alternatives in which each `In` has one value, so that its spelling does not matter."""
+    choices = []
+    count = 1
+    for one in (*term.match_expressions, *term.match_fields):
+        choices.append([Expression(one.key, (value,)) for value in one.values] if one.operator == "In" else [one])
+        count *= len(choices[-1])
+    if count > _MOST_SEGMENTS:
+        raise Refusal(f"Its node affinity has over {_MOST_SEGMENTS:,} combinations.", "Check how the PV was made.")
+    return product(*choices)
+
+
+def _fields_of(volume: Volume) -> Fields:
+    """All that a provisioner writes, by path. Empty values are left out, as the API server leaves them out."""
+    meta = volume.metadata
+    fields: Fields = {NAME: meta.name}
+    for key, value in meta.annotations.items():
+        if key.startswith(_PROVISIONERS_ANNOTATIONS) and value:
+            fields[f"metadata.annotations[{key}]"] = value
+    for key in _PLACE_LABELS:
+        if key in meta.labels:
+            fields[f"metadata.labels[{key}]"] = meta.labels[key]
+    spec = msgspec.to_builtins(volume.spec)
+    del spec["nodeAffinity"]
+    if spec["csi"]:
+        spec["csi"].pop("volumeAttributes", None)  # They are the reply's context, on both sides.
+    if claim := spec.pop("claimRef"):
+        fields["spec.claimRef"] = f"{claim['namespace']}/{claim['name']}"
+    fields.update(_flattened("spec", spec))
+    if CAPACITY in fields:
+        fields[CAPACITY] = parse_bytes(str(fields[CAPACITY]))
+    if alternatives := {_spelled(one) for term in _terms_of(volume) for one in _multiplied_out(term)}:
+        fields[AFFINITY] = " or ".join(sorted(alternatives))
+    return fields
+
+
+def _flattened(path: str, fields: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from _flattened(f"{path}.{name}", value)
+        elif value:
+            yield f"{path}.{name}", value
+
+
+def _spelled(requirements: tuple[Expression, ...]) -> str:
+    def spell(one: Expression) -> str:
+        if one.operator == "In":
+            return f"{one.key}={one.values[0]}"
+        return f"{one.key} {one.operator} {'|'.join(sorted(one.values))}".rstrip()
+
+    return ",".join(sorted(set(map(spell, requirements))))
