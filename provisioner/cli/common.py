@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from provisioner.cli import flags
-from provisioner.cli.goflags import Flag, boolean
+from provisioner.cli.output import discard_output, print_document
+from provisioner.cli.parser import Parser
 from provisioner.cli.topology_flags import TOPOLOGY_FLAGS
 from provisioner.diagnose.doctor.reports import Diagnosis
 from provisioner.diagnose.explain.reports import ClaimReport, PodReport
@@ -30,54 +31,56 @@ from provisioner.volumes.options import RequestOptions
 
 R = TypeVar("R", ClaimReport, PodReport, Plan, Diagnosis)
 
-_REQUEST_FLAGS = (
+# The sidecar's flags that shape a request or a PV, and so are listed in the help. Its others are accepted too.
+_LISTED_SIDECAR_FLAGS = {
+    *(flag.name for flag in TOPOLOGY_FLAGS),
     *("volume-name-prefix", "volume-name-uuid-length", "volume-name-template", "default-fstype", "feature-gates"),
-    *("extra-create-metadata", "claim-annotation-prefix", "claim-label-prefix"),
-)
-SIDECAR_FLAGS = (*TOPOLOGY_FLAGS, *(flag for flag in flags.FLAGS if flag.name in _REQUEST_FLAGS))
+    *("extra-create-metadata", "claim-annotation-prefix", "claim-label-prefix", "controller-publish-readonly"),
+    *("prevent-volume-mode-conversion", "node-deployment"),
+}
+# These say where a process connects to, or what it prints. The commands have flags of their own for that.
+_NOT_FOR_COMMANDS = {"kubeconfig", "master", "csi-address", "version"}
 FOR_PLACEMENT = (
     *("Node", "CSINode", "Namespace", "Pod", "PersistentVolumeClaim", "PersistentVolume", "StorageClass"),
     *("CSIDriver", "CSIStorageCapacity", "VolumeAttributesClass", "VolumeSnapshot", "VolumeSnapshotContent"),
 )
 
 
-def parser_for(command: str, operands: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=f"csi-provisioner {command}",
+def parser_for(command: str, operands: str, description: str) -> Parser:
+    """Among the parsed arguments, `sidecar` holds the sidecar's flags as they were given, ready for `flags.parse`."""
+    parser = Parser(
+        command,
         usage=f"%(prog)s {operands} [FLAGS]",
         description=description,
         epilog="Exit status: 0 if all is well, 1 if a problem was found, 2 if the command could not run.",
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    files = "A YAML or JSON file, a folder, or - for standard input. Adds up."
-    add("-f", "--filename", action="append", default=[], metavar="FILE", help=files)
-    add("--kubeconfig", metavar="FILE", help="The cluster to read. With -f, the files are laid over it.")
-    add("--context", metavar="NAME", help="The kubeconfig's context. With -f, the files are laid over its cluster.")
-    add("-n", "--namespace", metavar="NAME", help="The namespace, if not the context's or `default`.")
-    add("-o", "--output", choices=("text", "wide", "json"), default="text", help="wide shortens no list.")
-    group = parser.add_argument_group("flags of the sidecar (give the same as it has)")
-    for flag in SIDECAR_FLAGS:
-        group.add_argument(
-            f"--{flag.name}", dest="sidecar", action="append", type=_spelling(flag), metavar="VALUE", help=flag.help
-        )
-    parser.set_defaults(sidecar=[])
+    parser.add_argument(
+        "-f",
+        "--filename",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="A YAML or JSON file, a folder, or - for standard input. Can be repeated. With --kubeconfig or --context, "
+        "the files are laid over that cluster.",
+    )
+    parser.add_cluster_flags()
+    parser.add_argument("-n", "--namespace", metavar="NAME", help="The namespace, if not the context's or `default`.")
+    parser.add_argument(
+        "-o", "--output", choices=("text", "wide", "json", "yaml"), default="text", help="wide shortens no list."
+    )
+    sidecar_flags = [
+        flag if flag.name in _LISTED_SIDECAR_FLAGS else flag._replace(help="")
+        for flag in flags.FLAGS
+        if flag.name not in _NOT_FOR_COMMANDS
+    ]
+    parser.collect_flags(sidecar_flags, "flags of the sidecar", into="sidecar")
     return parser
 
 
-def _spelling(flag: Flag) -> Callable[[str], str]:
-    return lambda value: f"--{flag.name}={value}"
-
-
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """A bare switch means true, and leaves the next word alone unless that is true or false."""
-    switches = {f"--{flag.name}" for flag in SIDECAR_FLAGS if flag.parse is boolean}
-    words = [
-        f"{word}=true" if word in switches and following.lower() not in ("true", "false") else word
-        for word, following in zip(argv, [*argv[1:], ""], strict=False)
-    ]
-    args = parser.parse_intermixed_args(words)
-    flags.parse(args.sidecar)
+def parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
+    args = parser.parse(argv)
+    flags.parse(args.sidecar)  # A mistake in these is reported before the cluster is read.
     if args.filename and "object" in args:
         # For -f *.yaml, the shell puts all files but the first among the operands.
         files = [word for word in args.object if word.lower().endswith(SUFFIXES) and os.path.isfile(word)]
@@ -106,10 +109,10 @@ def read_snapshot(args: argparse.Namespace, wanted: Iterable[Wanted], needs_node
     implied = not named and needs_nodes and at_hand and not any(kind == "Node" and obj for kind, obj in found)
     if named or implied or not args.filename:
         # The HTTP client is slow to import, and files do not need it.
+        from provisioner.cli.cluster import config_from
         from provisioner.diagnose.snapshot.live import read_cluster
-        from provisioner.kube import config
 
-        cluster = config.for_command(args.kubeconfig, args.context)
+        cluster = config_from(args)
         snapshot.namespace = args.namespace or cluster.namespace or "default"
         asyncio.run(read_cluster(cluster, snapshot, wanted))
         if implied:
@@ -151,12 +154,16 @@ def cluster_of(snapshot: Snapshot, settings: Settings) -> Cluster:
 def answer(
     args: argparse.Namespace, report: R, notes: list[str], show: Callable[[Terminal, R, list[str]], None]
 ) -> int:
-    if args.output == "json":
-        fields = {field.encode_name: getattr(report, field.name) for field in msgspec.structs.fields(report)}
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(fields | {"notes": notes})) + b"\n")
-    else:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
-        show(Terminal(wide=args.output == "wide"), report, notes)
-    sys.stdout.flush()
+    """Prints the report and returns the exit status, which does not depend on whether the reader stays to the end."""
+    try:
+        if args.output in ("json", "yaml"):
+            fields = {field.encode_name: getattr(report, field.name) for field in msgspec.structs.fields(report)}
+            print_document(fields | {"notes": notes}, args.output)
+        else:
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(errors="backslashreplace")
+            show(Terminal(wide=args.output == "wide"), report, notes)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        discard_output()
     return 0 if report.ok else 1

@@ -1,17 +1,17 @@
 """`csi-provisioner demo`: the sidecar at work on a real control plane, on this machine."""
 
-import argparse
 import io
 import signal
 import sys
 
+from provisioner.cli.parser import Parser
 from provisioner.demo.stage import DRIVERS
 from provisioner.demo.story import run_demo
 
 
-def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="csi-provisioner demo",
+def build_parser() -> Parser:
+    parser = Parser(
+        "demo",
         description="Shows the sidecar at work on a real control plane, which it starts on this machine and removes "
         "afterwards. It never touches a cluster or cloud account of yours.",
         epilog="The first run fetches etcd and the Kubernetes servers from conda-forge, unless KUBE_BIN names a "
@@ -20,7 +20,11 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--driver", choices=DRIVERS, default="mock", help="ebs runs on moto (default: mock)")
     parser.add_argument("--keep", action="store_true", help="stay up afterwards, and print a kubeconfig's path")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = build_parser().parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every terminal's encoding has the pictures' characters.
     for ending in (signal.SIGINT, signal.SIGTERM):  # A shell starts background jobs with SIGINT ignored.

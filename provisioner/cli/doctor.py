@@ -6,6 +6,7 @@ import logging
 from collections.abc import Sequence
 
 from provisioner.cli import common, flags
+from provisioner.cli.parser import Parser
 from provisioner.diagnose.doctor import audit, keys, swap
 from provisioner.diagnose.doctor.render import HEADINGS, show_diagnosis
 from provisioner.diagnose.doctor.reports import Diagnosis, DriverReport, Finding, SidecarReport
@@ -21,13 +22,17 @@ _SPELLINGS = {"Deployment": ("deploy",), "StatefulSet": ("sts",), "DaemonSet": (
 _AUDITED = ("Node", "CSINode", "StorageClass", "PersistentVolume", "PersistentVolumeClaim", "CSIDriver")
 
 
-def main(argv: list[str]) -> int:
+def build_parser() -> Parser:
     parser = common.parser_for(
         "doctor", "[deployment/NAME]", "Check a driver's Deployment for a swap, and audit topology. Changes nothing."
     )
     parser.add_argument("object", nargs="*", metavar="deployment/NAME", help="Without it, every sidecar that is found.")
     parser.add_argument("--csi-address", metavar="SOCKET", help="The driver's socket: lists disks that have no PV.")
-    args = common.parse(parser, argv)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = common.parse(build_parser(), argv)
     words = ["deployment", *args.object] if len(args.object) == 1 and "/" not in args.object[0] else args.object
     usage = "Give deployment/NAME, statefulset/NAME or daemonset/NAME."
     target = common.object_named(words, _SPELLINGS, usage) if words else None

@@ -1,6 +1,7 @@
 """`csi-provisioner explain`: where a claim or pod stands, and why it is stuck."""
 
 from provisioner.cli import common, flags
+from provisioner.cli.parser import Parser
 from provisioner.diagnose.explain.claims import explain_claim
 from provisioner.diagnose.explain.pods import explain_pod
 from provisioner.diagnose.explain.render import show_claim, show_pod
@@ -10,12 +11,16 @@ _SPELLINGS = {"Pod": ("po",), "PersistentVolumeClaim": ("pvc", "claim")}
 _WARNINGS = Wanted("Event", True, {"fieldSelector": "involvedObject.kind=PersistentVolumeClaim,type=Warning"})
 
 
-def main(argv: list[str]) -> int:
+def build_parser() -> Parser:
     parser = common.parser_for(
         "explain", "pvc/NAME|pod/NAME", "Say where a claim or pod stands, and why it is stuck. Changes nothing."
     )
     parser.add_argument("object", nargs="+", metavar="pvc/NAME|pod/NAME", help="Or two words, as in `pod NAME`.")
-    args = common.parse(parser, argv)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = common.parse(build_parser(), argv)
     kind, name = common.object_named(args.object, _SPELLINGS, "Give pvc/NAME or pod/NAME.")
     wanted = [Wanted(each, name=name if each == kind else "") for each in common.FOR_PLACEMENT]
     snapshot = common.read_snapshot(args, [*wanted, _WARNINGS])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from provisioner.cli.goflags import boolean
+from provisioner.cli.values import boolean
 
 GATES = {
     "Topology": True,
@@ -24,18 +24,31 @@ _IDLE = """
     WatchCacheInitializationPostStartHook WatchList
 """
 IDLE_GATES = tuple(_IDLE.split())
+_KNOWN = frozenset((*GATES, ALL_ALPHA, *IDLE_GATES))
 
 
 def read_gates(text: str) -> dict[str, bool]:
+    """A gate that we do not know may be switched off: the Go sidecar gains gates, and we lack their features anyway."""
     gates = {}
-    for part in filter(None, (part.strip() for part in text.split(","))):
-        name, _, value = (word.strip() for word in part.partition("="))
-        if name not in (*GATES, ALL_ALPHA, *IDLE_GATES):
-            raise ValueError(f"NAME=true or NAME=false, where NAME is one of {', '.join(GATES)}")
-        gates[name] = boolean(value)
+    for setting in filter(str.strip, text.split(",")):
+        name, _, value = (word.strip() for word in setting.partition("="))
+        enabled = boolean(value)
+        if enabled and name not in _KNOWN:
+            raise ValueError(f"one of {', '.join(GATES)} as NAME=true or NAME=false. Any other gate must be false")
+        gates[name] = enabled
     return gates
 
 
 def gates_from(flags: Iterable[Mapping[str, bool]]) -> dict[str, bool]:
     given = {name: value for gates in flags for name, value in gates.items()}
-    return {name: default or given.get(ALL_ALPHA, False) for name, default in GATES.items()} | given
+    all_alpha = given.get(ALL_ALPHA, False)
+    return {name: default or all_alpha for name, default in GATES.items()} | given
+
+
+def gate_warnings(gates: Iterable[str]) -> list[str]:
+    """One for each unknown gate, since it may be a misspelling of one that the operator wants off."""
+    return [
+        f"The feature gate {name[:100]!r} is unknown, and is ignored. The gates are {', '.join(GATES)}."
+        for name in gates
+        if name not in _KNOWN
+    ]

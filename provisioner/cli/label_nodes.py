@@ -6,9 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from provisioner import logs
-from provisioner.cli.goflags import Flag, positive_duration
+from provisioner.cli.cluster import config_from
+from provisioner.cli.parser import Flag, Parser
+from provisioner.cli.values import positive_duration
 from provisioner.errors import UsageError
-from provisioner.kube import config, events
+from provisioner.kube import events
 from provisioner.kube.api.names import is_label_key
 from provisioner.kube.client import Client
 from provisioner.labelling import lifetime
@@ -34,35 +36,27 @@ _LABELS = (
 _INTERVAL = Flag("interval", positive_duration, "", "How often --watch asks. Default: 1s for a file, 30s for EC2.")
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "csi-provisioner label-nodes",
+def build_parser() -> Parser:
+    parser = Parser(
+        "label-nodes",
         description="Labels nodes with their physical host and rack, and reports the pods and PVs that a move breaks. "
         "Without --apply it only shows its plan.",
         epilog="Exit status: 0; 1 if a node could not be written; 2 if it could not run, and changed nothing.",
     )
     add = parser.add_argument
-    add("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, ~/.kube/config, the pod's service account.")
-    add("--context", help="The kubeconfig's context, if not its current one.")
+    parser.add_cluster_flags()
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--inventory", type=Path, metavar="FILE", help="CSV or YAML with the fields node, physical-host and rack.")
     source("--ec2", action="store_true", help="Ask EC2 for dedicated hosts and partitions. Needs AWS_REGION.")
     add("--apply", action="store_true", help="Carry the plan out.")
     add("--watch", action="store_true", help="Keep running, and follow moves and new nodes. Relabels with --apply.")
     add("--interval", type=_INTERVAL.read, metavar="DURATION", help=_INTERVAL.help)
-    for flag in _LABELS:
-        add(
-            f"--{flag.name}",
-            type=flag.read,
-            default=flag.default,
-            metavar="KEY",
-            help=f"{flag.help} Default: %(default)s",
-        )
-    return parser.parse_args(argv)
+    parser.add_flags(_LABELS)
+    return parser
 
 
 async def _run(options: argparse.Namespace, source: MachineSource, keys: Keys) -> int:
-    async with Client(config.for_command(options.kubeconfig, options.context)) as client:
+    async with Client(config_from(options)) as client:
         recorder = events.Recorder(client, "csi-provisioner-label-nodes")
         sending = asyncio.create_task(recorder.run())
         relabelling = Relabelling(
@@ -79,7 +73,7 @@ async def _run(options: argparse.Namespace, source: MachineSource, keys: Keys) -
 
 
 def main(argv: list[str]) -> int:
-    options = _parse(argv)
+    options = build_parser().parse(argv)
     keys = {HOST: options.physical_host_label, RACK: options.rack_label}
     if keys[HOST] == keys[RACK]:
         raise UsageError("--physical-host-label and --rack-label name the same label. Give each its own.")

@@ -1,16 +1,20 @@
 """The sidecar's start: everything that can be refused is checked before the heavy imports."""
 
 import gc
+import logging
 import os
 import signal
 import sys
 
 from provisioner import __version__, logs
 from provisioner.cli import flags
+from provisioner.cli.gates import gate_warnings
 from provisioner.errors import UsageError
 from provisioner.kube import config
 from provisioner.sidecar import endpoint
 from provisioner.sidecar.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> int:
@@ -21,6 +25,8 @@ def main(argv: list[str]) -> int:
     # As a container's first process we would otherwise ignore it until the event loop runs.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     logs.configure(settings.v, settings.logging_format)
+    for warning in gate_warnings(settings.gates):
+        log.warning("%s", warning)
     _check_environment(settings)
     listener = endpoint.listen(settings.http_endpoint) if settings.http_endpoint else None
     cluster = config.for_sidecar(settings.kubeconfig, settings.master)

@@ -1,15 +1,13 @@
 """The flags that shape topology: the same on the sidecar and on every subcommand."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from provisioner.cli.goflags import Flag, boolean, duration, one_of
+from provisioner.cli.parser import Flag, Parser
+from provisioner.cli.values import boolean, duration, one_of
 from provisioner.errors import UsageError
 from provisioner.kube.api.names import is_label_key, is_label_value
 from provisioner.topology.policy import Policy
-
-if TYPE_CHECKING:
-    from argparse import ArgumentParser
 
 
 def _key_map(text: str) -> list[tuple[str, str]]:
@@ -34,20 +32,15 @@ TOPOLOGY_FLAGS = (
     Flag("strict-topology", boolean, "false", "Ask only for the selected node's segment."),
     Flag("immediate-topology", boolean, "true", "Without a node or allowedTopologies, ask for all nodes' segments."),
     Flag("topology-translation", one_of("auto", "off"), "auto", "off: requests and PVs as the Go sidecar makes them."),
-    Flag("topology-key-map", _key_map, "", "CSI_KEY=LABEL: a label that stands for a key. Adds up.", adds_up=True),
-    Flag("topology-value-map", _value_map, "", "CSI_KEY:CSI_VALUE=V1|V2: its label's values. Adds up.", adds_up=True),
+    Flag("topology-key-map", _key_map, "", "CSI_KEY=LABEL: a label that stands for a key.", repeatable=True),
+    Flag("topology-value-map", _value_map, "", "CSI_KEY:CSI_VALUE=V1|V2: its label's values.", repeatable=True),
     Flag("topology-node-grace", duration, "5m", "How long a new node may lack the driver without stopping a preset."),
 )
 
 
-def add_topology_flags(parser: "ArgumentParser") -> None:
-    """For subcommands: `policy_from(vars(parser.parse_args(argv)))` then gives the Policy."""
-    group = parser.add_argument_group("topology (give the same as to the sidecar)")
-    for flag in TOPOLOGY_FLAGS:
-        how: dict[str, Any] = {"action": "append", "default": []} if flag.adds_up else {"default": flag.default}
-        if flag.parse is boolean:
-            how |= {"nargs": "?", "const": "true"}
-        group.add_argument(f"--{flag.name}", type=flag.read, metavar="VALUE", help=flag.help, **how)
+def add_topology_flags(parser: Parser) -> None:
+    """For subcommands: `policy_from(vars(parser.parse(argv)))` then gives the Policy."""
+    parser.add_flags(TOPOLOGY_FLAGS, "topology (give the same as to the sidecar)")
 
 
 def policy_from(values: Mapping[str, Any]) -> Policy:

@@ -9,9 +9,10 @@ import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from provisioner.cli.cluster import config_from
+from provisioner.cli.parser import Parser
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
 from provisioner.errors import Refusal, UsageError
-from provisioner.kube import config
 from provisioner.kube.api.resources import CSI_NODES, NODES, VOLUMES
 from provisioner.kube.api.types import CSINode, Node, Volume
 from provisioner.kube.client import Client, Json
@@ -26,22 +27,21 @@ from provisioner.topology.policy import Policy
 _TRIES = 5
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "csi-provisioner upgrade-volumes",
+def build_parser() -> Parser:
+    parser = Parser(
+        "upgrade-volumes",
         description="Gives node affinity and the standard labels to PVs that have only zone and region labels, and "
         "lists PVs whose affinity names a vendor's key. Without --apply it only shows its plan.",
         epilog="Exit status: 0, also with skipped PVs; 1 if a PV could not be written; 2 if it could not run.",
     )
-    parser.add_argument("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, ~/.kube/config, the pod's account.")
-    parser.add_argument("--context", help="The kubeconfig's context, if not its current one.")
+    parser.add_cluster_flags()
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--apply", action="store_true", help="Carry the plan out.")
     action.add_argument(
         "--replacement", metavar="PV", help="Only print the manifest with which to re-create this vendor-key PV."
     )
     add_topology_flags(parser)
-    return parser.parse_args(argv)
+    return parser
 
 
 async def _read_nodes(client: Client) -> Indexes:
@@ -132,7 +132,7 @@ async def _replacement(client: Client, name: str, indexes: Indexes, policy: Poli
 async def _run(options: argparse.Namespace) -> int:
     policy = policy_from(vars(options))
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    async with Client(config.for_command(options.kubeconfig, options.context)) as client:
+    async with Client(config_from(options)) as client:
         indexes = await _read_nodes(client)
         if options.replacement is not None:
             print(json.dumps(await _replacement(client, options.replacement, indexes, policy), indent=2))
@@ -150,4 +150,4 @@ async def _run(options: argparse.Namespace) -> int:
 
 
 def main(argv: list[str]) -> int:
-    return lifetime.run(_run(_parse(argv)), stopped=143)
+    return lifetime.run(_run(build_parser().parse(argv)), stopped=143)

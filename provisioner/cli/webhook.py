@@ -7,8 +7,10 @@ from datetime import timedelta
 from pathlib import Path
 
 from provisioner import logs
-from provisioner.cli.goflags import Flag, duration, positive_duration
+from provisioner.cli.cluster import config_from
+from provisioner.cli.parser import Flag, Parser
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
+from provisioner.cli.values import duration, positive_duration
 from provisioner.csi.connection import Driver
 from provisioner.errors import UsageError
 from provisioner.kube import config
@@ -54,38 +56,39 @@ _FLAGS = (
     Flag(
         "listen", _address, ":9443", "HOST:PORT to serve HTTPS on. Reviews go to /mutate; probes to /healthz, /readyz."
     ),
-    Flag("timeout", positive_duration, "5s", "How long a provider may take; at most 80%% of the API server's wait."),
+    Flag("timeout", positive_duration, "5s", "How long a provider may take; at most 80% of the API server's wait."),
     Flag("name", _name, SHIPPED, "The MutatingWebhookConfiguration to keep current, and the certificate's Secret."),
     Flag("namespace", _name, "", "The Secret's. Default: the pod's, else the shipped one, else the kubeconfig's."),
     Flag("certificate-lifetime", _lifetime, "2160h", "Of its own certificates, which it renews when a third is left."),
 )
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "csi-provisioner webhook",
+def build_parser() -> Parser:
+    parser = Parser(
+        "webhook",
         description="A mutating admission webhook. A PV made by hand for an existing disk gets zone and region labels "
         "and node affinity, or is refused with the reason. Install it with deploy/webhook.",
     )
     add = parser.add_argument
-    add("--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, ~/.kube/config, the pod's service account.")
-    add("--context", help="The kubeconfig's context, if not its current one.")
-    add("--csi-address", action="append", default=[], metavar="SOCKET", help="A CSI driver to ask. Adds up.")
+    parser.add_cluster_flags()
+    add("--csi-address", action="append", default=[], metavar="SOCKET", help="A driver to ask. Can be repeated.")
     add(
         "--provider",
         action="append",
         default=[],
         metavar="NAME",
-        help="ec2, or an installed plug-in. Adds up. Default: all that can start; ec2 needs boto3 and AWS_REGION.",
+        help="ec2 (needs boto3 and AWS_REGION), or a plug-in. Can be repeated. Default: all that can start.",
     )
-    for flag in _FLAGS:
-        shown = f" Default: {flag.default}" if flag.default else ""
-        add(f"--{flag.name}", type=flag.read, default=flag.default, metavar="VALUE", help=flag.help + shown)
+    parser.add_flags(_FLAGS)
     add("--tls-cert-file", type=Path, metavar="FILE", help="Your own certificate (PEM), reloaded when it changes.")
     add("--tls-private-key-file", type=Path, metavar="FILE", help="Its key. The caBundle is then yours to keep.")
     add("--logging-format", choices=("text", "json"), default="text")
     add_topology_flags(parser)
-    options = parser.parse_args(argv)
+    return parser
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    options = build_parser().parse(argv)
     if bool(options.tls_cert_file) != bool(options.tls_private_key_file):
         raise UsageError("Give both --tls-cert-file and --tls-private-key-file, or neither.")
     return options
@@ -110,7 +113,7 @@ async def _namespace(client: Client, name: str, cluster: config.Config) -> str:
 async def _serve(options: argparse.Namespace) -> int:
     policy, tls, name = policy_from(vars(options)), ServerTls(), options.name or SHIPPED
     files = options.tls_cert_file and CertificateFiles(tls, options.tls_cert_file, options.tls_private_key_file)
-    cluster = config.for_command(options.kubeconfig, options.context)
+    cluster = config_from(options)
     plugged = providers.load(options.provider)
     if not plugged and not options.csi_address:
         raise UsageError("Nothing can say where a disk is. Give --csi-address, or set AWS_REGION for EC2.")

@@ -37,12 +37,18 @@ def hanging(rows: Iterable[Row], gap: int = 2) -> Table:
     return grid
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with status 1, which here means that a problem was found."""
+        raise BrokenPipeError
+
+
 class Terminal:
     """Lines are wrapped for a terminal only, so that a log or grep gets whole sentences. `wide` shortens no list."""
 
     def __init__(self, wide: bool = False) -> None:
         self.wide = wide
-        self._console = Console(highlight=False, markup=False, emoji=False)
+        self._console = _Console(highlight=False, markup=False, emoji=False)
         wraps = sys.stdout.isatty() or "COLUMNS" in os.environ
         self._console.width = min(max(self._console.width, 40), _WIDEST) if wraps else _UNBROKEN
         self._plain = not self._console.encoding.startswith("utf")

@@ -1,12 +1,12 @@
-import argparse
 import re
 from pathlib import Path
 
 import pytest
 
-from provisioner.cli import goflags
+from provisioner.cli import values
 from provisioner.cli.flags import FLAGS, IDLE_FLAGS, parse
-from provisioner.cli.gates import GATES, IDLE_GATES
+from provisioner.cli.gates import GATES, IDLE_GATES, gate_warnings
+from provisioner.cli.parser import Parser
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
 from provisioner.errors import UsageError
 from provisioner.topology.policy import PRESETS
@@ -14,7 +14,7 @@ from provisioner.topology.policy import PRESETS
 DOCS = Path(__file__).parents[3] / "docs"
 
 
-@pytest.mark.parametrize("line", ["-v=5", "--v=5", "-v 5", "--v 5", "-v5", "-v=1 -v=5"])
+@pytest.mark.parametrize("line", ["-v=5", "--v=5", "-v 5", "--v 5", "-v5", "--v5", "-- -v=5", "-v=1 -v=5"])
 def test_a_value_may_be_given_in_each_of_gos_ways_and_the_last_wins(line):
     assert parse(line.split()).v == 5
 
@@ -37,7 +37,7 @@ def test_a_switch_needs_no_value(words, value):
 
 @pytest.mark.parametrize(("text", "seconds"), [("1m50s", 110), ("500ms", 0.5), ("1.5h", 5400), (".5s", 0.5), ("0", 0)])
 def test_durations_are_gos(text, seconds):
-    assert goflags.duration(text) == pytest.approx(seconds)
+    assert values.duration(text) == pytest.approx(seconds)
 
 
 def test_gates_maps_prefixes_and_labels_add_up():
@@ -67,6 +67,21 @@ def test_all_alpha_turns_on_the_gates_that_are_not_named():
     assert [name for name in GATES if not gates[name]] == ["ReleaseLeaderElectionOnExit"]
 
 
+def test_an_unknown_gate_that_is_off_gets_a_warning():
+    gates = parse(["--feature-gates=VolumeSnapshotTopology=false,HonorPVReclaimPolicy=true,Topology=true"]).gates
+    [warning] = gate_warnings(gates)
+    assert "'VolumeSnapshotTopology' is unknown" in warning
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["-timeout=3s -kube-api-qps -1", "-timeout 3s --kube_api_qps=-1", "--timeout 3s --log-dir /x -kube_api_qps -1"],
+)
+def test_one_dash_underscores_and_negative_values_work_as_in_go(line):
+    settings = parse(line.split())
+    assert (settings.timeout, settings.kube_api_qps) == (3, -1)
+
+
 def test_per_node_mode_turns_translation_off():
     assert parse([]).policy.translate and not parse(["--node-deployment"]).policy.translate
 
@@ -81,7 +96,9 @@ def test_both_spellings_of_the_endpoint_take_an_address(text, address):
     ("line", "text"),
     [
         ("--timout=1s", "Did you mean --timeout?"),
-        ("--timeout", "--timeout needs a value"),
+        ("--time=1s", "Unknown flag --time"),
+        ("--leader-election yes", "Unexpected argument 'yes'"),
+        ("--timeout", "--timeout: expected one argument"),
         ("--timeout=30", "a duration with a unit"),
         ("--timeout=-1s", "a duration with a unit"),
         ("--timeout=0s", "above zero"),
@@ -112,16 +129,16 @@ def test_a_wrong_command_line_is_told_what_is_expected(line, text):
     "line", ["", "--strict-topology --immediate-topology=false --topology-key-map=a=b --topology-value-map a:1=2|3"]
 )
 def test_subcommands_read_the_topology_flags_as_the_sidecar_does(line):
-    parser = argparse.ArgumentParser()
+    parser = Parser("test")
     add_topology_flags(parser)
-    assert vars(policy_from(vars(parser.parse_args(line.split())))) == vars(parse(line.split()).policy)
+    assert vars(policy_from(vars(parser.parse(line.split())))) == vars(parse(line.split()).policy)
 
 
 def test_the_manual_has_every_flag_and_gate_with_its_default_and_no_other():
     page = (DOCS / "flags.md").read_text()
     assert dict(re.findall(r"^\| `--([\w-]+)` \|(?: `(.*?)`)? \|", page, re.M)) == {f.name: f.default for f in FLAGS}
     gates = re.findall(r"^\| `([A-Z][a-z]\w+)` \| `(\w+)` \|", page, re.M)
-    assert {name: goflags.boolean(value) for name, value in gates} == GATES
+    assert {name: values.boolean(value) for name, value in gates} == GATES
     switching = (DOCS / "switching.md").read_text()
     assert [name for name in (*(f"--{f.name}" for f in IDLE_FLAGS), *IDLE_GATES) if f"`{name}`" not in switching] == []
 

@@ -1,9 +1,16 @@
+import os
 import subprocess
 import sys
 
+import pytest
+import yaml
+
 from provisioner import __version__
 from provisioner.cli.flags import FLAGS
-from provisioner.cli.main import SUBCOMMANDS, main
+from provisioner.cli.main import SUBCOMMANDS, kubectl_plugin, main
+from provisioner.devcluster import objects
+from tests.harness import COMMAND, run_cli
+from tests.unit.diagnose.running import run, saved
 
 
 def test_help_lists_every_command_and_flag(capsys):
@@ -27,3 +34,50 @@ def test_the_http_port_opens_before_any_heavy_import():
     script = "import sys, provisioner.cli.sidecar; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"grpc", "aiohttp", "yaml", "rich", "cryptography", "google.protobuf"} & set(loaded)
+
+
+@pytest.fixture
+def dump(tmp_path):
+    return saved(tmp_path, [*objects.zonal_nodes(["a"]), objects.pod("plan") | {"apiVersion": "v1"}])
+
+
+def test_flags_may_stand_before_the_command_even_with_a_commands_name_as_their_value(dump):
+    before = run("--default-fstype", "demo", "--strict-topology", "-f", dump, "-o", "json", "explain", "pod", "plan")
+    assert before.json == run("explain", "pod/plan", "-f", dump, "-o", "json").json
+
+
+def test_yaml_output_has_the_fields_of_json_output(dump):
+    as_yaml = run("explain", "pod/plan", "-f", dump, "-o", "yaml").out
+    assert yaml.safe_load(as_yaml) == run("explain", "pod/plan", "-f", dump, "-o", "json").json
+
+
+@pytest.mark.parametrize("output", ["text", "json"])
+def test_a_reader_that_leaves_early_does_not_change_the_exit_status(dump, output):
+    args = ["explain", "pod/plan", "-f", dump, "-o", output]
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    ended = subprocess.run([*COMMAND, *args], stdout=writing_end, stderr=subprocess.PIPE)
+    os.close(writing_end)
+    assert (ended.returncode, ended.stderr) == (run(*args).status, b"")
+
+
+def test_the_kubectl_plugin_never_starts_a_sidecar(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["kubectl-csi_provisioner", "--timeout=1s"])
+    assert kubectl_plugin() == 2
+    assert "kubectl csi-provisioner COMMAND" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "word"), [("csi-provisioner upg", "upgrade-volumes"), ("csi-provisioner doctor --conte", "--context")]
+)
+def test_the_shell_can_complete_commands_and_flags(tmp_path, line, word):
+    assert "csi-provisioner" in run("completion", "bash").out
+    answer = tmp_path / "answer"
+    asking = {
+        "_ARGCOMPLETE": "1",
+        "_ARGCOMPLETE_STDOUT_FILENAME": str(answer),
+        "COMP_LINE": line,
+        "COMP_POINT": str(len(line)),
+    }
+    run_cli(env=asking)
+    assert answer.read_text().strip() == word
