@@ -1,184 +1,246 @@
-"""Events, sent behind the work that they describe: merged, bounded, and on a budget of their own."""
+"""Events, sent behind the work that they describe: merged, bounded, and with a rate limit of their own.
+
+A series is one Event object. Recording the same message again raises its count, which is written later, at growing
+intervals. An object has at most MAX_MESSAGES series for each reason, and further messages take turns in the last one.
+So an error with a request id in it costs no more than one that stays the same.
+
+First Warnings are sent before Normal events, and those before repeats.
+"""
 
 import asyncio
 import logging
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass
-from functools import lru_cache
+
+from msgspec import Raw
 
 from provisioner import metrics
 from provisioner.kube.api.resources import EVENTS
 from provisioner.kube.api.types import Reference
-from provisioner.kube.client import Client, Write
-from provisioner.kube.errors import ApiError
+from provisioner.kube.client import Client
+from provisioner.kube.errors import ApiError, Conflict, NotFound
 
 log = logging.getLogger(__name__)
 MAX_WAITING = 25_000
-MAX_REMEMBERED = 4096
 MAX_MESSAGE = 1024
-REPEAT_SECONDS = 10
-GATHER_SECONDS = 0.2  # Events wait this long for company, and so stay out of the way of the claim that they are about.
-YIELD_SECONDS = 10  # While work goes on, Normal events leave the API server to it for this long.
-_SENDERS = 4  # Each has one write under way, so these set the pace on a slow API server.
-_BATCH = 32
+MAX_MESSAGES = 5
+_REMEMBERED_WITH_WARNINGS = 25_000
+_REMEMBERED_OTHERS = 1024
+_WRITES_AT_ONCE = 8
 _TRIES = 60
-_Key = tuple[Reference, str, str, str]
+_COMPLAINT_SECONDS = 60
+_COMBINED = "(combined from similar events): "
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
+class EventTiming:
+    """In seconds. Normal events cost the API server about as much as the work itself, so they follow a burst."""
+
+    quiet: float = 0.2  # Normal events wait until none has been recorded for this long,
+    longest_wait: float = 10  # or until they are this old.
+    repeats: tuple[float, ...] = (10, 60, 300)  # Between the writes of one series. The last holds from then on.
+    retry: float = 1
+
+
+@dataclass(slots=True, eq=False)
 class _Series:
-    first: float
-    last: float
+    about: Reference
+    type: str
+    reason: str
+    message: str
+    first_seen: float
+    last_seen: float
     count: int = 1
     name: str = ""
     stored: bool = False
-    sent: float = 0
-    tries: int = 0
+    writes: int = 0
+    failures: int = 0
+    unsent: bool = True  # It waits for a write, or is being written.
+    due: float = 0  # On the loop's clock: no repeat is written before this, and no Normal event waits beyond it.
 
 
-_Lane = OrderedDict[_Key, _Series]
-
-
-@lru_cache(maxsize=4)
-def _timestamp(moment: int) -> str:
+def _timestamp(moment: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
 class Recorder:
-    """The first Warning about a thing goes before Normal events, and those go before repeats."""
-
-    def __init__(self, client: Client, component: str) -> None:
-        self._client, self._component = client, component
-        self._lanes: tuple[_Lane, ...] = (OrderedDict(), OrderedDict(), OrderedDict())
-        self._recent: _Lane = OrderedDict()
-        self._wake, self._idle = asyncio.Event(), asyncio.Event()
+    def __init__(self, client: Client, component: str, timing: EventTiming | None = None) -> None:
+        self._client = client
+        self._component = component
+        self._timing = timing or EventTiming()
+        self._clock = asyncio.get_running_loop().time
+        self._with_warnings: OrderedDict[Reference, list[_Series]] = OrderedDict()
+        self._others: OrderedDict[Reference, list[_Series]] = OrderedDict()
+        self._warnings: deque[_Series] = deque()
+        self._normals: deque[_Series] = deque()
+        self._repeats: deque[_Series] = deque()
+        self._delayed: dict[_Series, asyncio.TimerHandle] = {}
+        self._writing = 0
+        self._wake = asyncio.Event()
+        self._idle = asyncio.Event()
         self._idle.set()
-        self._sending = 0
-        self._last_normal = 0.0
+        self._quiet_at = 0.0
         self._serial = 0
-        self._complained = float("-inf")
+        self._complained_at = float("-inf")
 
     def normal(self, about: Reference, reason: str, message: str) -> None:
-        self._last_normal = time.time()
-        self._record((about, "Normal", reason, message[:MAX_MESSAGE]))
+        self._quiet_at = self._clock() + self._timing.quiet
+        self._record(about, "Normal", reason, message[:MAX_MESSAGE])
 
     def warning(self, about: Reference, reason: str, message: str) -> None:
         where = f"{about.namespace}/{about.name}" if about.namespace else about.name
         log.warning("%s: %s %s: %s", reason, about.kind, where, message[: 4 * MAX_MESSAGE])
-        self._record((about, "Warning", reason, message[:MAX_MESSAGE]))
+        self._record(about, "Warning", reason, message[:MAX_MESSAGE])
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for _ in range(_SENDERS):
-                tasks.create_task(self._send_forever())
+            while True:
+                self._wake.clear()
+                while self._writing < _WRITES_AT_ONCE and (series := self._next()):
+                    self._writing += 1
+                    tasks.create_task(self._send(series))
+                if not self._writing and not self._waiting():
+                    self._idle.set()
+                if self._normals and self._writing < _WRITES_AT_ONCE:
+                    await asyncio.sleep(min(self._timing.quiet, self._normals_due() - self._clock()))
+                else:
+                    await self._wake.wait()
 
     async def flush(self) -> None:
-        await self._idle.wait()
+        """Returns when everything that was recorded is written, counts included."""
+        while self._delayed or not self._idle.is_set():
+            for series in list(self._delayed):
+                self._end_delay(series)
+            await self._idle.wait()
 
-    def _record(self, key: _Key) -> None:
+    def _record(self, about: Reference, kind: str, reason: str, message: str) -> None:
         now = time.time()
-        warnings, normals, repeats = self._lanes
-        lane = warnings if key[1] == "Warning" else normals
-        if series := lane.get(key) or self._recent.get(key) or repeats.get(key):
-            series.count, series.last = series.count + 1, now
-            if key in lane or now - series.sent < REPEAT_SECONDS:
-                return
-            lane = repeats
-        lane[key] = series or _Series(now, now)
-        if len(warnings) + len(normals) + len(repeats) > MAX_WAITING:
-            (repeats or normals or warnings).popitem(last=False)
-            metrics.EVENTS_DROPPED.inc()
+        history = self._history(about, kind)
+        similar = [series for series in history if series.type == kind and series.reason == reason]
+        series = next((series for series in similar if series.message == message), None)
+        if series is None and len(similar) < MAX_MESSAGES:
+            series = _Series(about, kind, reason, message, now, now, due=self._clock() + self._timing.longest_wait)
+            history.append(series)
+            self._enqueue(series)
+            return
+        if series is None:
+            series = similar[-1]
+            series.message = _COMBINED + message
+        series.count += 1
+        series.last_seen = now
+        if not series.unsent:
+            self._delay(series)
+
+    def _history(self, about: Reference, kind: str) -> list[_Series]:
+        """Objects that have had a Warning are likely to have more events, so far more of them are remembered."""
+        if kind == "Warning" or about in self._with_warnings:
+            histories, most = self._with_warnings, _REMEMBERED_WITH_WARNINGS
+        else:
+            histories, most = self._others, _REMEMBERED_OTHERS
+        history = histories.pop(about, None) or self._others.pop(about, [])
+        histories[about] = history
+        if len(histories) > most:
+            histories.popitem(last=False)
+        return history
+
+    def _delay(self, series: _Series) -> None:
+        series.unsent = True
+        self._delayed[series] = asyncio.get_running_loop().call_at(series.due, self._end_delay, series)
+
+    def _end_delay(self, series: _Series) -> None:
+        self._delayed.pop(series).cancel()
+        self._enqueue(series)
+
+    def _enqueue(self, series: _Series) -> None:
+        if series.writes:
+            self._repeats.append(series)
+        elif series.type == "Warning":
+            self._warnings.append(series)
+        else:
+            self._normals.append(series)
+        if self._waiting() > MAX_WAITING:
+            self._drop((self._repeats or self._normals or self._warnings).popleft())
         self._idle.clear()
         self._wake.set()
 
-    async def _send_forever(self) -> None:
-        while True:
-            if not any(self._lanes):
-                if not self._sending:
-                    self._idle.set()
-                self._wake.clear()
-                await self._wake.wait()
-            if sum(map(len, self._lanes)) < _BATCH:
-                await asyncio.sleep(GATHER_SECONDS)
-            while self._can_yield():
-                await asyncio.sleep(GATHER_SECONDS / 4)
-            if any(self._lanes):
-                self._sending += 1
-                try:
-                    await self._send_batch()
-                finally:
-                    self._sending -= 1
-
-    def _can_yield(self) -> bool:
-        """A claim's two Normal events cost the API server more than its PV, so they follow a burst."""
-        warnings, normals, _ = self._lanes
-        if warnings or not normals or len(normals) > MAX_WAITING // 4:
-            return False
-        now = time.time()
-        return (
-            0 <= now - self._last_normal < GATHER_SECONDS and now - next(iter(normals.values())).first < YIELD_SECONDS
-        )
-
-    async def _send_batch(self) -> None:
-        batch: list[tuple[_Lane, _Key, _Series]] = []
-
-        def take(count: int) -> list[Write]:
-            now = time.time()
-            for lane in self._lanes:
-                while lane and len(batch) < count:
-                    key, series = lane.popitem(last=False)
-                    batch.append((lane, key, series))
-                    series.sent = now
-                    self._recent[key] = series
-                    self._recent.move_to_end(key)
-            while len(self._recent) > MAX_REMEMBERED:
-                self._recent.popitem(last=False)
-            return [self._write(key, series) for _, key, series in batch]
-
-        errors = await self._client.write_some(EVENTS, take, _BATCH)
-        troubled = False
-        for (lane, key, series), error in zip(batch, errors, strict=True):
-            # A conflict means that an earlier try, whose answer was lost, did store it.
-            if error is None or (error.status == 409 and not series.stored):
-                series.stored, series.tries = True, 0
-            elif error.status == 404 and series.stored:  # Events expire after an hour.
-                series.stored, lane[key] = False, series
-            else:
-                troubled |= self._failed(lane, key, series, error)
-        if troubled:
-            await asyncio.sleep(1)
-
-    def _failed(self, lane: _Lane, key: _Key, series: _Series, error: ApiError) -> bool:
-        """Returns whether it is tried again."""
-        if time.monotonic() - self._complained > 60:
-            self._complained = time.monotonic()
-            log.warning("%s", error)
-        series.tries += 1
-        if error.transient and series.tries < _TRIES:
-            lane[key] = series
-            return True
+    def _drop(self, series: _Series) -> None:
+        series.unsent = False
+        series.failures = 0
+        series.due = self._clock() + self._timing.repeats[0]
         metrics.EVENTS_DROPPED.inc()
-        return False
 
-    def _write(self, key: _Key, series: _Series) -> Write:
-        about, kind, reason, message = key
+    def _waiting(self) -> int:
+        return len(self._warnings) + len(self._normals) + len(self._repeats)
+
+    def _normals_due(self) -> float:
+        if len(self._normals) > MAX_WAITING // 4:
+            return 0
+        return min(self._quiet_at, self._normals[0].due)
+
+    def _next(self) -> _Series | None:
+        if self._warnings:
+            return self._warnings.popleft()
+        if self._normals and self._normals_due() <= self._clock():
+            return self._normals.popleft()
+        return self._repeats.popleft() if self._repeats else None
+
+    async def _send(self, series: _Series) -> None:
+        try:
+            count = await self._write(series)
+        except ApiError as error:
+            await self._failed(series, error)
+        else:
+            intervals = self._timing.repeats
+            series.due = self._clock() + intervals[min(series.writes, len(intervals) - 1)]
+            series.writes += 1
+            series.failures = 0
+            series.unsent = False
+            if series.count > count:
+                self._delay(series)
+        finally:
+            self._writing -= 1
+            self._wake.set()
+
+    async def _failed(self, series: _Series, error: ApiError) -> None:
+        if self._clock() - self._complained_at > _COMPLAINT_SECONDS:
+            self._complained_at = self._clock()
+            log.warning("%s", error)
+        series.failures += 1
+        if error.transient and series.failures < _TRIES:
+            await asyncio.sleep(self._timing.retry)
+            self._enqueue(series)
+        else:
+            self._drop(series)
+
+    async def _write(self, series: _Series) -> int:
+        """Returns the count that is known to be stored."""
+        about = series.about
         namespace = about.namespace or "default"
-        tally = {"count": series.count, "lastTimestamp": _timestamp(int(series.last))}
+        count = series.count
+        changing = {"count": count, "lastTimestamp": _timestamp(series.last_seen), "message": series.message}
         if series.stored:
-            return Write(tally, namespace, series.name)
+            try:
+                await self._client.patch(EVENTS, series.name, changing, namespace)
+                return count
+            except NotFound:  # Events expire after an hour.
+                series.stored = False
         if not series.name:
             self._serial = max(self._serial + 1, time.time_ns())
             series.name = f"{about.name[:230].rstrip('.-')}.{self._serial:x}"
         event = {
             "metadata": {"name": series.name},
             "involvedObject": about,
-            "type": kind,
-            "reason": reason,
-            "message": message,
+            "type": series.type,
+            "reason": series.reason,
             "source": {"component": self._component},
             "reportingComponent": self._component,
-            "firstTimestamp": _timestamp(int(series.first)),
-            **tally,
+            "firstTimestamp": _timestamp(series.first_seen),
+            **changing,
         }
-        return Write(event, namespace)
+        try:
+            await self._client.create(EVENTS, Raw, event, namespace)
+        except Conflict:  # An earlier try did store it, and its answer was lost.
+            count = 1
+        series.stored = True
+        return count

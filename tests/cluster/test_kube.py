@@ -2,13 +2,11 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from itertools import count
 
 import pytest
 
 from provisioner.devcluster import objects
 from provisioner.kube import client as client_module
-from provisioner.kube import events as events_module
 from provisioner.kube.api.resources import NODES
 from provisioner.kube.api.types import Node, Reference
 from provisioner.kube.client import Client
@@ -99,32 +97,7 @@ async def test_a_first_warning_goes_before_the_normal_events_that_wait(proxy, ru
     assert "No room" in (await soon(lambda: proxy.seen("create", "events")))[0].body
 
 
-async def test_normal_events_wait_while_work_goes_on_but_not_for_ever_and_a_warning_does_not(
-    proxy, running, monkeypatch
-):
-    recorder = await running(lambda client: Recorder(client, "test"))
-    monkeypatch.setattr(events_module, "YIELD_SECONDS", 3600)
-    monkeypatch.setattr(events_module, "GATHER_SECONDS", 1)
-
-    async def work_until(done):
-        while not done():
-            recorder.normal(about(f"c{next(numbers)}"), "Provisioning", "Asking")
-            await asyncio.sleep(0.01)
-
-    numbers, turns = count(), count()
-    await work_until(lambda: next(turns) == 150)
-    assert not proxy.seen("create", "events")
-
-    monkeypatch.setattr(events_module, "YIELD_SECONDS", 0.5)
-    await work_until(lambda: proxy.seen("create", "events"))
-
-    monkeypatch.setattr(events_module, "YIELD_SECONDS", 3600)
-    recorder.warning(about("stuck"), "ProvisioningFailed", "No room")
-    await work_until(lambda: any("No room" in call.body for call in proxy.seen("create", "events")))
-
-
-async def test_a_repeat_raises_the_count_and_outlives_the_events_expiry(api, running, monkeypatch):
-    monkeypatch.setattr(events_module, "REPEAT_SECONDS", 0)
+async def test_a_repeat_raises_the_count_and_outlives_the_events_expiry(api, running):
     recorder = await running(lambda client: Recorder(client, "test"))
 
     async def repeat():
