@@ -1,10 +1,14 @@
-# Each target makes the virtual environment that it needs. ARGS goes to the demo, to pytest or to the benchmark:
+# Each target makes the virtual environment that it needs. ARGS goes to the demo, pytest, the benchmark or the engine:
 #   make demo ARGS=--keep      make test ARGS=tests/unit
 PYTHON ?= python3
 DEV := .venv
 DEMO := .venv-demo
+# For `make image`. EXTRAS=ebs adds boto3.
+ENGINE ?= docker
+EXTRAS ?=
+IMAGE ?= csi-provisioner:0.1.0$(if $(EXTRAS),-$(EXTRAS))
 
-.PHONY: demo test test-oldest lint bench constraints clean
+.PHONY: demo test test-oldest lint bench image e2e constraints clean
 .DELETE_ON_ERROR:
 
 demo: $(DEMO)/installed $(if $(findstring ebs,$(ARGS)),$(DEMO)/installed-moto)
@@ -28,6 +32,15 @@ test-oldest: .venv-oldest/bin/pip
 
 bench: $(DEV)/installed
 	$(DEV)/bin/python -m hack.bench $(ARGS)
+
+image:
+	$(ENGINE) build --file deploy/Containerfile --tag '$(IMAGE)' --build-arg EXTRAS='$(EXTRAS)' \
+	  --build-arg REVISION="$$(git rev-parse HEAD 2>/dev/null)" $(ARGS) .
+
+# Three real kubelets in namespaces of their own. It needs root: see docs/e2e.md.
+e2e: $(DEV)/installed
+	$(DEV)/bin/python -m hack.e2e build
+	$(DEV)/bin/python -m hack.e2e test $(ARGS)
 
 # Moves every pin to the newest release that pyproject.toml allows.
 constraints: .venv-constraints/bin/pip

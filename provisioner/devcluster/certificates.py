@@ -38,9 +38,9 @@ class Authority:
             self._name, self._key, x509.BasicConstraints(ca=True, path_length=0), _SIGNS_CERTIFICATES
         ).certificate
 
-    def server(self) -> KeyPair:
-        """For a server on loopback."""
-        names = x509.SubjectAlternativeName([x509.IPAddress(IPv4Address("127.0.0.1")), x509.DNSName("localhost")])
+    def server(self, address: str = "127.0.0.1") -> KeyPair:
+        """For a server at this address, which is also known as localhost."""
+        names = x509.SubjectAlternativeName([x509.IPAddress(IPv4Address(address)), x509.DNSName("localhost")])
         return self._issue(_subject("localhost"), x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), names)
 
     def client(self, user: str, groups: Sequence[str] = ()) -> KeyPair:

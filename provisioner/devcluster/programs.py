@@ -29,6 +29,7 @@ CONTROL_PLANE = Bundle(
     ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"),
 )
 KUSTOMIZE = Bundle("kustomize-5", ("kustomize 5.*",), ("kustomize",))
+KUBECTL = Bundle("kubectl-1.34", ("kubernetes-client 1.34.*",), ("kubectl",))
 
 
 def cache_home() -> Path:
@@ -48,8 +49,16 @@ def control_plane() -> Path:
 
 
 def kustomize() -> Path:
+    return _given_or_cached(KUSTOMIZE) / "kustomize"
+
+
+def kubectl() -> Path:
+    return _given_or_cached(KUBECTL) / "kubectl"
+
+
+def _given_or_cached(bundle: Bundle) -> Path:
     given = os.environ.get("KUBE_BIN")
-    return (Path(given) if given and not _missing(KUSTOMIZE, Path(given)) else _cached(KUSTOMIZE)) / "kustomize"
+    return Path(given) if given and not _missing(bundle, Path(given)) else _cached(bundle)
 
 
 def _missing(bundle: Bundle, folder: Path) -> list[str]:
