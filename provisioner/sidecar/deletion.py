@@ -1,22 +1,33 @@
-"""Deletes released volumes, and keeps our finalizer on exactly the PVs whose disk we would delete."""
+"""Deletes released volumes, and keeps our finalizer on exactly the PVs whose disk we would delete.
+
+The caches only say which PVs to look at. A disk is deleted when all of these hold just before the call:
+
+- The PV, read from the API server, is Released, has the policy Delete, and is ours.
+- Its entry has left the stored journal. Otherwise recovery could bring the volume back.
+- The VolumeAttachments have been listed, and none names the PV.
+- No other PV that may be in use names the same disk.
+"""
 
 import asyncio
 import logging
-import time
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum, auto
 
 from provisioner import metrics
 from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.errors import CallFailed
 from provisioner.errors import Refusal
 from provisioner.kube.api.resources import VOLUMES
-from provisioner.kube.api.types import BETA_CLASS, Meta, Reference, StorageClass, Volume
+from provisioner.kube.api.types import Meta, Reference, StorageClass, Volume
 from provisioner.kube.client import JSON_PATCH, STRATEGIC_PATCH
-from provisioner.kube.errors import ApiError
+from provisioner.kube.errors import ApiError, Invalid, NotFound
 from provisioner.kube.workqueue import Requeue, WorkQueue
 from provisioner.logs import EACH_VOLUME
 from provisioner.sidecar.context import Context
 from provisioner.sidecar.informers import Attached
 from provisioner.sidecar.secrets import read_secret
+from provisioner.sidecar.waiting import Waiting, WaitingGauges
 from provisioner.volumes.builder import as_csi
 from provisioner.volumes.parameters import PROVISIONER, resolve_secret, secret_template
 from provisioner.volumes.pv import DELETION_SECRET, FINALIZER
@@ -24,7 +35,36 @@ from provisioner.volumes.records import Action, PendingAction, VolumeRecord, han
 from provisioner.volumes.volume_request import SecretRef
 
 log = logging.getLogger(__name__)
+_GAUGES = WaitingGauges("volumes", "PVs that are Released, are ours to delete, and are not yet deleted.")
 _JOURNAL_SECONDS = 10
+_RECHECK_SECONDS = 0.5
+_DETACH_SECONDS = 180  # A detach that takes longer than this is reported as a failure,
+_REMINDER_SECONDS = 60  # and again at this interval.
+
+
+class Reason(StrEnum):
+    """Why a volume is not yet deleted."""
+
+    QUEUED = auto()
+    ATTACHED = auto()
+    JOURNAL = auto()
+    DRIVER_ERROR = auto()
+    API_ERROR = auto()
+    REFUSED = auto()
+
+
+@dataclass(slots=True)
+class _Progress:
+    """What is remembered between the tries to delete one PV."""
+
+    attached_since: float | None = None
+    disk_deleted: bool = False
+
+
+def _reason_of(failure: Refusal | CallFailed | ApiError) -> Reason:
+    if isinstance(failure, CallFailed):
+        return Reason.DRIVER_ERROR
+    return Reason.API_ERROR if isinstance(failure, ApiError) else Reason.REFUSED
 
 
 def _names_secret(volume: Volume) -> bool:
@@ -34,63 +74,120 @@ def _names_secret(volume: Volume) -> bool:
 
 class Deletion:
     def __init__(self, context: Context) -> None:
-        self._context, self._informers, retry_policy = context, context.informers, context.retry_policy
+        self._context = context
+        self._informers = context.informers
+        self._clock = asyncio.get_running_loop().time
+        self._waiting = Waiting(_GAUGES, Reason)
+        self._progress: dict[str, _Progress] = {}  # By the PV's UID, while the cache says that it is to be deleted.
+        policy = context.retry_policy
         self.queue = WorkQueue(
-            "volumes", self._reconcile, retry_policy.calls, retry_policy.first_delay, retry_policy.longest_delay
+            "volumes", self._reconcile, policy.calls, policy.first_delay, policy.longest_delay, self._class_of
         )
-        self._told_to_wait: set[str] = set()
-        self._disk_deleted: set[str] = set()  # By the PV's UID.
         self._informers.volumes.listeners.append(self._volume_changed)
         self._informers.attachments.listeners.append(self._attachment_changed)
 
-    async def _reconcile(self, name: str) -> Requeue | None:
+    def _action_of(self, name: str) -> PendingAction | None:
         record = self._informers.volumes.items.get(name)
-        if record is None or (action := record.action) is None:
+        return record.action if record else None
+
+    def _class_of(self, name: str) -> str:
+        action = self._action_of(name)
+        return self._informers.class_label(action.class_name) if action else ""
+
+    async def _reconcile(self, name: str) -> Requeue | None:
+        action = self._action_of(name)
+        if action is None:
             return None
         if action.task is Action.PROTECT:
             await self._patch(name, {"metadata": {"uid": action.uid, "finalizers": [FINALIZER]}})
             return None
         about = Reference("v1", VOLUMES.kind, "", name, action.uid)
-        try:
-            # Struck before the disk or the finalizer goes, or recovery could bring the volume back.
-            async with asyncio.timeout(_JOURNAL_SECONDS):
-                await self._context.journal.cleared(name, hurry=action.task is Action.DELETE or action.terminating)
-        except TimeoutError:
-            message = (
-                "Waiting until the volume's entry is struck from the journal. The sidecar's log says why it is not."
-            )
-            self._context.events.warning(about, "VolumeFailedDelete", message)
+        progress = self._progress.get(action.uid, _Progress())
+        if not await self._left_journal(about, action):
             return Requeue()
         if action.task is Action.UNPROTECT:
             return await self._unprotect(name, action)
-        if self._attached(about):
-            return None
         try:
-            # If the cache is behind, it may never show a change: the PV can be back as it was by the next list.
-            return None if await self._delete(about) or self._attached(about) else Requeue()
+            if not self._attachments_are_known():
+                return Requeue(_RECHECK_SECONDS)
+            if not self._attachments_of(name) and await self._delete(about, progress):
+                return None
         except (Refusal, CallFailed, ApiError) as failure:
-            self._context.events.warning(about, "VolumeFailedDelete", str(failure))
+            self._failed(about, _reason_of(failure), str(failure))
             return Requeue()
+        if self._attachments_of(name):
+            return self._wait_for_detach(about, progress)
+        # The cache is behind, and may never show a change: the PV can be back as it was by the next list.
+        return Requeue()
 
-    async def _delete(self, about: Reference) -> bool:
-        context, began = self._context, time.monotonic()
+    async def _left_journal(self, about: Reference, action: PendingAction) -> bool:
+        try:
+            async with asyncio.timeout(_JOURNAL_SECONDS):
+                await self._context.journal.cleared(
+                    about.name, hurry=action.task is Action.DELETE or action.terminating
+                )
+        except TimeoutError:
+            message = "Waiting until the volume's entry is removed from the journal. The sidecar's log says why."
+            self._failed(about, Reason.JOURNAL, message)
+            return False
+        return True
+
+    def _failed(self, about: Reference, reason: Reason, message: str) -> None:
+        self._context.events.warning(about, "VolumeFailedDelete", message)
+        metrics.DELETE_FAILED.labels(self._class_of(about.name)).inc()
+        self._waits_for(about, reason)
+
+    def _waits_for(self, about: Reference, reason: Reason) -> None:
+        if about.uid in self._progress:
+            self._waiting.set(about.uid, reason)
+
+    def _attachments_are_known(self) -> bool:
+        """Raises the error that keeps them from being listed."""
+        if self._informers.attachments_known:
+            return True
+        if trouble := self._informers.attachments.trouble:
+            raise trouble.with_traceback(None)
+        return False
+
+    def _attachments_of(self, name: str) -> tuple[str, ...]:
+        return self._informers.attachments_by_volume.get(name, ())
+
+    def _wait_for_detach(self, about: Reference, progress: _Progress) -> Requeue:
+        """The detach itself brings the PV back at once. The timer is only for the reminders."""
+        attachment = self._attachments_of(about.name)[0]
+        node = self._informers.attachments.items[attachment].node
+        if progress.attached_since is None:
+            progress.attached_since = self._clock()
+            message = f"The volume is deleted as soon as it is detached from node {node}."
+            self._context.events.normal(about, "WaitingForDetach", message)
+        patience = progress.attached_since + _DETACH_SECONDS - self._clock()
+        if patience > 0:
+            self._waits_for(about, Reason.ATTACHED)
+            return Requeue(max(patience, _RECHECK_SECONDS))
+        message = (
+            f"The volume cannot be deleted, because VolumeAttachment {attachment} still attaches it to node {node}. "
+            "Look at that object's status and at the attacher's log to learn why it is not detached."
+        )
+        self._failed(about, Reason.ATTACHED, message)
+        return Requeue(_REMINDER_SECONDS)
+
+    async def _delete(self, about: Reference, progress: _Progress) -> bool:
+        """Returns False if it turns out that the volume must stay."""
+        began = self._clock()
         volume = await self._still_to_delete(about)
         if volume is None:
             return False
-        class_name = volume.spec.storage_class_name
-        try:
-            if about.uid not in self._disk_deleted and not await self._delete_disk(about, volume):
-                return False
-            await context.client.delete(VOLUMES, about.name, uid=about.uid)
-            if FINALIZER in volume.metadata.finalizers:
-                removal = {"metadata": {"uid": about.uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}}
-                await self._patch(about.name, removal)
-        except (Refusal, CallFailed, ApiError):
-            metrics.DELETE_FAILED.labels(class_name).inc()
-            raise
+        if not progress.disk_deleted and not await self._delete_disk(about, volume):
+            return False
+        progress.disk_deleted = True
+        await self._context.client.delete(VOLUMES, about.name, uid=about.uid)
+        if FINALIZER in volume.metadata.finalizers:
+            removal = {"metadata": {"uid": about.uid, "$deleteFromPrimitiveList/finalizers": [FINALIZER]}}
+            await self._patch(about.name, removal)
         log.log(EACH_VOLUME, "Deleted %s", about.name)
-        metrics.DELETED.labels(class_name).inc()
-        metrics.DELETE_SECONDS.labels(class_name).observe(time.monotonic() - began)
+        label = self._informers.class_label(volume.spec.storage_class_name)
+        metrics.DELETED.labels(label).inc()
+        metrics.DELETE_SECONDS.labels(label).observe(self._clock() - began)
         return True
 
     async def _delete_disk(self, about: Reference, volume: Volume) -> bool:
@@ -98,22 +195,22 @@ class Deletion:
         handle = handle_of(volume, context.options.driver)
         if not handle:
             raise Refusal(
-                f"The PV has no source of the driver {context.options.driver}. Delete its disk and it by hand."
+                f"The PV has no source of the driver {context.options.driver}.", "Delete its disk and the PV by hand."
             )
         secret = await self._secret_of(volume)
         secrets = await self._read_if_there(secret)
+        driver_was_away = await context.driver.wait_if_away("DeleteVolume")
         # The decision must be the last thing before the call, so it is made again after any wait.
-        waited = await context.driver.wait_if_away("DeleteVolume") or secret is not None or not _names_secret(volume)
-        if (waited and await self._still_to_delete(about) is None) or self._attached(about):
+        may_have_waited = driver_was_away or secret is not None or not _names_secret(volume)
+        if may_have_waited and await self._still_to_delete(about) is None:
+            return False
+        if self._attachments_of(about.name):
             return False
         self._check_unshared(about.name, handle)
         request = pb.DeleteVolumeRequest(volume_id=handle, secrets=secrets)
         await context.driver.call(
-            "DeleteVolume", request, pb.DeleteVolumeResponse, secrets.values(), not volume.spec.csi
+            "DeleteVolume", request, pb.DeleteVolumeResponse, secrets.values(), migrated=not volume.spec.csi
         )
-        record = self._informers.volumes.items.get(about.name)
-        if record and record.action and record.action.uid == about.uid:
-            self._disk_deleted.add(about.uid)
         context.space_changed(volume.spec.storage_class_name, segments_of(volume))
         return True
 
@@ -125,29 +222,22 @@ class Deletion:
 
     def _check_unshared(self, name: str, handle: str) -> None:
         for other in self._informers.volumes_by_handle.get(handle, ()):
-            action = self._informers.volumes.items[other].action
-            unused = action and action.task is Action.DELETE and other not in self._informers.attachments_by_volume
+            action = self._action_of(other)
+            unused = action and action.task is Action.DELETE and not self._attachments_of(other)
             if other != name and not unused:
                 raise Refusal(
-                    f"The disk {handle} is kept, because the PV {other} refers to it too. "
-                    "Set this PV's policy to Retain and delete it, or delete the other PV if the disk should go."
+                    f"The disk {handle} is kept, because the PV {other} refers to it too.",
+                    "Set this PV's policy to Retain and delete it, or delete the other PV if the disk should go.",
                 )
 
-    def _attached(self, about: Reference) -> bool:
-        attachments = self._informers.attachments_by_volume.get(about.name)
-        if attachments and about.uid not in self._told_to_wait:
-            self._told_to_wait.add(about.uid)
-            node = self._informers.attachments.items[attachments[0]].node
-            message = f"The volume is deleted as soon as it is detached from node {node}."
-            self._context.events.normal(about, "WaitingForDetach", message)
-        return bool(attachments)
-
     async def _secret_of(self, volume: Volume) -> SecretRef | None:
-        notes, claim = volume.metadata.annotations, volume.spec.claim_ref
+        annotations = volume.metadata.annotations
+        claim = volume.spec.claim_ref
         if _names_secret(volume):
-            name, namespace = notes[f"{DELETION_SECRET}name"], notes[f"{DELETION_SECRET}namespace"]
+            name = annotations[f"{DELETION_SECRET}name"]
+            namespace = annotations[f"{DELETION_SECRET}namespace"]
             return SecretRef(namespace, name) if name and namespace else None
-        storage_class = await self._class_named(notes.get(BETA_CLASS, volume.spec.storage_class_name))
+        storage_class = await self._class_named(volume.class_name)
         if storage_class is None or claim is None:
             return None
         template = secret_template(as_csi(storage_class, self._context.options.driver), PROVISIONER)
@@ -177,28 +267,28 @@ class Deletion:
         tests = [{"op": "test", "path": where, "value": value} for where, value in expected.items()]
         try:
             await self._patch(name, [*tests, {"op": "remove", "path": path}], JSON_PATCH)
-        except ApiError as error:
-            if error.status != 422:
-                raise
+        except Invalid:
             return Requeue()
         return None
 
     async def _patch(self, name: str, body: object, kind: str = STRATEGIC_PATCH) -> None:
-        try:
+        with suppress(NotFound):
             await self._context.client.patch(VOLUMES, name, body, kind=kind)
-        except ApiError as error:
-            if error.status != 404:
-                raise
 
     def _volume_changed(self, name: str, old: VolumeRecord | None, new: VolumeRecord | None) -> None:
-        before, after = old.action if old else None, new.action if new else None
-        if before and not (after and after.task is before.task):
-            self._told_to_wait.discard(before.uid)
-            self._disk_deleted.discard(before.uid)
-        # Our own DELETE changes a action too, but not its task.
-        if after and not (before and before.task is after.task is Action.DELETE):
+        before = old.action if old else None
+        after = new.action if new else None
+        if before and after and before.task is after.task is Action.DELETE:
+            return  # Our own DELETE changes the record too, and must not cut a back-off short.
+        if before:
+            self._progress.pop(before.uid, None)
+            self._waiting.discard(before.uid)
+        if after:
+            if after.task is Action.DELETE:
+                self._progress[after.uid] = _Progress()
+                self._waiting.set(after.uid, Reason.QUEUED, after.phase_since)
             self.queue.add(name)
 
     def _attachment_changed(self, _: str, old: Attached | None, new: Attached | None) -> None:
-        if old and not new and (record := self._informers.volumes.items.get(old.volume)) and record.action:
+        if old and not new and self._action_of(old.volume):
             self.queue.add(old.volume)

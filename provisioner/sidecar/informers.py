@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from provisioner.kube.api import resources, types
-from provisioner.kube.api.types import Claim, StorageClass
+from provisioner.kube.api.types import BETA_CLASS, MIGRATED_TO, SELECTED_NODE, Claim, StorageClass
 from provisioner.kube.client import Client
 from provisioner.kube.informer import Informer
 from provisioner.topology.index import NodeFacts, NodeIndex, Registration, node_facts, registration
@@ -17,6 +17,16 @@ from provisioner.volumes.options import RequestOptions
 from provisioner.volumes.records import VolumeRecord, reachable, record_of
 from provisioner.volumes.sources import FINALIZERS
 from provisioner.volumes.volume_request import CLAIM
+
+# The annotations that say who serves a claim, and where.
+_ROUTING = (
+    BETA_CLASS,
+    MIGRATED_TO,
+    SELECTED_NODE,
+    "volume.kubernetes.io/storage-provisioner",
+    "volume.beta.kubernetes.io/storage-provisioner",
+)
+_LONGEST_NAME = 253
 
 
 class OwnNode(NamedTuple):
@@ -37,19 +47,42 @@ class Multimap(dict[str, tuple[str, ...]]):
     def move(self, value: str, old: str | None, new: str | None) -> None:
         if old == new:
             return
-        if old and (rest := tuple(other for other in self.pop(old) if other != value)):
-            self[old] = rest
+        if old:
+            rest = tuple(other for other in self.pop(old) if other != value)
+            if rest:
+                self[old] = rest
         if new:
             self[new] = (*self.get(new, ()), value)
 
 
+def _outline(claim: Claim) -> Claim:
+    """A claim that we do not serve, without the parts whose size its author chooses."""
+    meta = claim.metadata
+    # One character more than a name can have, so that a value which is cut short matches none.
+    annotations = {key: meta.annotations[key][: _LONGEST_NAME + 1] for key in _ROUTING if key in meta.annotations}
+    return replace(
+        claim,
+        metadata=replace(meta, resource_version="", annotations=annotations, labels={}, owner_references=()),
+        spec=replace(claim.spec, selector=None),
+    )
+
+
 class Informers:
-    """Listeners that are added to a cache later find these indexes already up to date."""
+    """`caches` are those that provisioning needs. Only deletion needs the VolumeAttachments, so they are listed later.
+
+    Listeners that are added to a cache later find these indexes already up to date.
+    """
 
     def __init__(self, client: Client, options: RequestOptions, own_node: OwnNode | None) -> None:
-        self._client, self._driver, self.own_node = client, options.driver, own_node
+        self._client = client
+        self._driver = options.driver
+        self._driver_attaches = "PUBLISH_UNPUBLISH_VOLUME" in options.capabilities
+        self._class_names: set[str] = set()
+        self.own_node = own_node
         self.pending: dict[str, Claim] = {}  # By UID: the claims that are ours to serve.
-        self.volumes_by_handle, self.volumes_by_claim, self.attachments_by_volume = Multimap(), Multimap(), Multimap()
+        self.volumes_by_handle = Multimap()
+        self.volumes_by_claim = Multimap()
+        self.attachments_by_volume = Multimap()
         self.index = NodeIndex(options.driver)
         self.node_listeners: list[Callable[[str, bool], None]] = []  # Given the name, and whether groups changed.
         self.claims = Informer(client, resources.CLAIMS, Claim, self._trim_claim)
@@ -57,11 +90,10 @@ class Informers:
         self.volumes = Informer(client, resources.VOLUMES, types.Volume, self._trim_volume)
         self.attachments = Informer(client, resources.ATTACHMENTS, types.Attachment, self._trim_attachment)
         self.claims.listeners.append(self._claim_changed)
+        self.classes.listeners.append(lambda name, *_: self._class_names.add(name))
         self.volumes.listeners.append(self._volume_changed)
         self.attachments.listeners.append(self._attachment_changed)
         self.caches: list[Informer[Any, Any]] = [self.claims, self.classes, self.volumes]
-        if "PUBLISH_UNPUBLISH_VOLUME" in options.capabilities:
-            self.caches.append(self.attachments)
         if own_node:
             self.index.set_node(own_node.name, NodeFacts(own_node.topology))
             self.index.set_registration(own_node.name, Registration(tuple(sorted(own_node.topology))))
@@ -72,10 +104,21 @@ class Informers:
         async with asyncio.TaskGroup() as tasks:
             for cache in self.caches:
                 tasks.create_task(cache.run())
+            if self._driver_attaches:
+                await self.synced()
+                tasks.create_task(self.attachments.run())
 
     async def synced(self) -> None:
         for cache in self.caches:
             await cache.synced.wait()
+
+    @property
+    def attachments_known(self) -> bool:
+        return not self._driver_attaches or self.attachments.synced.is_set()
+
+    def class_label(self, name: str) -> str:
+        """The name if a class of ours has had it since the start, and otherwise "". Objects may name any class."""
+        return name if name in self._class_names else ""
 
     async def class_named(self, name: str) -> StorageClass | None:
         """Of any provisioner. The cache has only our own classes, and may be a moment behind."""
@@ -106,9 +149,11 @@ class Informers:
 
     def _trim_claim(self, claim: Claim) -> Claim | None:
         """Any driver's claim is kept while it needs a source, or is one: all sidecars share that finalizer."""
-        needs_source = not claim.spec.volume_name and source_of(claim)
-        if self._is_pending(claim) or needs_source or FINALIZERS[CLAIM] in claim.metadata.finalizers:
+        if self._is_pending(claim):
             return replace(claim, metadata=replace(claim.metadata, resource_version=""))
+        needs_source = not claim.spec.volume_name and source_of(claim)
+        if needs_source or FINALIZERS[CLAIM] in claim.metadata.finalizers:
+            return _outline(claim)
         return None
 
     def _trim_class(self, storage_class: StorageClass) -> StorageClass | None:

@@ -28,6 +28,8 @@ class PendingAction(NamedTuple):
     policy: str
     finalizer_at: int  # -1 if ours is not among them.
     terminating: bool
+    class_name: str
+    phase_since: float | None  # Seconds since the epoch.
 
 
 class VolumeRecord(NamedTuple):
@@ -77,7 +79,16 @@ def pending_action_of(volume: Volume, driver: str) -> PendingAction | None:
         task = Action.PROTECT if phase == "Bound" and not protected and not terminating else None
     if task is None or not is_ours(volume, driver):
         return None
-    return PendingAction(task, meta.uid, policy, meta.finalizers.index(FINALIZER) if protected else -1, terminating)
+    changed = volume.status.last_phase_transition_time
+    return PendingAction(
+        task=task,
+        uid=meta.uid,
+        policy=policy,
+        finalizer_at=meta.finalizers.index(FINALIZER) if protected else -1,
+        terminating=terminating,
+        class_name=volume.spec.storage_class_name,
+        phase_since=changed.timestamp() if changed else None,
+    )
 
 
 def record_of(volume: Volume, driver: str) -> VolumeRecord | None:
