@@ -3,33 +3,23 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from mmap import ACCESS_READ, mmap
+from contextlib import nullcontext
 from typing import BinaryIO
 
-from provisioner.diagnose.snapshot.documents import Found, objects_in
-from provisioner.diagnose.snapshot.yamltree import Broken
+from provisioner.diagnose.snapshot.documents import objects_in
+from provisioner.diagnose.snapshot.trees import Found
 from provisioner.errors import UsageError
+from provisioner.textfiles import FileError, text_of
 
 MAX_BYTES = 1 << 30
+_PIECE_BYTES = 1 << 20
 SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def read_files(names: Sequence[str]) -> list[Found]:
     found: list[Found] = []
     for path in dict.fromkeys(path for name in names for path in _paths(name)):
-        shown = "standard input" if path == "-" else path
-        try:
-            if path == "-":
-                if not (piped := objects_in(_bounded(sys.stdin.buffer, shown))):
-                    raise UsageError("There is no Kubernetes object in standard input. Check the command before the |.")
-                found += piped
-            else:
-                with open(path, "rb") as stream:
-                    found += objects_in(_mapped(stream) or _bounded(stream, shown))
-        except OSError as error:
-            raise UsageError(f"Cannot read {shown}: {error.strerror}.") from None
-        except Broken as error:
-            raise UsageError(f"{shown}, line {error.line}: {error}.") from None
+        found += _read_file(path)
     if not found:
         given = ", ".join("standard input" if name == "-" else name for name in names)
         raise UsageError(
@@ -53,16 +43,27 @@ def _paths(name: str) -> Iterator[str]:
                 yield os.path.join(folder, file)
 
 
-def _mapped(stream: BinaryIO) -> mmap | None:
-    """Spares a large snapshot a copy. None for what cannot be mapped, such as a pipe or an empty file."""
+def _read_file(path: str) -> list[Found]:
+    shown = "standard input" if path == "-" else path
     try:
-        content = mmap(stream.fileno(), 0, access=ACCESS_READ)
-    except (OSError, ValueError):
-        return None
-    return content if len(content) <= MAX_BYTES else None
+        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
+            found = objects_in(text_of(_read_within_limit(stream, shown)))
+    except OSError as error:
+        raise UsageError(f"Cannot read {shown}: {error.strerror}.") from None
+    except FileError as error:
+        raise UsageError(f"{shown}, line {error.line}: {error}.") from None
+    if path == "-" and not found:
+        raise UsageError("There is no Kubernetes object in standard input. Check the command before the |.")
+    return found
 
 
-def _bounded(stream: BinaryIO, shown: str) -> bytes:
-    if os.fstat(stream.fileno()).st_size <= MAX_BYTES and len(data := stream.read(MAX_BYTES + 1)) <= MAX_BYTES:
-        return data
+def _read_within_limit(stream: BinaryIO, shown: str) -> bytearray:
+    """A pipe has no size, and one read of the whole limit would reserve that much memory."""
+    content = bytearray()
+    file_size = os.fstat(stream.fileno()).st_size
+    while max(file_size, len(content)) <= MAX_BYTES:
+        piece = stream.read(_PIECE_BYTES)
+        if not piece:
+            return content
+        content += piece
     raise UsageError(f"{shown} is larger than the limit of {MAX_BYTES >> 30} GiB. Split it, and repeat -f.")

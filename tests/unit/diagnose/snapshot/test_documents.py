@@ -1,12 +1,13 @@
 import gzip
 import json
+import subprocess
 
 import pytest
 import yaml
 
 from provisioner.devcluster import objects
 from provisioner.diagnose.snapshot import documents, files
-from tests.harness import run_cli
+from tests.harness import COMMAND, run_cli
 from tests.unit.diagnose.running import run
 
 OBJECTS = [
@@ -47,6 +48,8 @@ FORMS = {
     "another built-in group": YAML.replace("apiVersion: v1", "apiVersion: apps/v1"),
     "values without quotes": YAML.replace("'01'", "01").replace("''", ""),
     "anchors": YAML + "---\nkind: Node\nx: &m {name: c, labels: {rack: '3'}}\nmetadata: {<<: *m, name: d}\n",
+    "an anchor defined twice": YAML + "---\nkind: Node\nx: &n c\ny: &n d\nmetadata: {name: *n}\n",
+    "files that were joined": YAML.replace("---\n", "---\n\ufeff") + "\x1a",
     "cordoned with yes": YAML
     + "---\nkind: Node\nmetadata: {name: c, labels: {rack: '01', worker: ''}}\nspec: {unschedulable: yes}\n",
 }
@@ -122,6 +125,11 @@ BROKEN = {
     "kind in another case": ("apiVersion: apps/v1\nkind: Statefulset\n", 2, "Write StatefulSet"),
     "misspelled kind": ("kind: Deploymnet\n", 1, "Write Deployment"),
     "field in another case": (POD + "spec:\n  affinity:\n    podAntiaffinity: {}\n", 6, "Write podAntiAffinity"),
+    "misspelled field in JSON": (
+        '{"kind": "Pod", "metadata": {"name": "it"},\n"spec": {"affinity": {"podAntiaffinity": {}}}}',
+        2,
+        "Write podAntiAffinity",
+    ),
     "field in the singular": ("kind: StorageClass\nmetadata: {name: c}\nallowedTopology: []\n", 3, "allowedTopologies"),
     "misspelled field": (
         "kind: PersistentVolumeClaim\nmetadata: {name: c}\nspec:\n  storageClass: fast\n",
@@ -188,3 +196,9 @@ def test_a_pipe_that_brings_nothing_does_not_pass_as_an_empty_plan(tmp_path, mon
         monkeypatch.setattr("sys.stdin", nothing)
         ran = run("plan", "-f", file, "-f", "-")
     assert ran.status == 2 and "no Kubernetes object in standard input" in ran.err
+
+
+def test_standard_input_reserves_only_the_memory_that_it_needs():
+    limited = ["sh", "-c", 'ulimit -v 819200 && exec "$@"', "sh", *COMMAND]
+    ran = subprocess.run([*limited, "explain", "pod/it", "-f", "-"], input=YAML, capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")
