@@ -7,13 +7,14 @@ from provisioner.cli.parser import Flag, Parser
 from provisioner.cli.values import boolean, duration, one_of
 from provisioner.errors import UsageError
 from provisioner.kube.api.names import is_label_key, is_label_value
+from provisioner.kube.api.selectors import parse_selector
+from provisioner.kube.api.types import Expression
 from provisioner.topology.policy import Policy
 
 
 def _key_map(text: str) -> list[tuple[str, str]]:
-    pairs = [
-        (key.strip(), label.strip()) for part in text.split(",") if part for key, _, label in [part.partition("=")]
-    ]
+    parts = [part.partition("=") for part in text.split(",") if part]
+    pairs = [(key.strip(), label.strip()) for key, _, label in parts]
     if not all(is_label_key(key) and is_label_key(label) for key, label in pairs):
         raise ValueError("CSI_KEY=LABEL, both valid label keys, with commas between several")
     return pairs
@@ -28,13 +29,53 @@ def _value_map(text: str) -> tuple[str, str, list[str]]:
     return key, value, values
 
 
+def _node_selector(text: str) -> tuple[Expression, ...]:
+    try:
+        return parse_selector(text)
+    except ValueError as error:
+        raise ValueError(f"a label selector as kubectl takes it; {error}") from None
+
+
 TOPOLOGY_FLAGS = (
-    Flag("strict-topology", boolean, "false", "Ask only for the selected node's segment."),
-    Flag("immediate-topology", boolean, "true", "Without a node or allowedTopologies, ask for all nodes' segments."),
-    Flag("topology-translation", one_of("auto", "off"), "auto", "off: requests and PVs as the Go sidecar makes them."),
-    Flag("topology-key-map", _key_map, "", "CSI_KEY=LABEL: a label that stands for a key.", repeatable=True),
-    Flag("topology-value-map", _value_map, "", "CSI_KEY:CSI_VALUE=V1|V2: its label's values.", repeatable=True),
-    Flag("topology-node-grace", duration, "5m", "How long a new node may lack the driver without stopping a preset."),
+    Flag("strict-topology", boolean, "false", "Ask the driver for the selected node's segment only."),
+    Flag(
+        "immediate-topology",
+        boolean,
+        "true",
+        "For an Immediate claim whose class has no allowedTopologies, ask for the segments of all nodes.",
+    ),
+    Flag(
+        "topology-translation",
+        one_of("auto", "off"),
+        "auto",
+        "With off, requests and PVs are exactly those of the Go sidecar, unless a node selector is given.",
+    ),
+    Flag(
+        "topology-key-map",
+        _key_map,
+        "",
+        "CSI_KEY=LABEL names the node label that stands for one of the driver's topology keys.",
+        repeatable=True,
+    ),
+    Flag(
+        "topology-value-map",
+        _value_map,
+        "",
+        "CSI_KEY:CSI_VALUE=V1|V2 names the label's values for one value of a key.",
+        repeatable=True,
+    ),
+    Flag(
+        "topology-node-selector",
+        _node_selector,
+        "",
+        "A label selector for the nodes that can use the driver's volumes. It is added to each new PV's node affinity.",
+    ),
+    Flag(
+        "topology-node-grace",
+        duration,
+        "5m",
+        "How long a new node may lack the driver before it stops translation and its claims go back to the scheduler.",
+    ),
 )
 
 
@@ -59,4 +100,6 @@ def policy_from(values: Mapping[str, Any]) -> Policy:
         key_map=key_map,
         value_map=value_map,
         node_grace=values["topology_node_grace"],
+        node_selector=values["topology_node_selector"] or (),
+        per_node=values.get("node_deployment", False),
     )

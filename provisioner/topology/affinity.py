@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from provisioner.kube.api.names import is_label_key, is_label_value
+from provisioner.kube.api.selectors import node_selector_json
+from provisioner.kube.api.types import Expression, NodeSelector, SelectorTerm
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.segments import REGION, ZONE, Segment, some
+from provisioner.topology.zone_labels import ZONE_JOINT as ZONE_JOINT
 
 Term = tuple[tuple[str, tuple[str, ...]], ...]  # Sorted by key; the values are sorted too.
 Affinity = tuple[Term, ...]  # Empty for a volume that every node can reach.
-ZONE_JOINT = "__"
 
 
 def from_segments(segments: Iterable[Segment]) -> Affinity:
@@ -27,10 +29,14 @@ def flaw(segments: Iterable[Segment]) -> str | None:
     return None
 
 
+def expressions_of_term(term: Term) -> tuple[Expression, ...]:
+    return tuple(Expression(key, values) for key, values in term)
+
+
 def to_json(affinity: Affinity) -> dict[str, Any]:
     """The value of a PV's spec.nodeAffinity."""
-    terms = [[{"key": key, "operator": "In", "values": list(values)} for key, values in term] for term in affinity]
-    return {"required": {"nodeSelectorTerms": [{"matchExpressions": term} for term in terms]}}
+    terms = tuple(SelectorTerm(expressions_of_term(term)) for term in affinity)
+    return {"required": node_selector_json(NodeSelector(terms))}
 
 
 def describe_affinity(affinity: Affinity) -> str:
@@ -52,6 +58,6 @@ def admits(affinity: Affinity, labels: Mapping[str, str | None]) -> bool:
     return not affinity or any(all(labels.get(key) in values for key, values in term) for term in affinity)
 
 
-def admits_any_node(affinity: Affinity, index: NodeIndex) -> bool:
-    keys = tuple(sorted({key for term in affinity for key, _ in term}))
-    return any(admits(affinity, dict(zip(keys, group.values, strict=True))) for group in index.groups(keys))
+def admits_any_node(affinity: Affinity, index: NodeIndex, selector: tuple[Expression, ...] = ()) -> bool:
+    keys = {key for term in affinity for key, _ in term}
+    return any(admits(affinity, kind.labels) for kind in index.kinds(keys, selector))

@@ -5,16 +5,17 @@ from itertools import product
 from math import prod
 
 from provisioner.errors import Refusal
+from provisioner.kube.api.selectors import all_hold
 from provisioner.kube.api.types import TopologyTerm
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.policy import KeyRule, Policy
 from provisioner.topology.segments import STANDARD, Keys, Segment, in_order, segment, some
+from provisioner.topology.zone_labels import BETA
 
 # Twice this many short segments still fit the 4 MiB that a gRPC server accepts by default.
 MAX_SEGMENTS = 20_000
 Allowed = tuple[TopologyTerm, ...]
 Choices = dict[str, frozenset[str]]  # One term: the values that each label may have.
-_BETA = {standard: beta for beta, standard in STANDARD.items()}
 
 
 def choices_of(allowed: Allowed) -> list[Choices]:
@@ -52,7 +53,8 @@ def check_size(class_name: str, allowed: Allowed) -> None:
     if count > MAX_SEGMENTS:
         raise Refusal(
             f"The allowedTopologies of class {class_name} multiply out to {count:,} segments; the limit is "
-            f"{MAX_SEGMENTS:,}. List fewer values, or split the class."
+            f"{MAX_SEGMENTS:,}.",
+            "List fewer values, or split the class.",
         )
 
 
@@ -68,19 +70,21 @@ def allowed_segments(index: NodeIndex, policy: Policy, allowed: Allowed, keys: K
         if not policy.translate or choices.keys() == set(keys) or not (keys or rules):
             found += _combinations(choices)
         else:
-            found += _through_nodes(index, rules, choices, keys)
+            found += _through_nodes(index, policy, choices, keys)
     return in_order(found)
 
 
-def _through_nodes(index: NodeIndex, rules: Mapping[str, KeyRule], choices: Choices, keys: Keys) -> Iterator[Segment]:
-    labels = tuple(sorted({*keys, *choices, *(STANDARD.get(key, key) for key in choices)}))
+def _through_nodes(index: NodeIndex, policy: Policy, choices: Choices, keys: Keys) -> Iterator[Segment]:
+    """The segments for a term that names other labels than exactly the driver's keys."""
+    rules = policy.rules(index.driver)
+    labels = {*keys, *choices, *(STANDARD.get(key, key) for key in choices), *(e.key for e in policy.node_selector)}
     inhabited = set()
-    for group in index.groups(labels):
-        node = dict(zip(labels, group.values, strict=True))
-        place = tuple((key, value) for key in keys if (value := node[key]) is not None)
-        if group.registered is not None and keys and len(place) == len(keys) and matches(choices, node):
+    for kind in index.kinds(labels):
+        node = kind.labels
+        if kind.has_driver and keys and node.keys() >= set(keys) and matches(choices, node):
             inhabited.add(tuple((key, _value(node, key, wanted)) for key, wanted in sorted(choices.items())))
-            yield place
+            if all_hold(policy.node_selector, node):
+                yield tuple((key, node[key]) for key in keys)
     # A combination without nodes may be a zone that is scaled to zero.
     meanings = {label: rule for label in choices if (rule := _meaning(label, rules, keys or tuple(rules)))}
     if len(meanings) == len(choices):
@@ -91,7 +95,7 @@ def _through_nodes(index: NodeIndex, rules: Mapping[str, KeyRule], choices: Choi
 
 def _meaning(label: str, rules: Mapping[str, KeyRule], keys: Keys) -> KeyRule | None:
     """The driver's key that a class's label is, or maps to."""
-    spellings = (label, STANDARD.get(label) or _BETA.get(label, label))
+    spellings = (label, STANDARD.get(label) or BETA.get(label, label))
     own = (KeyRule(spelling, label) for spelling in spellings if spelling in keys)
     mapped = (rule for rule in rules.values() if rule.label in spellings and rule.key in keys)
     return next(own, None) or next(mapped, None)

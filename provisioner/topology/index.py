@@ -1,11 +1,12 @@
 """The cluster's nodes as one driver sees them, grouped so that no question costs time in the number of nodes."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from sys import intern
 from typing import Any, NamedTuple, TypeVar
 
 from provisioner.kube.api import types
+from provisioner.kube.api.selectors import all_hold
 from provisioner.topology.segments import Keys
 
 T = TypeVar("T")
@@ -31,6 +32,19 @@ class Group(NamedTuple):
     values: tuple[str | None, ...]
 
 
+class NodeKind(NamedTuple):
+    """A group with its labels spelled out. `names` follows the index as nodes come and go."""
+
+    labels: dict[str, str]  # Only those that were asked for.
+    names: set[str]
+    grouped_by: tuple[str, ...]
+    group: Group
+
+    @property
+    def has_driver(self) -> bool:
+        return self.group.registered is not None
+
+
 def node_facts(node: types.Node) -> NodeFacts:
     meta = node.metadata
     labels = {intern(key): intern(value) for key, value in meta.labels.items()}
@@ -54,7 +68,7 @@ class NodeIndex:
         self._groupings: OrderedDict[tuple[str, ...], dict[Group, set[str]]] = OrderedDict()
         self._answers: dict[Hashable, Any] = {}
         self._evictions = 0
-        self._by_age: dict[tuple[tuple[str, ...], Group], list[str]] = {}
+        self._brief_answers: dict[Hashable, Any] = {}
 
     def set_node(self, name: str, facts: NodeFacts | None) -> bool:
         """Returns whether a group appeared or vanished, so that answers may have changed."""
@@ -82,12 +96,21 @@ class NodeIndex:
         self._groupings.move_to_end(labels)
         return grouping
 
-    def oldest_first(self, labels: tuple[str, ...], group: Group) -> Sequence[str]:
-        """The names in one group. They are sorted again only after a node has changed."""
-        if (labels, group) not in self._by_age:
-            names = self.groups(labels)[group]
-            self._by_age[labels, group] = sorted(names, key=lambda name: (self.nodes[name].created, name))
-        return self._by_age[labels, group]
+    def kinds(self, labels: Iterable[str], selector: Sequence[types.Expression] = ()) -> list[NodeKind]:
+        """The nodes that the selector admits, grouped by these labels and by the selector's."""
+        grouped_by = tuple(sorted({*labels, *(each.key for each in selector)}))
+        found = []
+        for group, names in self.groups(grouped_by).items():
+            own = {key: value for key, value in zip(grouped_by, group.values, strict=True) if value is not None}
+            if all_hold(selector, own):
+                found.append(NodeKind(own, names, grouped_by, group))
+        return found
+
+    def oldest_first(self, kind: NodeKind) -> Sequence[str]:
+        def sort() -> list[str]:
+            return sorted(kind.names, key=lambda name: (self.nodes[name].created, name))
+
+        return self.remember_briefly((kind.grouped_by, kind.group), sort)
 
     def key_sets(self) -> list[Keys]:
         """The sets of keys that nodes registered: the most common first, then the longest."""
@@ -98,7 +121,8 @@ class NodeIndex:
         """For answers that depend only on which groups exist. They are kept until that changes."""
         found: T | None = self._answers.get(question)
         if found is None:
-            evictions, found = self._evictions, answer()
+            evictions = self._evictions
+            found = answer()
             if evictions != self._evictions:  # It may rest on a grouping that events no longer reach.
                 return found
             if len(self._answers) >= _MAX_ANSWERS:
@@ -106,13 +130,22 @@ class NodeIndex:
             self._answers[question] = found
         return found
 
+    def remember_briefly(self, question: Hashable, answer: Callable[[], T]) -> T:
+        """For answers that depend on single nodes. They are kept until any node changes."""
+        if question not in self._brief_answers:
+            self._brief_answers[question] = answer()
+        found: T = self._brief_answers[question]
+        return found
+
     def _memberships(self, name: str) -> list[Group | None]:
         facts, keys = self.nodes.get(name), self.keys_of(name)
         return [facts and Group(keys, tuple(map(facts.labels.get, labels))) for labels in self._groupings]
 
     def _set(self, table: dict[str, T], name: str, value: T | None) -> bool:
+        if table.get(name) == value:
+            return False
         before = self._memberships(name)
-        self._by_age.clear()
+        self._brief_answers.clear()
         if value is None:
             table.pop(name, None)
         else:

@@ -4,19 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from provisioner.errors import UsageError
-from provisioner.topology.segments import REGION, ZONE
-
-# Cinder, vSphere, Ceph and node-name keys have no preset: their zones need not be the cloud's.
-PRESETS = {
-    "ebs.csi.aws.com": {"topology.ebs.csi.aws.com/zone": ZONE},
-    "pd.csi.storage.gke.io": {"topology.gke.io/zone": ZONE},
-    "disk.csi.azure.com": {"topology.disk.csi.azure.com/zone": ZONE},
-    "diskplugin.csi.alibabacloud.com": {"topology.diskplugin.csi.alibabacloud.com/zone": ZONE},
-    "csi.scaleway.com": {"topology.csi.scaleway.com/zone": ZONE},
-    "linodebs.csi.linode.com": {"topology.linode.com/region": REGION},
-    "dobs.csi.digitalocean.com": {"region": REGION},
-    "csi.hetzner.cloud": {"csi.hetzner.cloud/location": REGION},
-}
+from provisioner.kube.api.types import Expression
+from provisioner.topology.presets import PRESETS as PRESETS
 
 
 @dataclass(frozen=True)
@@ -25,7 +14,7 @@ class KeyRule:
 
     key: str
     label: str
-    explicit: bool = False
+    explicit: bool = False  # It comes from --topology-key-map, not from a preset.
     values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def label_values(self, value: str) -> tuple[str, ...]:
@@ -45,7 +34,9 @@ class Policy:
     translate: bool = True
     key_map: Mapping[str, str] = field(default_factory=dict)
     value_map: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
-    node_grace: float = 300
+    node_grace: float = 300  # For how many seconds a new node may still get the driver.
+    node_selector: tuple[Expression, ...] = ()  # The nodes that can use the driver's volumes.
+    per_node: bool = False  # The sidecar runs on each node, and watches no Nodes.
 
     def rules(self, driver: str) -> dict[str, KeyRule]:
         """By the driver's key. Mapping a key to itself switches its preset off."""

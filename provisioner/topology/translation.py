@@ -1,121 +1,88 @@
-"""From the driver's keys to Kubernetes' labels. Node affinity is immutable, so this happens on proof only."""
+"""From the segments that a driver reports to the node affinity of a PV.
 
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterable
+Each segment becomes one term. In it, a key of the driver gives way to a Kubernetes label wherever proof.py allows
+that. The term then gets the exclusions that its proofs rest on, and the operator's node selector.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from provisioner.topology.affinity import Affinity, Term, from_segments
-from provisioner.topology.index import Group, NodeIndex
+from provisioner.kube.api.types import Expression, NodeSelector, SelectorTerm
+from provisioner.topology.affinity import Affinity, Term, expressions_of_term, from_segments
+from provisioner.topology.index import NodeIndex
+from provisioner.topology.original import ORIGINAL_TOPOLOGY as ORIGINAL_TOPOLOGY
+from provisioner.topology.original import original_annotation
 from provisioner.topology.policy import KeyRule, Policy
+from provisioner.topology.proof import Objection, key_map_flag, prove
 from provisioner.topology.segments import Segment
 
-ORIGINAL_TOPOLOGY = "csi-provisioner/accessible-topology"
+_Pair = tuple[str, str]  # A key of the driver, and one of its values.
 
 
 class Translation(NamedTuple):
-    affinity: Affinity
-    changed: bool = False
-    objections: tuple[str, ...] = ()  # One sentence for each key and value that had to stay.
+    affinity: Affinity  # Where the volume is. It lacks the node selector and the exclusions.
+    required: NodeSelector | None  # What to write as spec.nodeAffinity.required. None admits every node.
+    changed: bool = False  # Whether `required` says anything other than the driver's segments.
+    objections: tuple[str, ...] = ()  # For each key and value that had to stay: why, and the flag that settles it.
 
 
-class Objection(NamedTuple):
-    reason: str
-    nodes: Iterable[str] = ()  # Those that stand in the way, for the same reason.
+def as_reported(segments: Iterable[Segment]) -> Translation:
+    """The driver's segments as they are, which is what the Go sidecar writes."""
+    affinity = from_segments(segments)
+    return Translation(affinity, _required(map(expressions_of_term, affinity)))
 
 
 def translate(index: NodeIndex, policy: Policy, segments: Iterable[Segment], now: float) -> Translation:
-    """`now` is the wall clock, against which the age of nodes is judged."""
-    original = from_segments(segments)
+    """The affinity of a new PV in these segments. `now` is the wall clock, against which nodes' ages are judged."""
+    segments = list(segments)
+    reported = as_reported(segments)
     rules = policy.rules(index.driver)
-    proved: dict[tuple[str, str], KeyRule] = {}
+    proved: dict[_Pair, KeyRule] = {}
+    exclusions: dict[_Pair, tuple[Expression, ...]] = {}
     objections = []
-    for key, value in sorted({(key, values[0]) for term in original for key, values in term if key in rules}):
-        if not value:  # Drivers use the empty value for "no zone".
-            continue
-        if objection := object_to(index, rules[key], value, now - policy.node_grace):
-            objections.append(f"{key}={value} is not written as {rules[key].label}: {objection.reason}.")
+    # Drivers use the empty value for "no zone".
+    for key, value in sorted({(key, value) for place in segments for key, value in place if key in rules and value}):
+        verdict = prove(index, policy, rules[key], value, now)
+        if isinstance(verdict, Objection):
+            objections.append(f"{key}={value} is not written as {rules[key].label}: {verdict.reason}. {verdict.remedy}")
         else:
             proved[key, value] = rules[key]
-    if not proved:
-        return Translation(original, False, tuple(objections))
-    affinity = tuple(dict.fromkeys(_rewritten(term, proved) for term in original))
-    return Translation(affinity, affinity != original, tuple(objections))
+            exclusions[key, value] = verdict.exclusions
+    if proved and not original_annotation(segments):
+        flags = " ".join(sorted({key_map_flag(key, key) for key, _ in proved}))
+        objections = [f"The volume has too many segments to keep a record of them. To keep its keys, give {flags}."]
+        proved = {}
+
+    places, terms = [], []
+    for term in reported.affinity:
+        place = _rewritten(term, proved)
+        replaced = [(key, values[0]) for key, values in term if (key, values) not in place]
+        needed = [each for pair in replaced for each in exclusions.get(pair, ())]
+        places.append(place)
+        terms.append((*expressions_of_term(place), *needed, *policy.node_selector))
+    if policy.node_selector and not terms:
+        terms.append(policy.node_selector)
+    required = _required(terms)
+    return Translation(tuple(dict.fromkeys(places)), required, required != reported.required, tuple(objections))
 
 
-def _rewritten(term: Term, proved: dict[tuple[str, str], KeyRule]) -> Term:
+def _required(terms: Iterable[tuple[Expression, ...]]) -> NodeSelector | None:
+    distinct = tuple(dict.fromkeys(SelectorTerm(tuple(dict.fromkeys(term))) for term in terms))
+    return NodeSelector(distinct) if distinct else None
+
+
+def _rewritten(term: Term, proved: Mapping[_Pair, KeyRule]) -> Term:
     result = {key: set(values) for key, values in term if (key, values[0]) not in proved}
     for key, (value,) in term:
-        if rule := proved.get((key, value)):
-            mapped = set(rule.label_values(value))
-            if merged := mapped & result.get(rule.label, mapped):
-                result[rule.label] = merged
-            elif value in result.get(key, {value}):
-                result[key] = {value}
-            else:  # Maps that chain onto each other contradict this segment: it stays as it is.
-                return term
+        rule = proved.get((key, value))
+        if rule is None:
+            continue
+        mapped = set(rule.label_values(value))
+        merged = mapped & result.get(rule.label, mapped)
+        if merged:
+            result[rule.label] = merged
+        elif value in result.get(key, {value}):  # The segment has the label too, with another value.
+            result[key] = {value}
+        else:  # Maps that chain onto each other contradict this segment, so it stays as it is.
+            return term
     return tuple((key, tuple(sorted(values))) for key, values in sorted(result.items()))
-
-
-class _Census(NamedTuple):
-    """The groups of nodes for one rule, by their value for the key and by their value for the label."""
-
-    by_key: dict[str | None, list[Group]]
-    by_label: dict[str | None, list[Group]]
-
-
-def _census(index: NodeIndex, rule: KeyRule) -> _Census:
-    def count() -> _Census:
-        census = _Census(defaultdict(list), defaultdict(list))
-        for group in sorted(index.groups((rule.key, rule.label)), key=repr):
-            if group.registered is not None:
-                census.by_key[group.values[0]].append(group)
-            census.by_label[group.values[1]].append(group)
-        return census
-
-    return index.remember(("census", rule.key, rule.label), count)
-
-
-def object_to(index: NodeIndex, rule: KeyRule, value: str, settled_before: float) -> Objection | None:
-    """None if the label may stand for this value. Nodes created after `settled_before` may still get the driver."""
-    census = _census(index, rule)
-    if objection := _disagreement(index, rule, census, value, settled_before):
-        return objection
-    if value in census.by_key or value in rule.values:
-        return None
-    if rule.values:
-        return Objection("no node has that value, and --topology-value-map does not list it")
-    if rule.explicit:
-        return None
-    others = sorted(other for other in census.by_key if other)
-    if not others:
-        return Objection("no node of the driver has that key, so nothing shows that the two agree")
-    for other in others:
-        if objection := _disagreement(index, rule, census, other, settled_before):
-            return Objection(f"no node has that value, and for the value {other}, {objection.reason}", objection.nodes)
-    return None
-
-
-def _disagreement(
-    index: NodeIndex, rule: KeyRule, census: _Census, value: str, settled_before: float
-) -> Objection | None:
-    wanted = rule.label_values(value)
-    touched = [*census.by_key.get(value, ()), *(group for one in wanted for group in census.by_label.get(one, ()))]
-    for group in touched:
-        own, labelled = group.values
-        if group.registered is not None and (own == value) != (labelled in wanted):
-            names = index.oldest_first((rule.key, rule.label), group)
-            return Objection(f"node {names[0]} has {_has(rule.key, own)} but {_has(rule.label, labelled)}", names)
-    if rule.explicit or value in rule.values:
-        return None
-    for group in touched:
-        if group.registered is None:
-            names = index.oldest_first((rule.key, rule.label), group)
-            if settled := names[: bisect_right(names, settled_before, key=lambda name: index.nodes[name].created)]:
-                has = _has(rule.label, group.values[1])
-                return Objection(f"node {settled[0]} has {has} but not the driver {index.driver}", settled)
-    return None
-
-
-def _has(label: str, value: str | None) -> str:
-    return f"no label {label}" if value is None else f"{label}={value}"

@@ -46,17 +46,18 @@ def for_driver(parameters: Mapping[str, str]) -> dict[str, str]:
 
 
 def read_parameters(storage_class: StorageClass) -> Parameters:
-    given, name = storage_class.parameters, storage_class.metadata.name
+    given = storage_class.parameters
+    name = storage_class.metadata.name
     if not given:
         return Parameters({}, "", {})
     for key in given:
         if key.startswith(PREFIX) and key not in _KNOWN:
             close = get_close_matches(key[:100], _KNOWN, 1, 0.85)
-            way_out = f"Did you mean {close[0]}?" if close else "Create the class again without it."
-            raise Refusal(f"Class {name} has the unknown parameter {key}, under the reserved prefix. {way_out}")
+            remedy = f"Did you mean {close[0]}?" if close else "Create the class again without it."
+            raise Refusal(f"Class {name} has the unknown parameter {key}, under the reserved prefix.", remedy)
     fs_keys = sorted(key for key in given if key == _FS_TYPE or key.lower() == "fstype")
     if len(fs_keys) > 1:
-        raise Refusal(f"Class {name} names a file system in both {' and '.join(fs_keys)}. Keep only {_FS_TYPE}.")
+        raise Refusal(f"Class {name} names a file system in both {' and '.join(fs_keys)}.", f"Keep only {_FS_TYPE}.")
     secrets = {use: template for use in _USES if (template := secret_template(storage_class, use))}
     return Parameters(for_driver(given), given[fs_keys[0]] if fs_keys else "", secrets)
 
@@ -66,16 +67,20 @@ def secret_template(storage_class: StorageClass, use: str) -> SecretTemplate | N
 
 
 def _template(storage_class: StorageClass, stem: str, old_stem: str) -> SecretTemplate | None:
-    given, name = storage_class.parameters, storage_class.metadata.name
+    given = storage_class.parameters
+    name = storage_class.metadata.name
     parts = []
     for part in ("namespace", "name"):
         spellings = [f"{stem}secret-{part}", *([f"{old_stem}Secret{part.title()}"] if old_stem else [])]
         found = [key for key in spellings if key in given]
         if len(found) > 1:
-            raise Refusal(f"Class {name} has both {found[0]} and its old spelling {found[1]}. Keep the first.")
+            raise Refusal(f"Class {name} has both {found[0]} and its old spelling {found[1]}.", "Keep the first.")
         parts += [given[key] for key in found]
     if parts and (len(parts) < 2 or not all(parts)):
-        raise Refusal(f"Class {name} must give both {stem}secret-name and {stem}secret-namespace, and neither empty.")
+        raise Refusal(
+            f"Class {name} must give both {stem}secret-name and {stem}secret-namespace, and neither empty.",
+            "Create the class again with both, or with neither.",
+        )
     return SecretTemplate(*parts) if parts else None
 
 
@@ -89,7 +94,8 @@ def resolve_secret(template: SecretTemplate, use: str, volume_name: str, claim: 
         if not valid(text):
             raise Refusal(
                 f"The class's template {getattr(template, part)!r} for the {use} secret gives {text[:100]!r}, "
-                f"which is not a valid {part}. Correct the class, or what the claim puts into it."
+                f"which is not a valid {part}.",
+                "Correct the class, or what the claim puts into it.",
             )
     return SecretRef(namespace, name)
 
@@ -100,8 +106,8 @@ def _expand(template: str, values: Mapping[str, str], what: str) -> str:
         if name in values:
             return values[name]
         if name.startswith("pvc.annotations['") and "pvc.name" in values:
-            raise Refusal(f"The class takes the {what} from {token[0]}. Add that annotation to the claim.")
+            raise Refusal(f"The class takes the {what} from {token[0]}.", "Add that annotation to the claim.")
         known = ", ".join(f"${{{known}}}" for known in sorted(values) if "[" not in known)
-        raise Refusal(f"The class uses {token[0]} in the {what}, where it may use {known}. Correct the class.")
+        raise Refusal(f"The class uses {token[0]} in the {what}, where it may use {known}.", "Correct the class.")
 
     return _TOKEN.sub(value, template)

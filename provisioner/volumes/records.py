@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
-import msgspec
-
 from provisioner.errors import Refusal
-from provisioner.kube.api.selectors import selects
-from provisioner.kube.api.types import MIGRATED_TO, PROVISIONED_BY, NodeSelector, Volume
+from provisioner.kube.api.selectors import volume_admits
+from provisioner.kube.api.types import MIGRATED_TO, PROVISIONED_BY, Expression, Volume
 from provisioner.topology import intree
-from provisioner.topology.segments import Segment, segment
-from provisioner.topology.translation import ORIGINAL_TOPOLOGY
+from provisioner.topology.original import ORIGINAL_TOPOLOGY, original_segments
+from provisioner.topology.segments import Segment, segment, within
 from provisioner.volumes.builder import serves
 from provisioner.volumes.pv import FINALIZER
 
@@ -64,7 +62,11 @@ def is_ours(volume: Volume, driver: str) -> bool:
 def reachable(volume: Volume, node_labels: Mapping[str, str] | None) -> bool:
     """`node_labels` are the topology of the one node that we serve, or None if we serve all."""
     affinity = volume.spec.node_affinity
-    return not node_labels or affinity is None or selects(affinity.required, node_labels)
+    if not node_labels or affinity is None or volume_admits(affinity.required, node_labels):
+        return True
+    # The affinity may also hold the node selector, whose labels are no part of the driver's topology.
+    original = original_segments(volume.metadata.annotations)
+    return original is not None and (not original or any(within(place, node_labels) for place in original))
 
 
 def pending_action_of(volume: Volume, driver: str) -> PendingAction | None:
@@ -98,14 +100,16 @@ def record_of(volume: Volume, driver: str) -> VolumeRecord | None:
 
 def segments_of(volume: Volume) -> list[Segment]:
     """Where the PV's disk is, in the driver's keys. Empty if that is not known."""
-    if original := volume.metadata.annotations.get(ORIGINAL_TOPOLOGY):
-        try:
-            return [segment(place) for place in msgspec.json.decode(original, type=list[dict[str, str]])]
-        except msgspec.DecodeError:
-            return []
-    required = volume.spec.csi and volume.spec.node_affinity and volume.spec.node_affinity.required
-    terms = required.node_selector_terms if isinstance(required, NodeSelector) else ()
+    if ORIGINAL_TOPOLOGY in volume.metadata.annotations:
+        return original_segments(volume.metadata.annotations) or []
+    affinity = volume.spec.node_affinity
+    if volume.spec.csi is None or affinity is None or affinity.required is None:
+        return []
     return [
-        segment({found.key: found.values[0] for found in term.match_expressions if len(found.values) == 1})
-        for term in terms
+        segment({each.key: each.values[0] for each in term.match_expressions if _names_one_value(each)})
+        for term in affinity.required.node_selector_terms
     ]
+
+
+def _names_one_value(expression: Expression) -> bool:
+    return expression.operator == "In" and len(expression.values) == 1

@@ -1,12 +1,13 @@
 """What a snapshot or a claim must be before it is copied. Each check returns the driver's id of the source."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from msgspec import field
 
 from provisioner.errors import Refusal
 from provisioner.kube.api.quantity import format_bytes, parse_bytes
-from provisioner.kube.api.types import Claim, Object, Reference, Slim, Volume
+from provisioner.kube.api.types import Claim, NodeSelector, Object, Reference, SelectorTerm, Slim, TopologyTerm, Volume
 from provisioner.volumes.builder import SNAPSHOT_GROUP, requested_bytes
 from provisioner.volumes.options import RequestOptions
 from provisioner.volumes.volume_request import CLAIM, SNAPSHOT, Source, VolumeRequest
@@ -16,6 +17,7 @@ FINALIZERS = {
     SNAPSHOT: "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection",
 }
 _MODE_CHANGE = "snapshot.storage.kubernetes.io/allow-volume-mode-change"
+_MANAGED_BY = "snapshot.storage.kubernetes.io/managed-by"  # With per-node snapshotters: the node that has the data.
 
 
 class SnapshotStatus(Slim, frozen=True):
@@ -37,6 +39,7 @@ class ContentSpec(Slim, frozen=True):
     driver: str = ""
     source_volume_mode: str | None = None
     volume_snapshot_ref: Reference = Reference()
+    node_affinity: tuple[TopologyTerm, ...] | None = None  # Where the snapshot can be restored (KEP-5943).
 
 
 class Content(Object, frozen=True):
@@ -60,78 +63,122 @@ class Grant(Object, frozen=True):
     spec: GrantSpec = GrantSpec()
 
 
-def check_grant(source: Source, namespace: str, grants: Iterable[Grant]) -> None:
-    """`grants` are those of the source's namespace."""
-    wanted = SNAPSHOT_GROUP if source.kind == SNAPSHOT else "", source.kind
-    for spec in (grant.spec for grant in grants):
-        if any((user.group, user.kind, user.namespace) == ("", CLAIM, namespace) for user in spec.users) and any(
-            (target.group, target.kind) == wanted and target.name in (None, "", source.name) for target in spec.to
-        ):
-            return
-    raise Refusal(
-        f"No ReferenceGrant in namespace {source.namespace} lets claims in namespace {namespace} use {source}. "
-        "Ask its owner for one."
+class SourceData(NamedTuple):
+    """The driver's id of what is to be copied, and where that is, as far as it is known."""
+
+    handle: str
+    place: NodeSelector | None = None
+    node: str = ""
+
+
+def data_of_snapshot(handle: str, content: Content | None) -> SourceData:
+    if content is None:
+        return SourceData(handle)
+    terms = tuple(SelectorTerm(term.match_label_expressions) for term in content.spec.node_affinity or ())
+    return SourceData(handle, NodeSelector(terms) if terms else None, content.metadata.labels.get(_MANAGED_BY, ""))
+
+
+def data_of_volume(handle: str, volume: Volume | None) -> SourceData:
+    affinity = volume.spec.node_affinity if volume else None
+    return SourceData(handle, affinity.required if affinity else None)
+
+
+def check_grant(source: Source, namespace: str, grants: Iterable[Grant] | None) -> None:
+    """`grants` are those of the source's namespace, or None if their CRD is not installed."""
+    if grants is None:
+        raise Refusal(f"Using {source} needs a ReferenceGrant, but that CRD is missing.", "Install it.")
+    if not any(_grants(grant.spec, source, namespace) for grant in grants):
+        raise Refusal(
+            f"No ReferenceGrant in namespace {source.namespace} lets claims in namespace {namespace} use {source}.",
+            "Ask its owner for one.",
+        )
+
+
+def _grants(grant: GrantSpec, source: Source, namespace: str) -> bool:
+    group = SNAPSHOT_GROUP if source.kind == SNAPSHOT else ""
+    from_claims = any(user.group == "" and user.kind == CLAIM and user.namespace == namespace for user in grant.users)
+    return from_claims and any(
+        target.group == group and target.kind == source.kind and target.name in (None, "", source.name)
+        for target in grant.to
     )
 
 
 def check_snapshot(
-    order: VolumeRequest, snapshot: Snapshot | None, content: Content | None, options: RequestOptions
+    request: VolumeRequest, snapshot: Snapshot | None, content: Content | None, options: RequestOptions
 ) -> str:
-    source = order.source
+    source = request.source
     if snapshot is None:
-        raise Refusal(f"The {source} does not exist, or the snapshot CRDs are not installed. Create it.")
-    meta, status = snapshot.metadata, snapshot.status or SnapshotStatus()
+        raise Refusal(f"The {source} does not exist, or the snapshot CRDs are not installed.", "Create it.")
+    meta = snapshot.metadata
     if meta.deletion_timestamp and FINALIZERS[SNAPSHOT] not in meta.finalizers:
-        raise Refusal(f"The {source} is being deleted. Restore another.")
+        raise Refusal(f"The {source} is being deleted.", "Restore another.")
     if content is None:
-        raise Refusal(f"The {source} is not bound to a VolumeSnapshotContent yet. Check the snapshot controller.")
+        raise Refusal(f"The {source} is not bound to a VolumeSnapshotContent yet.", "Check the snapshot controller.")
     owner = content.spec.volume_snapshot_ref
     if (owner.uid, owner.namespace, owner.name) != (meta.uid, meta.namespace, meta.name):
-        raise Refusal(f"The content {content.metadata.name} of {source} is bound to another snapshot. Restore another.")
-    if content.spec.driver != options.driver:
-        raise Refusal(f"The {source} is of the driver {content.spec.driver}. Use a class of that driver.")
-    if not (status.ready_to_use and content.status and content.status.snapshot_handle):
-        raise Refusal(f"The {source} is not ready to use yet. Its own events say why.")
-    try:
-        _check_size(order, parse_bytes(str(status.restore_size or 0)))
-    except ValueError as error:
-        raise Refusal(f"The restoreSize of {source} cannot be read: {error}.") from None
-    mode = content.spec.source_volume_mode
-    permitted = content.metadata.annotations.get(_MODE_CHANGE) in ("1", "t", "T", "true", "True", "TRUE")
-    if options.prevent_mode_conversion and mode not in (None, _mode(order)) and not permitted:
         raise Refusal(
-            f"The {source} is of a {mode} volume, but the claim asks for {_mode(order)}. Ask for {mode}, or annotate "
-            f"the VolumeSnapshotContent {content.metadata.name} with {_MODE_CHANGE}=true."
+            f"The content {content.metadata.name} of {source} is bound to another snapshot.", "Restore another."
         )
+    if content.spec.driver != options.driver:
+        raise Refusal(f"The {source} is of the driver {content.spec.driver}.", "Use a class of that driver.")
+    status = snapshot.status or SnapshotStatus()
+    if not (status.ready_to_use and content.status and content.status.snapshot_handle):
+        raise Refusal(f"The {source} is not ready to use yet.", "Its own events say why.")
+    try:
+        restore_size = parse_bytes(str(status.restore_size or 0))
+    except ValueError as error:
+        raise Refusal(
+            f"The restoreSize of {source} cannot be read: {error}.",
+            "Correct the snapshot's status, or restore another.",
+        ) from None
+    _check_size(request, restore_size)
+    if options.prevent_mode_conversion:
+        _check_mode_is_kept(request, content)
     return content.status.snapshot_handle
 
 
-def check_clone(order: VolumeRequest, claim: Claim | None, volume: Volume | None, options: RequestOptions) -> str:
-    source = order.source
+def _check_mode_is_kept(request: VolumeRequest, content: Content) -> None:
+    mode = content.spec.source_volume_mode
+    permitted = content.metadata.annotations.get(_MODE_CHANGE) in ("1", "t", "T", "true", "True", "TRUE")
+    if mode not in (None, _mode(request)) and not permitted:
+        raise Refusal(
+            f"The {request.source} is of a {mode} volume, but the claim asks for {_mode(request)}.",
+            f"Ask for {mode}, or annotate the VolumeSnapshotContent {content.metadata.name} with {_MODE_CHANGE}=true.",
+        )
+
+
+def check_clone(request: VolumeRequest, claim: Claim | None, volume: Volume | None, options: RequestOptions) -> str:
+    source = request.source
     if claim is None:
-        raise Refusal(f"The {source}, which is to be cloned, does not exist. Create it.")
+        raise Refusal(f"The {source}, which is to be cloned, does not exist.", "Create it.")
     if claim.metadata.deletion_timestamp:
-        raise Refusal(f"The {source}, which is to be cloned, is being deleted. Clone another.")
-    owner = volume and volume.spec.claim_ref
-    if not (
-        volume and owner and owner.uid == claim.metadata.uid and claim.status.phase == volume.status.phase == "Bound"
-    ):
-        raise Refusal(f"The {source}, which is to be cloned, is not Bound yet. Its own events say why.")
+        raise Refusal(f"The {source}, which is to be cloned, is being deleted.", "Clone another.")
+    if volume is None or not _bound_to_each_other(claim, volume):
+        raise Refusal(f"The {source}, which is to be cloned, is not Bound yet.", "Its own events say why.")
     if claim.spec.storage_class_name is None:
-        raise Refusal(f"The {source}, which is to be cloned, has no storageClassName. Clone a claim that has one.")
+        raise Refusal(f"The {source}, which is to be cloned, has no storageClassName.", "Clone a claim that has one.")
     if volume.spec.csi is None or volume.spec.csi.driver != options.driver:
-        raise Refusal(f"The volume of {source} is not a CSI volume of {options.driver}. Use a class of its driver.")
-    if volume.spec.volume_mode != _mode(order):
-        raise Refusal(f"The {source} has the volumeMode {volume.spec.volume_mode}. A clone must ask for the same.")
-    _check_size(order, requested_bytes(claim))
+        raise Refusal(f"The volume of {source} is not a CSI volume of {options.driver}.", "Use a class of its driver.")
+    if volume.spec.volume_mode != _mode(request):
+        raise Refusal(f"The {source} has the volumeMode {volume.spec.volume_mode}.", "A clone must ask for the same.")
+    _check_size(request, requested_bytes(claim))
     return volume.spec.csi.volume_handle
 
 
-def _mode(order: VolumeRequest) -> str:
-    return "Block" if order.block else "Filesystem"
+def _bound_to_each_other(claim: Claim, volume: Volume) -> bool:
+    owner = volume.spec.claim_ref
+    return (
+        owner is not None and owner.uid == claim.metadata.uid and claim.status.phase == volume.status.phase == "Bound"
+    )
 
 
-def _check_size(order: VolumeRequest, needed: int) -> None:
-    if order.size < needed:
-        asked, has = format_bytes(order.size), format_bytes(needed)
-        raise Refusal(f"The claim asks for {asked}, but {order.source} has {has}. Ask for at least that.")
+def _mode(request: VolumeRequest) -> str:
+    return "Block" if request.block else "Filesystem"
+
+
+def _check_size(request: VolumeRequest, needed: int) -> None:
+    if request.size < needed:
+        raise Refusal(
+            f"The claim asks for {format_bytes(request.size)}, but {request.source} has {format_bytes(needed)}.",
+            "Ask for at least that.",
+        )

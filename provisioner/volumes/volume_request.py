@@ -1,4 +1,4 @@
-"""An order: all that is needed to ask for a volume and write its PV, without the claim, the class or the node.
+"""A VolumeRequest: all that is needed to ask for a volume and write its PV, without the claim, the class or the node.
 
 The journal stores these, so a field's name and meaning never change within a format version.
 """

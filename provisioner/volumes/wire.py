@@ -1,4 +1,4 @@
-"""An order as the bytes of a CreateVolume request."""
+"""A VolumeRequest as the bytes of a CreateVolume request."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -9,41 +9,43 @@ from provisioner.topology.segments import Segment
 from provisioner.volumes.volume_request import SNAPSHOT, VolumeRequest
 
 
-def capabilities(order: VolumeRequest) -> list[pb.VolumeCapability]:
+def capabilities(request: VolumeRequest) -> list[pb.VolumeCapability]:
     listed = []
-    for mode in order.csi_access_modes:
+    for mode in request.csi_access_modes:
         capability = pb.VolumeCapability()
         capability.access_mode.mode = pb.VolumeCapability.AccessMode.Mode.ValueType(mode)
-        if order.block:
+        if request.block:
             capability.block.SetInParent()
         else:
-            capability.mount.fs_type = order.fs_type
-            capability.mount.mount_flags.extend(order.mount_options)
+            capability.mount.fs_type = request.fs_type
+            capability.mount.mount_flags.extend(request.mount_options)
         listed.append(capability)
     return listed
 
 
-def create_request(order: VolumeRequest, requirement: Requirement | None, secrets: Mapping[str, str]) -> bytes:
-    request = pb.CreateVolumeRequest(
-        name=order.name,
-        volume_capabilities=capabilities(order),
-        parameters=order.parameters,
+def create_request(request: VolumeRequest, requirement: Requirement | None, secrets: Mapping[str, str]) -> bytes:
+    message = pb.CreateVolumeRequest(
+        name=request.name,
+        volume_capabilities=capabilities(request),
+        parameters=request.parameters,
         secrets=secrets,
-        mutable_parameters=order.mutable_parameters,
+        mutable_parameters=request.mutable_parameters,
     )
-    request.capacity_range.required_bytes = order.size
-    if order.source and order.source.kind == SNAPSHOT:
-        request.volume_content_source.snapshot.snapshot_id = order.source_handle
-    elif order.source:
-        request.volume_content_source.volume.volume_id = order.source_handle
-    return request.SerializeToString() + (_requirement_field(requirement) if requirement else b"")
+    message.capacity_range.required_bytes = request.size
+    if request.source and request.source.kind == SNAPSHOT:
+        message.volume_content_source.snapshot.snapshot_id = request.source_handle
+    elif request.source:
+        message.volume_content_source.volume.volume_id = request.source_handle
+    return message.SerializeToString() + (_requirement_field(requirement) if requirement else b"")
 
 
 def _requirement_field(requirement: Requirement) -> bytes:
     """Protobuf fields may be concatenated, so thousands of segments are encoded once and not for every claim."""
     requisite, preferred = _encoded(requirement.requisite)
     body = b"".join((requisite, *preferred[requirement.start :], *preferred[: requirement.start]))
-    head, length = bytearray([pb.CreateVolumeRequest.ACCESSIBILITY_REQUIREMENTS_FIELD_NUMBER << 3 | 2]), len(body)
+    # A nested message is its field's number with wire type 2, its length as a varint, and its bytes.
+    head = bytearray([pb.CreateVolumeRequest.ACCESSIBILITY_REQUIREMENTS_FIELD_NUMBER << 3 | 2])
+    length = len(body)
     while length > 0x7F:
         head.append(length & 0x7F | 0x80)
         length >>= 7

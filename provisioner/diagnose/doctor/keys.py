@@ -10,9 +10,9 @@ from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.diagnose.wording import HOSTNAME
 from provisioner.errors import Refusal
 from provisioner.topology.policy import KeyRule
+from provisioner.topology.proof import Objection, prove
 from provisioner.topology.requirement import node_segment
 from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE, some
-from provisioner.topology.translation import object_to
 
 # An autoscaler knows these labels of a node group before it has a node.
 WELL_KNOWN = frozenset({ZONE, REGION, BETA_ZONE, BETA_REGION, HOSTNAME, "kubernetes.io/os", "kubernetes.io/arch"})
@@ -36,15 +36,15 @@ def driver_report(cluster: Cluster, driver: str) -> DriverReport:
 
 def _key_report(cluster: Cluster, driver: str, key: str) -> KeyReport:
     index, policy = cluster.sidecar.index(driver), cluster.sidecar.policy
-    rule, settled = policy.rules(driver).get(key), cluster.snapshot.now - policy.node_grace
+    rule, now = policy.rules(driver).get(key), cluster.snapshot.now
     labels = (cluster.nodes.labels[name] for name in cluster.with_driver(driver))
     counts = Counter(found[key] for found in labels if key in found)
     values = []
     for value in sorted(counts):
         report = ValueReport(value=value, nodes=counts[value])
         if rule and value:
-            if objection := object_to(index, rule, value, settled):
-                report.objection, report.nodes_in_the_way = objection.reason, _in_the_way(cluster, driver, rule, value)
+            if isinstance(objection := prove(index, policy, rule, value, now), Objection):
+                report.objection, report.nodes_in_the_way = objection.reason, sorted(objection.nodes)
             else:
                 report.written_as = list(rule.label_values(value))
         values.append(report)
@@ -53,25 +53,14 @@ def _key_report(cluster: Cluster, driver: str, key: str) -> KeyReport:
         provable = (
             label
             for label in (ZONE, REGION)
-            if not any(object_to(index, KeyRule(key, label, True), value, settled) for value in counts if value)
+            if not any(
+                isinstance(prove(index, policy, KeyRule(key, label, True), value, now), Objection)
+                for value in counts
+                if value
+            )
         )
         suggested = next(provable, "")
     return KeyReport(key=key, label=rule.label if rule else "", suggested_label=suggested, values=values)
-
-
-def _in_the_way(cluster: Cluster, driver: str, rule: KeyRule, value: str) -> list[str]:
-    """An objection names one group of nodes. Taking each away in turn finds them all."""
-    index, settled = cluster.sidecar.index(driver), cluster.snapshot.now - cluster.sidecar.policy.node_grace
-    away = {}
-    while (objection := object_to(index, rule, value, settled)) and (names := list(objection.nodes)):
-        for name in names:
-            away[name] = index.nodes[name]
-            index.set_node(name, None)
-        if not any(group.values[0] == value for group in index.groups((rule.key, rule.label))):
-            break
-    for name, facts in away.items():
-        index.set_node(name, facts)
-    return sorted(away)
 
 
 def driver_findings(cluster: Cluster, report: DriverReport) -> Iterator[Finding]:

@@ -45,7 +45,9 @@ def test_a_translated_affinity_admits_exactly_the_same_nodes_of_the_driver(polic
         nodes, reply = random_nodes(rng), random_reply(rng)
         result = translate(index_of(nodes), policy, reply, NOW)
         own = {name: node for name, node in nodes.items() if node[1] is not None}
-        assert admitted(result.affinity, own) == admitted([[(k, [v]) for k, v in s] for s in reply], own), seed
+        vouched_for = policy.value_map.get(KEY, {}).keys() - {labels.get(KEY) for labels, _ in own.values()}
+        if not any(dict(place)[KEY] in vouched_for for place in reply):
+            assert admitted(result.affinity, own) == admitted(from_segments(reply), own), seed
         assert translate(index_of(shuffled(rng, nodes)), policy, reply, NOW) == result, seed
         changed += result.changed
     assert 100 < changed < 950

@@ -105,7 +105,7 @@ def test_a_faulty_class_is_refused(parameters, text):
 @pytest.mark.parametrize(
     ("spec", "lacking", "text"),
     [
-        ({"selector": {}}, "", "selector"),
+        ({"selector": {"matchLabels": {"tier": "gold"}}}, "", "selector"),
         ({"size": "8Ei"}, "", "8 EiB"),
         ({"accessModes": ["Sometimes"]}, "", "unknown"),
         ({"dataSource": RESTORE | {"apiGroup": "example.com"}}, "", "apiGroup"),

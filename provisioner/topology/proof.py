@@ -1,0 +1,216 @@
+"""Whether a node label may stand for one value of a driver's topology key.
+
+A PV's node affinity cannot be corrected later, so the answer is yes only if the cluster's nodes show it, or if the
+operator has vouched for what they cannot show. Only nodes that the node selector admits count, since the PV will
+admit no others. Three things must hold:
+
+1. Among the driver's nodes, the label admits exactly the nodes that the key admits. The one exception is a value that
+   no node has and that a value map lists, such as a storage zone that is no compute zone.
+2. The label admits no node without the driver, except one so new that the driver may still start there. A preset may
+   achieve that with an exclusion from the driver's DaemonSet. A key map or a value map waives this rule.
+3. A value that no node has needs a map, or other values of the key that all pass the first two rules.
+
+Every objection carries a flag that settles it.
+"""
+
+import shlex
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from provisioner.kube.api.selectors import all_hold, expression_holds, format_selector
+from provisioner.kube.api.types import Expression
+from provisioner.topology.index import NodeIndex, NodeKind
+from provisioner.topology.policy import KeyRule, Policy
+from provisioner.topology.presets import EXCLUSIONS
+from provisioner.topology.segments import HOSTNAME
+from provisioner.topology.zone_labels import PLACE_LABELS
+
+_MAX_SUGGESTED_VALUES = 3
+
+
+class Proof(NamedTuple):
+    """The label may stand for the value, in a term that also has these expressions."""
+
+    exclusions: tuple[Expression, ...] = ()
+
+
+class Objection(NamedTuple):
+    reason: str  # A clause, such as "node a has ...".
+    remedy: str  # A whole sentence that holds the flag.
+    flag: str  # Quoted for a shell.
+    nodes: Sequence[str] = ()  # All that stand in the way.
+
+
+class _Census(NamedTuple):
+    """The kinds of node that the selector admits, as one rule sees them."""
+
+    by_key: dict[str | None, list[NodeKind]]  # Only the driver's nodes.
+    by_label: dict[str | None, list[NodeKind]]
+    exclusions: tuple[Expression, ...]
+
+
+def key_map_flag(key: str, label: str) -> str:
+    return f"--topology-key-map={key}={label}"
+
+
+def value_map_flag(key: str, value: str, label_values: Iterable[str]) -> str:
+    return "--topology-value-map=" + shlex.quote(f"{key}:{value}={'|'.join(sorted(label_values))}")
+
+
+def usable_exclusions(index: NodeIndex) -> tuple[Expression, ...]:
+    """The preset's exclusions, without any that this cluster belies by running the driver on such a node."""
+    known = EXCLUSIONS.get(index.driver, ())
+    if not known:
+        return ()
+    with_driver = [kind for kind in index.kinds(each.key for each in known) if kind.has_driver]
+    return tuple(each for each in known if all(expression_holds(each, kind.labels) for kind in with_driver))
+
+
+def prove(index: NodeIndex, policy: Policy, rule: KeyRule, value: str, now: float) -> Proof | Objection:
+    """`now` is the wall clock, against which the age of nodes is judged."""
+    if policy.per_node:
+        return _keep_the_key(rule, "a per-node sidecar sees only its own node", "To keep the driver's key")
+    prover = _Prover(index, policy, rule, now - policy.node_grace)
+    return prover.prove(value)
+
+
+class _Prover:
+    def __init__(self, index: NodeIndex, policy: Policy, rule: KeyRule, settled_before: float) -> None:
+        self._index = index
+        self._selector = policy.node_selector
+        self._rule = rule
+        self._settled_before = settled_before
+        self._census = index.remember(("census", rule.key, rule.label, self._selector), self._take_census)
+
+    def prove(self, value: str) -> Proof | Objection:
+        rule = self._rule
+        inhabited = value in self._census.by_key
+        if value in rule.values and not inhabited:
+            return Proof()
+        verdict = self._compare(value)
+        if inhabited or isinstance(verdict, Objection):
+            return verdict
+        if rule.values:
+            flag = value_map_flag(rule.key, value, [value])
+            remedy = f"If the nodes that reach it will have {rule.label}={value}, add {flag}."
+            return Objection("no node has that value, and --topology-value-map does not list it", remedy, flag)
+        return verdict if rule.explicit else self._by_analogy(verdict)
+
+    def _take_census(self) -> _Census:
+        rule = self._rule
+        census = _Census(defaultdict(list), defaultdict(list), usable_exclusions(self._index))
+        labels = [rule.key, rule.label, *(each.key for each in census.exclusions)]
+        for kind in sorted(self._index.kinds(labels, self._selector), key=lambda kind: repr(kind.group)):
+            if kind.has_driver:
+                census.by_key[kind.labels.get(rule.key)].append(kind)
+            census.by_label[kind.labels.get(rule.label)].append(kind)
+        return census
+
+    def _labelled(self, label_values: Iterable[str]) -> list[NodeKind]:
+        return [kind for one in label_values for kind in self._census.by_label.get(one, ())]
+
+    def _compare(self, value: str) -> Proof | Objection:
+        """Rules 1 and 2."""
+        rule = self._rule
+        wanted = rule.label_values(value)
+        admitted = self._labelled(wanted)
+        lost = [kind for kind in self._census.by_key.get(value, ()) if kind.labels.get(rule.label) not in wanted]
+        gained = [kind for kind in admitted if kind.has_driver and kind.labels.get(rule.key) != value]
+        vouched_for = rule.explicit or value in rule.values
+        verdict = Proof() if vouched_for else self._keep_out([kind for kind in admitted if not kind.has_driver])
+        if not (lost or gained):
+            return verdict
+        objection = self._labels_disagree(value, lost + gained)
+        also = verdict.nodes if isinstance(verdict, Objection) else ()
+        return objection._replace(nodes=[*objection.nodes, *also])
+
+    def _keep_out(self, without_driver: list[NodeKind]) -> Proof | Objection:
+        """A node that the driver's DaemonSet avoids will never get the driver, so its age does not matter."""
+        needed = tuple(
+            each
+            for each in self._census.exclusions
+            if not all(expression_holds(each, kind.labels) for kind in without_driver)
+        )
+        remaining = [kind for kind in without_driver if all_hold(needed, kind.labels)]
+        settled = [name for kind in remaining for name in self._settled(kind)]
+        return self._driver_is_missing(settled) if settled else Proof(needed)
+
+    def _settled(self, kind: NodeKind) -> Sequence[str]:
+        names = self._index.oldest_first(kind)
+        return names[: bisect_right(names, self._settled_before, key=lambda name: self._index.nodes[name].created)]
+
+    def _by_analogy(self, own: Proof) -> Proof | Objection:
+        """Rule 3, for a preset."""
+        flag = key_map_flag(self._rule.key, self._rule.label)
+        remedy = f"If the two are the same wherever the driver runs, give {flag}."
+        others = sorted(other for other in self._census.by_key if other)
+        if not others:
+            return Objection("no node of the driver has that key, so nothing shows that the two agree", remedy, flag)
+        exclusions = list(own.exclusions)
+        for other in others:
+            verdict = self._compare(other)
+            if isinstance(verdict, Objection):
+                reason = f"no node has that value, and for the value {other}, {verdict.reason}"
+                return Objection(reason, remedy, flag, verdict.nodes)
+            exclusions += verdict.exclusions
+        return Proof(tuple(dict.fromkeys(exclusions)))
+
+    def _labels_disagree(self, value: str, kinds: list[NodeKind]) -> Objection:
+        rule = self._rule
+        names = [name for kind in kinds for name in self._index.oldest_first(kind)]
+        reason = f"node {names[0]} has {_has(kinds[0], rule.key)} but {_has(kinds[0], rule.label)}"
+        found = {kind.labels.get(rule.label, "") for kind in self._census.by_key.get(value, ())}
+        exact = all(kind.labels.get(rule.key) == value for kind in self._labelled(found) if kind.has_driver)
+        if not (found and all(found) and exact):
+            return _keep_the_key(rule, reason, "Correct the node's labels, or to keep the driver's key", names)
+        flag = value_map_flag(rule.key, value, found)
+        replacing = " in place of that value's map" if value in rule.values else ""
+        return Objection(
+            reason, f"Correct the node's labels, or if they are right, give {flag}{replacing}.", flag, names
+        )
+
+    def _driver_is_missing(self, names: list[str]) -> Objection:
+        index, rule = self._index, self._rule
+        reason = (
+            f"node {names[0]} has {rule.label}={index.nodes[names[0]].labels[rule.label]} "
+            f"but not the driver {index.driver}"
+        )
+        expression = index.remember_briefly(("apart", *names), lambda: _telling_apart(index, names))
+        if expression:
+            flag = "--topology-node-selector=" + shlex.quote(format_selector([*self._selector, expression]))
+            return Objection(reason, f"Run the driver there, or keep volumes off such nodes with {flag}.", flag, names)
+        flag = key_map_flag(rule.key, rule.label)
+        remedy = f"Run the driver there, or if no pod with a volume can be scheduled there, give {flag}."
+        return Objection(reason, remedy, flag, names)
+
+
+def _keep_the_key(rule: KeyRule, reason: str, opening: str, nodes: Sequence[str] = ()) -> Objection:
+    flag = key_map_flag(rule.key, rule.key)
+    replacing = " in place of that key's maps" if rule.explicit or rule.values else ""
+    return Objection(reason, f"{opening} without this warning, give {flag}{replacing}.", flag, nodes)
+
+
+def _has(kind: NodeKind, label: str) -> str:
+    return f"{label}={kind.labels[label]}" if label in kind.labels else f"no label {label}"
+
+
+def _telling_apart(index: NodeIndex, names: list[str]) -> Expression | None:
+    """A negative expression that shuts out these nodes and none of the driver's, if their labels allow one."""
+    unwanted = [index.nodes[name].labels for name in names]
+    wanted = [facts.labels for name, facts in index.nodes.items() if index.keys_of(name) is not None]
+    candidates = []
+    for key in sorted(set(unwanted[0]).intersection(*unwanted) - {HOSTNAME, *PLACE_LABELS}):
+        values = tuple(sorted({labels[key] for labels in unwanted}))
+        if not all(values):  # A marker, such as node-role.kubernetes.io/control-plane.
+            candidates.append(Expression(key, (), "DoesNotExist"))
+        elif len(values) <= _MAX_SUGGESTED_VALUES:
+            candidates.append(Expression(key, values, "NotIn"))
+    fitting = [each for each in candidates if all(expression_holds(each, labels) for labels in wanted)]
+    # The label that most nodes without the driver share is the likeliest to be on the next such node too.
+    return min(fitting, key=lambda each: (len(each.values) > 1, -_shut_out(index, each)), default=None)
+
+
+def _shut_out(index: NodeIndex, expression: Expression) -> int:
+    return sum(not expression_holds(expression, facts.labels) for facts in index.nodes.values())
