@@ -1,6 +1,7 @@
 # Each target makes the virtual environment that it needs. ARGS goes to the demo, pytest, the benchmark or the engine:
 #   make demo ARGS=--keep      make test ARGS=tests/unit
 PYTHON ?= python3
+IMAGE_PYTHON ?= python3.13
 DEV := .venv
 DEMO := .venv-demo
 # For `make image`. EXTRAS=ebs adds boto3.
@@ -8,7 +9,7 @@ ENGINE ?= docker
 EXTRAS ?=
 IMAGE ?= csi-provisioner:0.1.0$(if $(EXTRAS),-$(EXTRAS))
 
-.PHONY: demo test test-oldest lint bench image e2e constraints clean
+.PHONY: demo test test-oldest test-image-python test-oldest-kubernetes lint bench image e2e constraints clean
 .DELETE_ON_ERROR:
 
 demo: $(DEMO)/installed $(if $(findstring ebs,$(ARGS)),$(DEMO)/installed-moto)
@@ -29,6 +30,14 @@ test-oldest: .venv-oldest/bin/pip
 	  | sed 's/>=/==/' > .venv-oldest/pins
 	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/pins --editable '.[test]'
 	.venv-oldest/bin/pytest --ignore tests/unit/csi/test_stubs.py $(ARGS)
+
+# The tests again, on the Python of the image. Name that interpreter with IMAGE_PYTHON, if it is not on the PATH.
+test-image-python:
+	$(MAKE) test PYTHON=$(IMAGE_PYTHON) DEV=.venv-image-python
+
+# The tests that use a control plane, on the oldest Kubernetes that is supported.
+test-oldest-kubernetes: $(DEV)/wheels/fetched
+	KUBE_VERSION=1.31 $(DEV)/bin/pytest tests/cluster $(ARGS)
 
 bench: $(DEV)/installed
 	$(DEV)/bin/python -m hack.bench $(ARGS)
@@ -51,7 +60,7 @@ constraints: .venv-constraints/bin/pip
 	rm -rf .venv-constraints
 
 clean:
-	rm -rf $(DEV) $(DEMO) .venv-oldest .venv-constraints build dist *.egg-info
+	rm -rf $(DEV) $(DEMO) .venv-oldest .venv-image-python .venv-constraints build dist *.egg-info
 
 $(DEV)/bin/pip $(DEMO)/bin/pip .venv-oldest/bin/pip .venv-constraints/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \

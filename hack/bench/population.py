@@ -4,8 +4,7 @@ import hashlib
 import uuid
 
 from provisioner.devcluster import objects
-from provisioner.devcluster.client import Object
-from provisioner.devcluster.objects import DRIVER, DRIVER_ZONE, HOSTNAME, PROVISIONER, ZONE
+from provisioner.devcluster.objects import DRIVER, DRIVER_ZONE, HOSTNAME, PROVISIONER, ZONE, Object
 
 LOCAL_DRIVER = "local.csi.example.com"
 LOCAL_KEY = f"topology.{LOCAL_DRIVER}/node"

@@ -6,16 +6,16 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from http.client import HTTPException
 from pathlib import Path
 
-import grpc
 from rich.text import Text
 
+from provisioner.csi.errors import CallFailed
 from provisioner.demo.stage import COMMAND, Driver, Stage, check_installed, environment, set_up
 from provisioner.demo.view import View, journey, picture
 from provisioner.devcluster import objects, programs
-from provisioner.devcluster.client import ApiError, Object
+from provisioner.devcluster.client import ApiError
+from provisioner.devcluster.objects import Object
 from provisioner.devcluster.processes import Child, StartError
 from provisioner.devcluster.waiting import TimedOut, eventually
 
@@ -189,7 +189,7 @@ def run_demo(driver: Driver, keep: bool) -> int:
             story.tell()
         except BrokenPipeError:
             raise  # The reader has left, as `head` does.
-        except (Failed, StartError, TimedOut, ApiError, grpc.RpcError, HTTPException, OSError) as error:
+        except (Failed, StartError, TimedOut, ApiError, CallFailed, OSError) as error:
             print(f"\nThe demo failed. {error}", file=sys.stderr)
             if log := stage and stage.sidecar.log_tail():
                 print(f"\nThe end of the sidecar's log:\n{log}", file=sys.stderr)

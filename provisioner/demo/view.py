@@ -12,7 +12,7 @@ from rich.text import Text
 from provisioner.csi import csi_pb2 as csi
 from provisioner.demo.stage import ZONES, Stage
 from provisioner.devcluster import objects
-from provisioner.devcluster.client import Object
+from provisioner.devcluster.objects import Object
 from provisioner.devcluster.tap import Creation
 
 WIDTH = 100

@@ -1,41 +1,39 @@
-"""A small synchronous Kubernetes client over plain dicts. It finds every kind, custom ones too, by discovery."""
+"""A synchronous client over plain dicts, on the `kubernetes` package's DynamicClient.
+
+The demo and the tests use it, so they judge the product through a client that is not the product's own.
+"""
 
 import builtins
-import http.client
 import json
-import select
-import ssl
-from collections.abc import Callable, Iterable
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
+from kubernetes.client import ApiClient, Configuration
+from kubernetes.dynamic import DynamicClient, EagerDiscoverer, Resource, ResourceList
+from kubernetes.dynamic.exceptions import DynamicApiError
+from urllib3.exceptions import HTTPError
+
+from provisioner.devcluster.objects import Object
 from provisioner.devcluster.waiting import eventually
 
-Object = dict[str, Any]
-
-_DISCOVERY = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
+_TIMEOUT_SECONDS = 120
+_CONNECTIONS = 32
+_MERGE_PATCH = "application/merge-patch+json"
+_JSON_PATCH = "application/json-patch+json"
 
 
 class ApiError(Exception):
+    """`status` is the HTTP status, or 0 if there was no answer."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"{status}: {message}")
         self.status = status
-
-
-class Resource(NamedTuple):
-    group: str
-    version: str
-    plural: str
-    namespaced: bool
-    verbs: tuple[str, ...]
-    has_status: bool
-
-    @property
-    def api_version(self) -> str:
-        return f"{self.group}/{self.version}" if self.group else self.version
 
 
 def identity(obj: Object) -> tuple[str, str, str | None]:
@@ -48,23 +46,37 @@ class Client:
 
     def __init__(self, port: int, authority: Path, token: str, namespace: str) -> None:
         self.namespace = namespace
-        self._port = port
-        self._tls = ssl.create_default_context(cafile=authority)
-        self._token = token
-        self._idle: list[http.client.HTTPSConnection] = []
-        self._resources: dict[str, Resource] = {}
+        configuration = Configuration(
+            host=f"https://127.0.0.1:{port}",
+            api_key={"BearerToken": f"Bearer {token}"},
+            ssl_ca_cert=str(authority),
+            retries=False,
+            connection_pool_maxsize=_CONNECTIONS,
+        )
+        configuration.proxy = None  # The server is on this machine, whatever the environment says.
+        self._connections = ApiClient(configuration)
+        # Beside the certificate, so that it goes with the control plane's folder.
+        self._discovery_cache = Path(authority).with_name(f"discovery-{secrets.token_hex(4)}.json")
+        self._kinds: dict[str, Resource] = {}
+        self._discovering = threading.Lock()
+
+    @cached_property
+    def _dynamic(self) -> DynamicClient:
+        """Made when it is first used, because it starts by asking the server."""
+        return DynamicClient(self._connections, str(self._discovery_cache), EagerDiscoverer)
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self._connections.close()
 
     def create(self, obj: Object) -> Object:
         """Store the object, with its `status` if it has one. `apiVersion` may be left out."""
         kind, metadata = obj["kind"], obj["metadata"]
         resource = self.resource(kind)
         path = self.path(kind, None, metadata.get("namespace"))
-        made = self.request("POST", f"{path}?fieldValidation=Strict", {"apiVersion": resource.api_version, **obj})
-        if obj.get("status") and resource.has_status and kind != "Node":  # Only a Node keeps the status it comes with.
+        made = self.request("POST", f"{path}?fieldValidation=Strict", {"apiVersion": resource.group_version, **obj})
+        if (
+            obj.get("status") and "status" in resource.subresources and kind != "Node"
+        ):  # Only a Node keeps the status it comes with.
             kind, name, namespace = identity(made)
             return self.patch(kind, name, {"status": obj["status"]}, namespace, subresource="status")
         return made
@@ -77,7 +89,7 @@ class Client:
     def apply(self, obj: Object) -> Object:
         """Server-side apply: create the object, or take over the fields that it gives."""
         path = f"{self.path(*identity(obj))}?fieldManager=devcluster&force=true&fieldValidation=Strict"
-        body = {"apiVersion": self.resource(obj["kind"]).api_version, **obj}
+        body = {"apiVersion": self.resource(obj["kind"]).group_version, **obj}
         return self.request("PATCH", path, body, {"Content-Type": "application/apply-patch+yaml"})
 
     def get(self, kind: str, name: str, namespace: str | None = None) -> Object | None:
@@ -86,9 +98,9 @@ class Client:
 
     def list(self, kind: str, namespace: str | None = None, *, labels: str = "", fields: str = "") -> list[Object]:
         resource = self.resource(kind)
-        query = urlencode({"labelSelector": labels, "fieldSelector": fields})
-        items = self.request("GET", f"{_collection(resource, namespace)}?{query}")["items"]
-        return [{"apiVersion": resource.api_version, "kind": kind, **item} for item in items]
+        path = resource.path(namespace=namespace)
+        items = self.request("GET", path, label_selector=labels, field_selector=fields)["items"]
+        return [{"apiVersion": resource.group_version, "kind": kind, **item} for item in items]
 
     def replace(self, obj: Object) -> Object:
         return self.request("PUT", self.path(*identity(obj)), obj)
@@ -103,17 +115,16 @@ class Client:
         subresource: str = "",
     ) -> Object:
         """A dict is a merge patch, in which None removes a field. A list is a JSON patch."""
-        style = "merge" if isinstance(change, dict) else "json"
+        content_type = _MERGE_PATCH if isinstance(change, dict) else _JSON_PATCH
         path = self.path(kind, name, namespace) + (subresource and f"/{subresource}")
-        return self.request("PATCH", path, change, {"Content-Type": f"application/{style}-patch+json"})
+        return self.request("PATCH", path, change, {"Content-Type": content_type})
 
     def delete(self, kind: str, name: str, namespace: str | None = None, *, force: bool = False) -> None:
         """Delete it if it exists, with no grace period. `force` also takes its finalizers off."""
         path = self.path(kind, name, namespace)
         left = self._unless_gone("DELETE", path, {"gracePeriodSeconds": 0, "propagationPolicy": "Background"})
         if force and left and left["metadata"].get("finalizers"):
-            headers = {"Content-Type": "application/merge-patch+json"}
-            self._unless_gone("PATCH", path, {"metadata": {"finalizers": None}}, headers)
+            self._unless_gone("PATCH", path, {"metadata": {"finalizers": None}}, {"Content-Type": _MERGE_PATCH})
 
     def wait(
         self,
@@ -150,50 +161,45 @@ class Client:
         return sorted(found, key=lambda event: int(event["metadata"]["resourceVersion"]))
 
     def resource(self, kind: str) -> Resource:
-        if kind not in self._resources and kind not in self.discover():
+        if kind not in self._kinds and kind not in self.discover():
             raise ApiError(404, f"the API server has no kind {kind}")
-        return self._resources[kind]
+        return self._kinds[kind]
+
+    def kinds(self) -> dict[str, Resource]:
+        """The kinds that were served at the last discovery, which includes every kind that this client has used."""
+        return self._kinds or self.discover()
 
     def discover(self) -> dict[str, Resource]:
         """The kinds served now. Where two groups or versions share a kind, the server's first choice counts."""
-        found: dict[str, Resource] = {}
-        for root in ("/api", "/apis"):
-            for group in self.request("GET", root, headers={"Accept": _DISCOVERY})["items"]:
-                for version in group["versions"]:
-                    for entry in version.get("resources", ()):
-                        resource = Resource(
-                            group["metadata"].get("name", ""),
-                            version["version"],
-                            entry["resource"],
-                            entry["scope"] == "Namespaced",
-                            tuple(entry["verbs"]),
-                            any(part["subresource"] == "status" for part in entry.get("subresources", ())),
-                        )
-                        found.setdefault(entry["responseKind"]["kind"], resource)
-        self._resources = found
-        return found
+        with self._discovering, _errors_of("discovery"):
+            self._dynamic.resources.invalidate_cache()
+            served = self._dynamic.resources.search()
+        kinds: dict[str, Resource] = {}
+        for resource in served:
+            if not isinstance(resource, ResourceList):
+                kinds.setdefault(resource.kind, resource)
+        self._kinds = kinds
+        return kinds
 
     def path(self, kind: str, name: str | None = None, namespace: str | None = None) -> str:
-        collection = _collection(self.resource(kind), namespace or self.namespace)
-        return f"{collection}/{quote(name, safe='')}" if name else collection
+        return str(self.resource(kind).path(name and quote(name, safe=""), namespace or self.namespace))
 
-    def request(self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None) -> Object:
-        """Any call. A reply that is not JSON comes back under the key `text`."""
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json", **(headers or {})}
-        connection = self._connection()
-        try:
-            connection.request(method, path, None if body is None else json.dumps(body).encode(), headers)
-            reply = connection.getresponse()
-            content = reply.read()
-        except BaseException:
-            connection.close()
-            raise
-        self._idle.append(connection)
-        is_json = reply.getheader("Content-Type", "").startswith("application/json")
-        answer: Object = json.loads(content) if is_json else {"text": content.decode(errors="replace")}
-        if reply.status >= 300:
-            raise ApiError(reply.status, f"{method} {path}: {answer.get('message') or answer.get('text')}")
-        return answer
+    def request(
+        self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None, **query: str
+    ) -> Object:
+        """Any call. `query` takes DynamicClient's keywords. A reply that is not JSON comes under the key `text`."""
+        with _errors_of(f"{method} {path}"):
+            answer: Object | str = self._dynamic.request(
+                method,
+                path,
+                body,
+                header_params=dict(headers or {}),
+                content_type=(headers or {}).get("Content-Type"),
+                serializer=lambda _, plain: plain,
+                _request_timeout=_TIMEOUT_SECONDS,
+                **query,
+            )
+        return {"text": answer} if isinstance(answer, str) else answer
 
     def _unless_gone(
         self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
@@ -205,17 +211,12 @@ class Client:
                 return None
             raise
 
-    def _connection(self) -> http.client.HTTPSConnection:
-        with suppress(IndexError):
-            while True:
-                connection = self._idle.pop()
-                # An idle connection is readable only when the server has closed it.
-                if connection.sock and not select.select([connection.sock], [], [], 0)[0]:
-                    return connection
-                connection.close()
-        return http.client.HTTPSConnection("127.0.0.1", self._port, timeout=120, context=self._tls)
 
-
-def _collection(resource: Resource, namespace: str | None) -> str:
-    scope = f"/namespaces/{quote(namespace, safe='')}" if resource.namespaced and namespace else ""
-    return f"/{'apis' if resource.group else 'api'}/{resource.api_version}{scope}/{resource.plural}"
+@contextmanager
+def _errors_of(request: str) -> Iterator[None]:
+    try:
+        yield
+    except DynamicApiError as error:
+        raise ApiError(error.status or 0, f"{request}: {error.summary()}") from None
+    except HTTPError as error:
+        raise ApiError(0, f"{request}: {error}") from None

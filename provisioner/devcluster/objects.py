@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from provisioner.devcluster.client import Object
+Object = dict[str, Any]
 
 APPS = "apps"
 CSI = "csi"

@@ -2,8 +2,7 @@
 
 from collections.abc import Collection
 
-from provisioner.devcluster.client import Object
-from provisioner.devcluster.objects import CSI, named
+from provisioner.devcluster.objects import CSI, Object, named
 
 _WATCH = ("get", "list", "watch")
 # Resource: API group, verbs.

@@ -1,6 +1,5 @@
 """Real etcd, kube-apiserver, kube-controller-manager and kube-scheduler on loopback."""
 
-import http.client
 import json
 import secrets
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,8 @@ from typing import NamedTuple, Self
 
 from provisioner.devcluster import objects, programs
 from provisioner.devcluster.certificates import Authority
-from provisioner.devcluster.client import ApiError, Client, Object
+from provisioner.devcluster.client import ApiError, Client
+from provisioner.devcluster.objects import Object
 from provisioner.devcluster.processes import Child, Workspace, accepts, environment_without, free_port
 
 CONTROLLERS = (
@@ -169,7 +169,7 @@ class ControlPlane:
     def _ready(self) -> bool:
         try:
             return bool(self.api.request("GET", "/readyz"))
-        except (OSError, http.client.HTTPException, ApiError):
+        except ApiError:
             return False
 
     def _controller_manager(self) -> Child:

@@ -23,9 +23,10 @@ class Bundle:
 
 
 CHANNEL = "conda-forge"
+KUBE_VERSION = os.environ.get("KUBE_VERSION") or "1.34"
 CONTROL_PLANE = Bundle(
-    "kubernetes-1.34",
-    ("kubernetes-server 1.34.*", "etcd"),
+    f"kubernetes-{KUBE_VERSION}",
+    (f"kubernetes-server {KUBE_VERSION}.*", "etcd"),
     ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"),
 )
 KUSTOMIZE = Bundle("kustomize-5", ("kustomize 5.*",), ("kustomize",))
@@ -98,12 +99,12 @@ def _fetch(bundle: Bundle, prefix: Path) -> None:
 
 
 async def _install(bundle: Bundle, scratch: Path) -> None:
-    way_out = f"put {', '.join(bundle.programs)} in a folder and set KUBE_BIN to it"
+    remedy = f"put {', '.join(bundle.programs)} in a folder and set KUBE_BIN to it"
     try:
         import rattler
         from rattler.exceptions import SolverError
     except ImportError:
-        raise UsageError(f"Fetching needs the package py-rattler. Install it, or {way_out}.") from None
+        raise UsageError(f"Fetching needs the package py-rattler. Install it, or {remedy}.") from None
 
     try:
         records = await rattler.solve(
@@ -116,7 +117,7 @@ async def _install(bundle: Bundle, scratch: Path) -> None:
     except SolverError:
         raise UsageError(
             f"conda-forge has no build of {' and '.join(bundle.specs)} for {platform.system()} on "
-            f"{platform.machine()}. Instead, {way_out}."
+            f"{platform.machine()}. Instead, {remedy}."
         ) from None
     except Exception as error:  # rattler's errors share no base class
-        raise UsageError(f"Cannot fetch from conda-forge: {error}\nCheck the network, or {way_out}.") from None
+        raise UsageError(f"Cannot fetch from conda-forge: {error}\nCheck the network, or {remedy}.") from None

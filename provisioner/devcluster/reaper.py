@@ -1,6 +1,7 @@
 """Run as a script that leads a process group. When standard input closes, it kills the group and removes a folder.
 
 The kernel closes that pipe however its owner ends, which makes this work after SIGKILL too, and on every Unix.
+It runs without site-packages, so that nothing in the environment can keep it from starting.
 """
 
 import os

@@ -1,5 +1,6 @@
 """Sits between a sidecar and any driver, to see what is really said and to lose a reply."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import grpc
 
 from provisioner.csi import csi_pb2 as csi
+from provisioner.csi.connection import ReadOnlyDriver
+from provisioner.csi.listing import list_volumes
 
 _TIMEOUT = 60
 
@@ -25,6 +28,7 @@ class Tap(grpc.GenericRpcHandler):
         self.creations: dict[str, Creation] = {}
         self.replies = threading.Event()
         self.replies.set()
+        self._driver_socket = driver_socket
         self._driver = grpc.insecure_channel(f"unix:{driver_socket}", [("grpc.default_authority", "localhost")])
         self._server = grpc.server(ThreadPoolExecutor(16), handlers=[self])
         self._server.add_insecure_port(f"unix:{socket}")
@@ -37,16 +41,13 @@ class Tap(grpc.GenericRpcHandler):
 
     def disks(self) -> list[csi.Volume]:
         """What the driver says exists."""
-        found: list[csi.Volume] = []
-        request = csi.ListVolumesRequest()
-        while True:
-            page = csi.ListVolumesResponse.FromString(
-                self._ask("/csi.v1.Controller/ListVolumes", request.SerializeToString())
-            )
-            found += (entry.volume for entry in page.entries)
-            if not page.next_token:
-                return found
-            request.starting_token = page.next_token
+
+        async def ask() -> list[csi.Volume]:
+            async with ReadOnlyDriver(str(self._driver_socket), _TIMEOUT) as driver:
+                await asyncio.wait_for(driver.connect(), _TIMEOUT)
+                return await list_volumes(driver)
+
+        return asyncio.run(ask())
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
         return grpc.unary_unary_rpc_method_handler(partial(self._pass_on, handler_call_details.method))

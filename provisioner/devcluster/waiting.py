@@ -1,8 +1,17 @@
 """Polling."""
 
-import time
+import operator
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar, cast
+
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception_type,
+    retry_if_result,
+    stop_after_delay,
+    wait_exponential,
+)
 
 T = TypeVar("T")
 
@@ -13,16 +22,16 @@ class TimedOut(AssertionError):
 
 def eventually(check: Callable[[], T | None], timeout: float = 30, what: str = "the condition") -> T:
     """Call `check` until it returns something true, and return that. An AssertionError counts as "not yet"."""
-    deadline = time.monotonic() + timeout
-    pause = 0.01
-    while True:
-        try:
-            if result := check():
-                return result
-            last = f"it last gave {result!r}"
-        except AssertionError as error:
-            last = str(error)
-        if time.monotonic() > deadline:
-            raise TimedOut(f"Waited {timeout:g} s for {what}; {last}")
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.1)
+
+    def give_up(state: RetryCallState) -> NoReturn:
+        assert state.outcome
+        last = state.outcome.exception() or f"it last gave {state.outcome.result()!r}"
+        raise TimedOut(f"Waited {timeout:g} s for {what}; {last}")
+
+    polling = Retrying(
+        retry=retry_if_result(operator.not_) | retry_if_exception_type(AssertionError),
+        wait=wait_exponential(multiplier=0.01, exp_base=1.5, max=0.1),
+        stop=stop_after_delay(timeout),
+        retry_error_callback=give_up,
+    )
+    return cast(T, polling(check))

@@ -13,6 +13,7 @@ LAST = ["CustomResourceDefinition", "Event", "Namespace"]
 class Wiper:
     def __init__(self, api):
         self._api = api
+        api.discover()
         self._keep = {identity(obj) for kind in self._kinds() for obj in api.list(kind)}
 
     def wipe(self):
@@ -27,7 +28,7 @@ class Wiper:
         eventually(sweep, what="the last test's objects to go")
 
     def _kinds(self):
-        usable = {kind for kind, resource in self._api.discover().items() if {"list", "delete"} <= set(resource.verbs)}
+        usable = {kind for kind, resource in self._api.kinds().items() if {"list", "delete"} <= set(resource.verbs)}
         return FIRST + sorted(usable - SERVERS_OWN - {*FIRST, *LAST}) + LAST
 
     def _remove_all(self, kind):
