@@ -1,15 +1,20 @@
-"""A local copy of one kind of object, kept current by list and watch."""
+"""A local copy of one kind of object, kept current by list and watch.
+
+The copy may lag, but it never goes back in time. A list is never older than the request for it, so once `synced` is
+set, the copy shows everything that happened before the informer started.
+Recovery and deletion rest on that, which is why no list asks for resourceVersion 0, that is, for any cached state.
+"""
 
 import asyncio
 import logging
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import aclosing
+from http import HTTPStatus
 from typing import Generic, Protocol, TypeVar
 
 from provisioner.kube.api.resources import Resource
 from provisioner.kube.client import Client
-from provisioner.kube.errors import ApiError
+from provisioner.kube.errors import ApiError, Expired, NoAnswer, ServerError, TooManyRequests, Unauthorized
 from provisioner.kube.ratelimit import backoff
 
 log = logging.getLogger(__name__)
@@ -34,10 +39,20 @@ class _Object(Protocol):
 T = TypeVar("T", bound=_Object)
 S = TypeVar("S")
 _STEP = 500  # Changes applied between two turns of the event loop.
+_HEALTHY_SECONDS = 30  # A watch that lasts this long resets the back-off.
+_SHORTEST_WATCH_SECONDS = 1
+_SERVER_DOWN_SECONDS = 5  # A server that is down costs nothing to ask, and claims wait for as long as we stay away.
 
 
 def key_of(name: str, namespace: str = "") -> str:
     return f"{namespace}/{name}" if namespace else name
+
+
+def _can_resume(error: ApiError) -> bool:
+    """A server whose cache is behind our version, as after a restore of etcd, answers with a gateway timeout."""
+    if isinstance(error, ServerError):
+        return error.status < HTTPStatus.GATEWAY_TIMEOUT
+    return isinstance(error, NoAnswer | Unauthorized | TooManyRequests)
 
 
 class Informer(Generic[T, S]):
@@ -61,51 +76,65 @@ class Informer(Generic[T, S]):
         self.listeners: list[Callable[[str, S | None, S | None], None]] = []
         self.synced = asyncio.Event()
         self.trouble: ApiError | None = None
-        self._client, self._shape, self._trim, self._namespace, self._query = client, shape, trim, namespace, query
+        self._client = client
+        self._shape = shape
+        self._trim = trim
+        self._namespace = namespace
+        self._query = query
         self._incarnations: dict[str, int] = {}  # Hashes of UIDs: a third of their size.
         self._version = ""
 
     async def run(self) -> None:
+        clock = asyncio.get_running_loop().time
         delays = backoff()
         while True:
-            began = time.monotonic()
-            try:
-                if not self._version:
-                    await self._list()
-                await self._watch()
-            except ApiError as error:
-                # A watch resumes where it stopped, unless the server cannot or will not serve it from there.
-                if error.status not in (0, 401, 429, 500, 502, 503):
-                    self._version = ""
-                self.trouble = error
-                log.log(logging.INFO if error.status == 410 else logging.WARNING, "%s", error)
-            lasted = time.monotonic() - began
-            if lasted > 30:
+            began = clock()
+            await self._list_and_watch()
+            lasted = clock() - began
+            if lasted > _HEALTHY_SECONDS:
                 delays = backoff()
-            if self.trouble or lasted < 1:
-                delay = next(delays)
-                # A server that is down costs nothing to ask, and claims wait for as long as we stay away.
-                await asyncio.sleep(min(delay, 5) if self.trouble and self.trouble.status == 0 else delay)
+            if isinstance(self.trouble, NoAnswer):
+                await asyncio.sleep(min(next(delays), _SERVER_DOWN_SECONDS))
+            elif self.trouble or lasted < _SHORTEST_WATCH_SECONDS:
+                await asyncio.sleep(next(delays))
+
+    async def _list_and_watch(self) -> None:
+        """A watch that ends without an error, after its time or after a silence, is opened again without a word."""
+        try:
+            if not self._version:
+                await self._list()
+            await self._watch()
+        except ApiError as error:
+            if not _can_resume(error):
+                self._version = ""
+            self.trouble = error
+            log.log(logging.INFO if isinstance(error, Expired) else logging.WARNING, "%s", error)
 
     async def _list(self) -> None:
         """Builds the new list aside, so that a failure half-way changes nothing."""
-        listed: dict[str, tuple[int, S]] = {}
+        listed: dict[str, tuple[int, S | None]] = {}
         version = ""
-        async for objects, version in self._client.pages(self.resource, self._shape, self._namespace, self._query):  # noqa: B007
-            for found in objects:
-                meta = found.metadata
-                if (value := self._trimmed(found)) is not None:
-                    key = key_of(meta.name, meta.namespace)
-                    known = self.items.get(key)
-                    listed[key] = hash(meta.uid), known if known is not None and known == value else value
+        async for objects, page_version in self._client.pages(self.resource, self._shape, self._namespace, self._query):
+            version = page_version
+            listed.update(self._kept(objects))
             objects.clear()
-        gone: list[tuple[str, tuple[int, S | None]]] = [(key, (0, None)) for key in self.items.keys() - listed.keys()]
-        for count, (key, (incarnation, kept)) in enumerate((*gone, *listed.items()), 1):
-            self._put(key, incarnation, kept)
+        gone: list[tuple[str, tuple[int, S | None]]] = [(key, (0, None)) for key in self.items if key not in listed]
+        for count, (key, (incarnation, value)) in enumerate((*gone, *listed.items()), 1):
+            self._put(key, incarnation, value)
             if count % _STEP == 0:
                 await asyncio.sleep(0)
-        self._version, self.trouble = version, None
+        self._version = version
+        self.trouble = None
         self.synced.set()
+
+    def _kept(self, objects: list[T]) -> Iterator[tuple[str, tuple[int, S]]]:
+        for found in objects:
+            value = self._trimmed(found)
+            if value is not None:
+                key = key_of(found.metadata.name, found.metadata.namespace)
+                known = self.items.get(key)
+                # The copy that we already have is used again, so that a second list does not double the memory.
+                yield key, (hash(found.metadata.uid), known if known is not None and known == value else value)
 
     async def _watch(self) -> None:
         watch = self._client.watch(self.resource, self._shape, self._version, self._namespace, self._query)
@@ -135,7 +164,8 @@ class Informer(Generic[T, S]):
         if new is None:
             del self.items[key], self._incarnations[key]
         else:
-            self.items[key], self._incarnations[key] = new, incarnation
+            self.items[key] = new
+            self._incarnations[key] = incarnation
         for listener in self.listeners:
             try:
                 listener(key, old, new)

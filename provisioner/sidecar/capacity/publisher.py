@@ -1,8 +1,7 @@
-"""Keeps one CSIStorageCapacity for each class and segment, so that the scheduler avoids places without room."""
+"""Keeps one CSIStorageCapacity for each class and segment, so that the scheduler avoids nodes without room."""
 
 import asyncio
 import logging
-import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,16 +12,17 @@ from provisioner.csi.connection import Driver
 from provisioner.csi.errors import CallFailed
 from provisioner.errors import UsageError
 from provisioner.kube.api.resources import CAPACITIES
+from provisioner.kube.api.storage import Capacity
 from provisioner.kube.api.types import StorageClass
 from provisioner.kube.client import WATCH_SILENCE_SECONDS, Client, Json
-from provisioner.kube.errors import ApiError
+from provisioner.kube.errors import Conflict, NotFound
 from provisioner.kube.fairness import Priority
 from provisioner.kube.informer import Informer
 from provisioner.kube.workqueue import Requeue, WorkQueue
 from provisioner.sidecar.capacity import objects
-from provisioner.sidecar.capacity.objects import Capacity, Record, Room, Slot
+from provisioner.sidecar.capacity.objects import Record, Sizes, Target
 from provisioner.sidecar.capacity.owner import wait_for_owner
-from provisioner.sidecar.capacity.places import Places, node_segments
+from provisioner.sidecar.capacity.segments import SegmentIndex, node_segments
 from provisioner.sidecar.capacity.write_cache import WriteCache
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.segments import Segment, describe
@@ -34,7 +34,7 @@ _CURRENT = Gauge("csistoragecapacities_desired_current", "Capacity objects that 
 _OBSOLETE = Gauge("csistoragecapacities_obsolete", "Capacity objects whose class or segment is gone.")
 
 _SETTLE_SECONDS = 0.25  # The least time between two looks at all nodes.
-_FEW_PLACES = 16  # A volume that more segments can reach must not hold up the refresh of one that few can.
+_FEW_SEGMENTS = 16  # A volume that more segments can reach must not hold up the refresh of one that few can.
 
 
 @dataclass(frozen=True)
@@ -64,30 +64,34 @@ class Publisher:
         options: CapacityOptions,
     ) -> None:
         _check(options)
-        self._client, self._driver, self._index, self._options = client, driver, index, options
+        self._client = client
+        self._driver = driver
+        self._index = index
+        self._options = options
+        self._clock = asyncio.get_running_loop().time
         self._all_classes = classes
         self._labels = objects.labels_for(driver.identity.name, options.node_name)
         selector = {"labelSelector": ",".join(f"{key}={value}" for key, value in self._labels.items())}
         self._cache = Informer(client, CAPACITIES, Capacity, objects.record_of, options.namespace, selector)
         self._write_cache = WriteCache()
-        self._queue: WorkQueue[Slot] = WorkQueue(
+        self._queue: WorkQueue[Target] = WorkQueue(
             "csistoragecapacity",
             self._reconcile,
             options.threads,
             options.first_delay,
             options.longest_delay,
-            group_of=lambda slot: slot.class_name,
+            group_of=lambda target: target.class_name,
         )
         self._owner: Json | None = None
         self._classes: dict[str, StorageClass] = {}
-        self._places = Places()
+        self._segments = SegmentIndex()
         self._outdated = asyncio.Event()  # The two above no longer follow from the cluster.
         self._reported: set[tuple[str, str]] = set()
         classes.listeners.append(lambda *_: self._outdated.set())
         self._cache.listeners.append(self._object_changed)
-        _GOAL.set_function(lambda: len(self._classes) * len(self._places.all))
-        _CURRENT.set_function(lambda: sum(map(self._wanted, list(self._write_cache.slots))))
-        _OBSOLETE.set_function(lambda: sum(len(self._write_cache.of(slot)) for slot in self._obsolete()))
+        _GOAL.set_function(lambda: len(self._classes) * len(self._segments.all))
+        _CURRENT.set_function(lambda: sum(map(self._wanted, list(self._write_cache.targets))))
+        _OBSOLETE.set_function(lambda: sum(len(self._write_cache.of(target)) for target in self._obsolete()))
 
     async def run(self) -> None:
         """Works until cancelled. The caches of classes and nodes must have synced, or good objects look obsolete."""
@@ -113,17 +117,18 @@ class Publisher:
 
     def refresh(self, class_name: str, segments: Sequence[Segment]) -> None:
         """A volume was made, deleted or refused there. Other classes may draw on the same pool, so they follow."""
-        places = list(dict.fromkeys(place for volume in segments for place in self._places.reaching(volume)))
-        own = [class_name] if class_name in self._classes else []
-        if places:
-            names: Iterable[str] = dict.fromkeys([*own, *self._classes])
+        reaching = list(dict.fromkeys(found for volume in segments for found in self._segments.reaching(volume)))
+        class_names = [class_name] if class_name in self._classes else []
+        if reaching:
+            class_names += [name for name in self._classes if name != class_name]
         else:
-            names, places = own, list(self._places.all)
-        self._enqueue(_slots(names, places), Priority.BULK if len(places) > _FEW_PLACES else Priority.FIRST_TRY)
+            reaching = list(self._segments.all)
+        priority = Priority.BULK if len(reaching) > _FEW_SEGMENTS else Priority.FIRST_TRY
+        self._enqueue(_targets(class_names, reaching), priority)
 
-    def _enqueue(self, slots: Iterable[Slot], priority: Priority) -> None:
-        for slot in slots:
-            self._queue.add(slot, priority)
+    def _enqueue(self, targets: Iterable[Target], priority: Priority) -> None:
+        for target in targets:
+            self._queue.add(target, priority)
 
     async def _follow(self) -> None:
         while True:
@@ -137,8 +142,8 @@ class Publisher:
             self._reported.clear()
             if not self._cache.trouble:
                 watched = {record.name: record for record in self._cache.items.values()}
-                self._write_cache.expire(time.monotonic() - 2 * WATCH_SILENCE_SECONDS, watched)
-            self._enqueue([*_slots(self._classes, self._places.all), *self._obsolete()], Priority.ROUTINE)
+                self._write_cache.expire(self._clock() - 2 * WATCH_SILENCE_SECONDS, watched)
+            self._enqueue([*_targets(self._classes, self._segments.all), *self._obsolete()], Priority.ROUTINE)
 
     def _plan(self) -> None:
         """Works out which objects should exist, and queues the difference. Pods wait for the missing ones."""
@@ -146,97 +151,94 @@ class Publisher:
         classes = {name: sc for name, sc in sorted(self._all_classes.items.items()) if self._publishes(sc)}
         segments = node_segments(self._index)
         changed = [name for name, sc in classes.items() if sc != self._classes.get(name)]
-        fresh = [*_slots(changed, sorted(segments)), *_slots(classes, sorted(segments - self._places.all))]
+        fresh = [*_targets(changed, sorted(segments)), *_targets(classes, sorted(segments - self._segments.all))]
         self._classes = classes
-        if segments != self._places.all:
-            self._places = Places(segments)
-        for slot in fresh:
-            self._queue.add(slot, Priority.ROUTINE if self._write_cache.of(slot) else Priority.BULK)
+        if segments != self._segments.all:
+            self._segments = SegmentIndex(segments)
+        for target in fresh:
+            self._queue.add(target, Priority.ROUTINE if self._write_cache.of(target) else Priority.BULK)
         self._enqueue(self._obsolete(), Priority.BULK)
 
     def _publishes(self, sc: StorageClass) -> bool:
         """The scheduler looks up no capacity for a class that names an in-tree plugin."""
         return sc.provisioner == self._driver.identity.name and (sc.waits_for_pod or self._options.for_immediate)
 
-    def _wanted(self, slot: Slot) -> bool:
-        return slot.class_name in self._classes and slot.place in self._places.all
+    def _wanted(self, target: Target) -> bool:
+        return target.class_name in self._classes and target.segment in self._segments.all
 
-    def _obsolete(self) -> list[Slot]:
-        return [slot for slot in list(self._write_cache.slots) if not self._wanted(slot)]
+    def _obsolete(self) -> list[Target]:
+        return [target for target in list(self._write_cache.targets) if not self._wanted(target)]
 
     def _object_changed(self, _: str, old: Record | None, new: Record | None) -> None:
         if new:
             self._write_cache.saw(new)
         elif old:
-            self._write_cache.forget(old.slot, old.name)
+            self._write_cache.forget(old.target, old.name)
         record = new or old
-        if (
-            record
-            and self._cache.synced.is_set()
-            and len(self._write_cache.of(record.slot)) != self._wanted(record.slot)
-        ):
-            self._queue.add(record.slot, Priority.BULK)
+        if record and self._cache.synced.is_set():
+            wanted = 1 if self._wanted(record.target) else 0
+            if len(self._write_cache.of(record.target)) != wanted:
+                self._queue.add(record.target, Priority.BULK)
 
-    async def _reconcile(self, slot: Slot) -> Requeue | None:
+    async def _reconcile(self, target: Target) -> Requeue | None:
         ours = self._owner and self._owner["uid"]
-        records = sorted(self._write_cache.of(slot), key=lambda record: (record.controller != ours, record.name))
-        for spare in records[1:] if self._wanted(slot) else records:
+        records = sorted(self._write_cache.of(target), key=lambda record: (record.controller != ours, record.name))
+        for spare in records[1:] if self._wanted(target) else records:
             await self._client.delete(CAPACITIES, spare.name, self._options.namespace)
-            self._write_cache.forget(slot, spare.name)
-        if not self._wanted(slot):
+            self._write_cache.forget(target, spare.name)
+        if not self._wanted(target):
             return None
         try:
-            room = await self._ask(slot)
+            sizes = await self._ask(target)
         except CallFailed as failure:
-            self._report(slot, failure)
+            self._report(target, failure)
             return Requeue()
-        return await self._store(slot, room) if self._wanted(slot) else None
+        return await self._store(target, sizes) if self._wanted(target) else None
 
-    async def _ask(self, slot: Slot) -> Room:
+    async def _ask(self, target: Target) -> Sizes:
         """As with the Go sidecar, the driver gets all the class's parameters and no volume capabilities."""
         request = pb.GetCapacityRequest(
-            parameters=self._classes[slot.class_name].parameters,
-            accessible_topology=pb.Topology(segments=dict(slot.place or ())),
+            parameters=self._classes[target.class_name].parameters,
+            accessible_topology=pb.Topology(segments=dict(target.segment or ())),
         )
         reply = await self._driver.call("GetCapacity", request, pb.GetCapacityResponse)
         # The API refuses a negative size, which would leave the last figure standing for an overdrawn pool.
         largest = max(reply.maximum_volume_size.value, 0) if reply.HasField("maximum_volume_size") else None
-        return Room(max(reply.available_capacity, 0), largest)
+        return Sizes(max(reply.available_capacity, 0), largest)
 
-    async def _store(self, slot: Slot, room: Room) -> Requeue | None:
-        known = next(iter(self._write_cache.of(slot)), None)
+    async def _store(self, target: Target, sizes: Sizes) -> Requeue | None:
+        known = next(iter(self._write_cache.of(target)), None)
         if known is None:
-            new = objects.new_object(slot, room, self._labels, self._owner)
+            new = objects.new_object(target, sizes, self._labels, self._owner)
             stored = await self._client.create(CAPACITIES, Capacity, new, self._options.namespace)
-        elif changed := objects.changed_object(known, room, self._owner):
+        elif changed := objects.changed_object(known, sizes, self._owner):
             try:
                 stored = await self._client.update(CAPACITIES, Capacity, changed)
-            except ApiError as error:
-                if error.status not in (404, 409):
-                    raise
+            except (NotFound, Conflict):
                 return Requeue()  # Someone else changed it, and the watch is about to say how.
         else:
             return None
         if record := objects.record_of(stored):
-            self._write_cache.wrote(record, known, time.monotonic())
-        log.debug("Class %s has %s bytes in %s", slot.class_name, room.capacity, _where(slot))
+            self._write_cache.wrote(record, known, self._clock())
+        log.debug("Class %s has %s bytes in %s", target.class_name, sizes.capacity, _where(target))
         return None
 
-    def _report(self, slot: Slot, failure: CallFailed) -> None:
+    def _report(self, target: Target, failure: CallFailed) -> None:
         """One warning for each class and status in each poll interval, however many segments fail."""
-        kind = slot.class_name, failure.code
+        kind = target.class_name, failure.code
         level = logging.DEBUG if kind in self._reported else logging.WARNING
         self._reported.add(kind)
         advice = ". If the driver cannot tell, remove --enable-capacity" if failure.code == "UNIMPLEMENTED" else ""
-        log.log(level, "Cannot refresh the capacity of class %s in %s: %s%s", kind[0], _where(slot), failure, advice)
+        subject = f"class {target.class_name} in {_where(target)}"
+        log.log(level, "Cannot refresh the capacity of %s: %s%s", subject, failure, advice)
 
 
-def _slots(class_names: Iterable[str], places: Collection[Segment]) -> list[Slot]:
-    return [Slot(name, place) for name in class_names for place in places]
+def _targets(class_names: Iterable[str], segments: Collection[Segment]) -> list[Target]:
+    return [Target(name, segment) for name in class_names for segment in segments]
 
 
-def _where(slot: Slot) -> str:
-    return describe(slot.place or ()) or "the whole cluster"
+def _where(target: Target) -> str:
+    return describe(target.segment or ()) or "the whole cluster"
 
 
 def _check(options: CapacityOptions) -> None:

@@ -1,6 +1,6 @@
 import random
 
-from provisioner.sidecar.capacity.places import Places, node_segments
+from provisioner.sidecar.capacity.segments import SegmentIndex, node_segments
 from provisioner.topology.index import NodeFacts, NodeIndex, Registration
 from provisioner.topology.segments import segment
 
@@ -36,7 +36,7 @@ def test_a_volume_concerns_the_segments_that_agree_with_it_on_their_shared_keys(
     def any_segment():
         return segment({key: chance.choice("123") for key in chance.sample("wxyz", chance.randint(0, 3))})
 
-    places = Places(any_segment() for _ in range(80))
+    places = SegmentIndex(any_segment() for _ in range(80))
     for _ in range(300):
         volume = dict(any_segment())
         agreement = {place: {volume[key] == value for key, value in place if key in volume} for place in places.all}
