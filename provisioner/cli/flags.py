@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import chain
 from typing import Any
 
@@ -194,14 +194,12 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
 
 def _policy(values: Mapping[str, Any]) -> Policy:
     policy = policy_from(values)
-    if not values["node_deployment"]:
-        return policy
-    if policy.key_map or policy.value_map:
+    if policy.per_node and (policy.key_map or policy.value_map):
         raise UsageError(
             "--topology-key-map and --topology-value-map cannot go with --node-deployment: each node finds its "
             "own volumes by the driver's keys. Remove the maps."
         )
-    return replace(policy, translate=False)
+    return policy
 
 
 def _check(settings: Settings) -> None:

@@ -62,12 +62,19 @@ def _combinations(choices: Choices) -> Iterator[Segment]:
     return product(*([(key, value) for value in values] for key, values in sorted(choices.items())))
 
 
+def passed_as_written(choices: Choices, keys: Keys, policy: Policy) -> bool:
+    """Whether a term goes to the driver as it stands. Otherwise it stands for the segments of the nodes it matches."""
+    if not policy.translate:
+        return True
+    return choices.keys() <= set(keys) if policy.per_node else choices.keys() == set(keys)
+
+
 def allowed_segments(index: NodeIndex, policy: Policy, allowed: Allowed, keys: Keys) -> tuple[Segment, ...]:
     """`keys` are the driver's. Without any, no node has registered yet, and only the rules tell us its keys."""
     rules = policy.rules(index.driver)
     found: list[Segment] = []
     for choices in choices_of(allowed):
-        if not policy.translate or choices.keys() == set(keys) or not (keys or rules):
+        if passed_as_written(choices, keys, policy) or not (keys or rules):
             found += _combinations(choices)
         else:
             found += _through_nodes(index, policy, choices, keys)

@@ -38,9 +38,14 @@ class Policy:
     node_selector: tuple[Expression, ...] = ()  # The nodes that can use the driver's volumes.
     per_node: bool = False  # The sidecar runs on each node, and watches no Nodes.
 
+    @property
+    def writes_labels(self) -> bool:
+        """Whether PVs may get Kubernetes' labels. A per-node sidecar sees one node, and that proves nothing."""
+        return self.translate and not self.per_node
+
     def rules(self, driver: str) -> dict[str, KeyRule]:
         """By the driver's key. Mapping a key to itself switches its preset off."""
-        if not self.translate:
+        if not self.writes_labels:
             return {}
         return {
             key: KeyRule(key, label, key in self.key_map, self.value_map.get(key, {}))

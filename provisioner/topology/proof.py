@@ -70,10 +70,7 @@ def usable_exclusions(index: NodeIndex) -> tuple[Expression, ...]:
 
 def prove(index: NodeIndex, policy: Policy, rule: KeyRule, value: str, now: float) -> Proof | Objection:
     """`now` is the wall clock, against which the age of nodes is judged."""
-    if policy.per_node:
-        return _keep_the_key(rule, "a per-node sidecar sees only its own node", "To keep the driver's key")
-    prover = _Prover(index, policy, rule, now - policy.node_grace)
-    return prover.prove(value)
+    return _Prover(index, policy, rule, now - policy.node_grace).prove(value)
 
 
 class _Prover:
@@ -164,7 +161,7 @@ class _Prover:
         found = {kind.labels.get(rule.label, "") for kind in self._census.by_key.get(value, ())}
         exact = all(kind.labels.get(rule.key) == value for kind in self._labelled(found) if kind.has_driver)
         if not (found and all(found) and exact):
-            return _keep_the_key(rule, reason, "Correct the node's labels, or to keep the driver's key", names)
+            return _keep_the_key(rule, reason, names)
         flag = value_map_flag(rule.key, value, found)
         replacing = " in place of that value's map" if value in rule.values else ""
         return Objection(
@@ -186,10 +183,11 @@ class _Prover:
         return Objection(reason, remedy, flag, names)
 
 
-def _keep_the_key(rule: KeyRule, reason: str, opening: str, nodes: Sequence[str] = ()) -> Objection:
+def _keep_the_key(rule: KeyRule, reason: str, nodes: Sequence[str]) -> Objection:
     flag = key_map_flag(rule.key, rule.key)
     replacing = " in place of that key's maps" if rule.explicit or rule.values else ""
-    return Objection(reason, f"{opening} without this warning, give {flag}{replacing}.", flag, nodes)
+    remedy = f"Correct the node's labels, or to keep the driver's key without this warning, give {flag}{replacing}."
+    return Objection(reason, remedy, flag, nodes)
 
 
 def _has(kind: NodeKind, label: str) -> str:

@@ -5,7 +5,15 @@ from typing import NamedTuple
 from provisioner.errors import Refusal
 from provisioner.kube.api.selectors import all_hold, format_selector
 from provisioner.kube.api.types import Expression, NodeSelector
-from provisioner.topology.allowed import Allowed, allowed_segments, check_size, choices_of, describe_allowed, matches
+from provisioner.topology.allowed import (
+    Allowed,
+    allowed_segments,
+    check_size,
+    choices_of,
+    describe_allowed,
+    matches,
+    passed_as_written,
+)
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.nearness import segments_near
 from provisioner.topology.policy import Policy
@@ -167,7 +175,7 @@ def _for_node(index: NodeIndex, policy: Policy, placement: Placement) -> Require
     if policy.strict:
         return Requirement((place,))
     requisite = _requisite(index, policy, placement.allowed, tuple(own))
-    if policy.translate or not placement.allowed:
+    if policy.writes_labels or not placement.allowed:
         return Requirement(requisite, requisite.index(place))
     return Requirement(requisite, next(i for i, found in enumerate(requisite) if within(found, own)))
 
@@ -182,8 +190,8 @@ def _check_allowed(index: NodeIndex, policy: Policy, placement: Placement, own: 
     terms = choices_of(placement.allowed)
     labels = index.nodes[placement.node].labels
     for choices in terms:
-        # A term in the driver's own keys is passed on as written, so it must hold as written.
-        if not policy.translate or choices.keys() == own.keys():
+        # A term that is passed on as written must hold as written.
+        if passed_as_written(choices, tuple(own), policy):
             allows = all(own.get(key) in values for key, values in choices.items())
         else:
             allows = matches(choices, labels)

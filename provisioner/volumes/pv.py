@@ -71,7 +71,7 @@ def locate(
     if request.provisioner != index.driver:  # An in-tree volume gets its keys and labels in the way of its plugin.
         return VolumeLocation(segments, as_reported(segments), {}, policy.node_selector)
     translation = translate(index, policy, segments, now)
-    labels = affinity.place_labels(translation.affinity) if policy.translate else {}
+    labels = affinity.place_labels(translation.affinity) if policy.writes_labels else {}
     return VolumeLocation(segments, translation, labels)
 
 
@@ -104,7 +104,7 @@ def _remedy_for_no_node(place: Segment, index: NodeIndex, policy: Policy) -> str
     zones = {kind.labels.get(label, "") for kind in index.kinds([label], policy.node_selector) if kind.has_driver} - {
         ""
     }
-    if len(place) > 1 or key == label or not (value and zones and policy.translate):
+    if len(place) > 1 or key == label or not (value and zones and policy.writes_labels):
         return "Add a node there, or if storage zones are not compute zones, give --topology-value-map."
     flags = [] if rule else [key_map_flag(key, label)]
     flags.append(value_map_flag(key, value, zones))

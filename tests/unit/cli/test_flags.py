@@ -83,7 +83,7 @@ def test_one_dash_underscores_and_negative_values_work_as_in_go(line):
 
 
 def test_per_node_mode_turns_translation_off():
-    assert parse([]).policy.translate and not parse(["--node-deployment"]).policy.translate
+    assert parse([]).policy.writes_labels and not parse(["--node-deployment"]).policy.writes_labels
 
 
 @pytest.mark.parametrize(("text", "address"), [(":8080", ("", 8080)), ("[::1]:80", ("::1", 80)), ("", None)])
