@@ -3,11 +3,13 @@
 # msgspec gives each object its own copy of an empty default.
 # ruff: noqa: RUF012
 
+from datetime import datetime
 from typing import Annotated, Literal
 
 from msgspec import Meta as Bounds
 from msgspec import field
 
+from provisioner.kube.api.plugins import RemovedSources
 from provisioner.kube.api.selectors import Selector, check_operators
 from provisioner.kube.api.types import BriefMeta, Claim, CSISource, NodeSelector, SelectorTerm, Slim
 
@@ -81,7 +83,7 @@ class Ephemeral(Slim, frozen=True):
     volume_claim_template: Claim = Claim()
 
 
-class PodVolume(Slim, frozen=True):
+class PodVolume(RemovedSources, frozen=True):
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: Ephemeral | None = None
@@ -110,9 +112,26 @@ class Condition(Slim, frozen=True):
     message: str = ""
 
 
+class Waiting(Slim, frozen=True):
+    reason: str = ""
+    message: str = ""
+
+
+class ContainerState(Slim, frozen=True):
+    waiting: Waiting | None = None
+
+
+class ContainerStatus(Slim, frozen=True):
+    name: str = ""
+    state: ContainerState = ContainerState()
+
+
 class PodStatus(Slim, frozen=True):
     phase: str = ""
+    start_time: datetime | None = None
     conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
 
 
 class Pod(Slim, frozen=True):
@@ -123,6 +142,17 @@ class Pod(Slim, frozen=True):
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def started(self) -> bool:
+        """Whether a container has run, which the kubelet lets happen only once all volumes are mounted."""
+        initializing = any(one.state.waiting is None for one in self.status.init_container_statuses)
+        return initializing or self.status.phase not in ("", "Pending")
+
+    @property
+    def waiting_containers(self) -> dict[str, Waiting]:
+        statuses = (*self.status.init_container_statuses, *self.status.container_statuses)
+        return {status.name: status.state.waiting for status in statuses if status.state.waiting}
 
     def claim_name(self, volume: PodVolume) -> str:
         if volume.ephemeral:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from provisioner.kube.api.plugins import RemovedSources
 from provisioner.kube.api.quantity import Quantity, check_size, size_of
 
 
@@ -40,6 +41,18 @@ class BriefMeta(Slim, frozen=True, omit_defaults=True):
     owner_references: tuple[Owner, ...] = ()
     creation_timestamp: datetime | None = None
     deletion_timestamp: str | None = None
+
+    @property
+    def created_at(self) -> float | None:
+        return self.creation_timestamp.timestamp() if self.creation_timestamp else None
+
+    @property
+    def deleted_at(self) -> float | None:
+        """When the object was due to go. For a pod, that is the end of its grace period."""
+        try:
+            return datetime.fromisoformat(self.deletion_timestamp or "").timestamp()
+        except ValueError:
+            return None
 
 
 class Meta(BriefMeta, frozen=True):
@@ -220,7 +233,7 @@ class CSISource(Slim, frozen=True):
     node_expand_secret_ref: Reference | None = None
 
 
-class VolumeSpec(Slim, frozen=True):
+class VolumeSpec(RemovedSources, frozen=True):
     claim_ref: Reference | None = None
     csi: CSISource | None = None
     node_affinity: VolumeAffinity | None = None
@@ -228,7 +241,7 @@ class VolumeSpec(Slim, frozen=True):
     storage_class_name: str = ""
     volume_mode: str = "Filesystem"
     access_modes: tuple[str, ...] = ()
-    capacity: dict[str, Quantity] = {}
+    capacity: dict[str, Quantity] = field(default_factory=dict)
     mount_options: tuple[str, ...] = ()
     volume_attributes_class_name: str | None = None
     # The sources of the in-tree plugins, whole.

@@ -1,0 +1,41 @@
+"""The in-tree volume plugins that Kubernetes has removed without redirecting their volumes to a CSI driver."""
+
+from msgspec import Struct, field
+
+# By the name of the field that holds the volume source.
+_REMOVED = {
+    "cephfs": "kubernetes.io/cephfs",
+    "flocker": "kubernetes.io/flocker",
+    "glusterfs": "kubernetes.io/glusterfs",
+    "photon_persistent_disk": "kubernetes.io/photon-pd",
+    "quobyte": "kubernetes.io/quobyte",
+    "rbd": "kubernetes.io/rbd",
+    "scale_io": "kubernetes.io/scaleio",
+    "storageos": "kubernetes.io/storageos",
+}
+
+
+def is_removed(provisioner: str) -> bool:
+    return provisioner in _REMOVED.values()
+
+
+class _Present(Struct, frozen=True, gc=False):
+    """Stands for a source of which we need to know only that it is there."""
+
+
+class RemovedSources(Struct, rename="camel", frozen=True, gc=False, kw_only=True):
+    """The sources of those plugins, which both a PV's spec and a pod's volume can still hold."""
+
+    cephfs: _Present | None = None
+    flocker: _Present | None = None
+    glusterfs: _Present | None = None
+    photon_persistent_disk: _Present | None = None
+    quobyte: _Present | None = None
+    rbd: _Present | None = None
+    scale_io: _Present | None = field(default=None, name="scaleIO")
+    storageos: _Present | None = None
+
+    @property
+    def removed_plugin(self) -> str:
+        """The plugin's name, or "" if the volume is of none of them."""
+        return next((plugin for source, plugin in _REMOVED.items() if getattr(self, source) is not None), "")
