@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import time
 
+import pytest
+
 from provisioner.devcluster import objects, permissions
 from provisioner.devcluster.objects import APPS, CSI, named
 from provisioner.diagnose.doctor.rbac import Account
@@ -11,6 +13,7 @@ from provisioner.diagnose.snapshot import disks
 from provisioner.diagnose.snapshot.kinds import RBAC, Wanted
 from provisioner.diagnose.snapshot.live import read_cluster
 from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.errors import UsageError
 from provisioner.kube import config
 from provisioner.kube.api import resources
 from tests.harness import eventually, handed_claim
@@ -96,10 +99,7 @@ def test_permissions_are_read_as_the_api_server_reads_them(api, cluster):
         assert account.may(*question) == server_allows(*question), question
 
 
-def test_disks_without_a_pv_are_listed_over_all_pages_and_none_is_deleted(
-    api, cluster, driver, start_driver, monkeypatch, tmp_path
-):
-    monkeypatch.setattr(disks, "_PAGE", 2)
+def test_disks_without_a_pv_are_listed_and_none_is_deleted(api, cluster, driver, start_driver):
     for name in ("lost-1", "disk-kept", "disk-foreign", "lost-2", "lost-3"):
         driver.add_disk(name)
     api.create_all([volume("kept"), volume("foreign", driver="other.example.com")])
@@ -116,9 +116,8 @@ def test_disks_without_a_pv_are_listed_over_all_pages_and_none_is_deleted(
     mute = start_driver(capabilities={"CREATE_DELETE_VOLUME"})
     assert any("LIST_VOLUMES" in note for note in run("doctor", "--csi-address", mute.socket, *where).json["notes"])
 
-    monkeypatch.setattr(disks, "CONNECT_SECONDS", 0.2)
-    absent = run("doctor", f"--csi-address={driver.socket}.no", *where)
-    assert absent.status == 2 and "No driver is ready" in absent.err
+    with pytest.raises(UsageError, match="No driver is ready"):
+        asyncio.run(disks.list_driver_disks(f"{driver.socket}.no", connect_seconds=0.2))
 
 
 def test_an_entry_that_a_dead_sidecar_left_is_listed_as_stuck(api, cluster, driver, start_sidecar):

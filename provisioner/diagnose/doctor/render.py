@@ -5,44 +5,37 @@ from itertools import groupby
 
 from rich.text import Text
 
-from provisioner.diagnose.doctor.reports import Diagnosis, DriverReport, Finding, KeyReport
+from provisioner.diagnose.doctor.reports import CHECKS, Diagnosis, DriverReport, Finding, KeyReport, SidecarReport
 from provisioner.diagnose.terminal import BAD, FAINT, GOOD, ODD, Terminal, text
 from provisioner.diagnose.wording import counted
 
-_MOST_FINDINGS, _MOST_OBJECTS = 10, 10
-HEADINGS = {
-    "arguments": "Arguments",
-    "user": "User",
-    "permissions": "Permissions",
-    "translation": "Nodes in the way of translation",
-    "nodes": "Nodes",
-    "class": "Classes",
-    "volume-unreachable": "PVs that match no node",
-    "volume-outlived-node": "PVs that outlived their node",
-    "volume-vendor-key": "PVs that block scaling from zero",
-    "journal": "Journal",
-    "disk": "Disks without a PV",
-}
+_MOST_FINDINGS = 10
+_MOST_OBJECTS = 10
 
 
 def show_diagnosis(page: Terminal, report: Diagnosis, notes: list[str]) -> None:
     page.headline("Doctor", report.ok, report.summary)
     for sidecar in report.sidecars:
         page.heading(f"Sidecar {sidecar.container} of {sidecar.object}")
-        permissions = {True: GOOD, False: BAD, None: ODD}[sidecar.permissions_ok]
-        checked = "" if sidecar.permissions_ok is not None else " (not checked)"
-        rows = [
-            (page.mark(GOOD if sidecar.args_ok else BAD), f"arguments: {' '.join(sidecar.args) or 'none'}"),
-            (page.mark(permissions), f"permissions of service account {sidecar.service_account}{checked}"),
-        ]
-        page.pairs(rows, gap=1)
+        page.pairs(_sidecar_rows(page, sidecar), gap=1)
     for driver in report.drivers:
         page.heading(f"Driver {driver.name}")
         page.pairs(_driver_rows(page, driver))
+    only_sidecar = report.sidecars[0].object if len(report.sidecars) == 1 else ""
     for check, alike in groupby(report.findings, lambda finding: finding.check):
-        page.heading(HEADINGS[check])
-        _findings(page, list(alike))
+        page.heading(CHECKS[check])
+        _findings(page, list(alike), only_sidecar)
     page.footer(notes)
+
+
+def _sidecar_rows(page: Terminal, sidecar: SidecarReport) -> Iterator[tuple[Text, str]]:
+    yield page.mark(GOOD if sidecar.args_ok else BAD), f"arguments: {' '.join(sidecar.args) or 'none'}"
+    yield page.mark(GOOD if sidecar.container_ok else BAD), "limits, probes and command"
+    permissions = f"permissions of service account {sidecar.service_account}"
+    if sidecar.permissions_ok is None:
+        yield page.mark(ODD), f"{permissions} (not checked)"
+    else:
+        yield page.mark(GOOD if sidecar.permissions_ok else BAD), permissions
 
 
 def _driver_rows(page: Terminal, driver: DriverReport) -> Iterator[tuple[str, Text | str]]:
@@ -73,13 +66,13 @@ def _key_lines(page: Terminal, key: KeyReport) -> Iterator[Text]:
         )
 
 
-def _findings(page: Terminal, findings: list[Finding]) -> None:
-    """A way out that several findings in a row share stands once, after the last of them."""
+def _findings(page: Terminal, findings: list[Finding], only_sidecar: str) -> None:
+    """A remedy that several findings in a row share stands once, after the last of them."""
     shown = findings if page.wide else findings[:_MOST_FINDINGS]
     rows = []
     for finding, following in zip(shown, [*shown[1:], None], strict=True):
         lines = [text(finding.message)]
-        if finding.check not in ("arguments", "permissions") or len({tuple(one.objects) for one in findings}) > 1:
+        if finding.objects != [only_sidecar]:
             lines.insert(0, text(page.names(finding.objects, _MOST_OBJECTS), "cyan"))
         if finding.way_out and not (following and following.way_out == finding.way_out):
             lines.append(text(finding.way_out, FAINT))

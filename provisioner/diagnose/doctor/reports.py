@@ -9,6 +9,26 @@ from provisioner.diagnose.reports import Report
 
 Severity = Literal["problem", "warning"]
 
+# Each value of a finding's `check`, with its heading, in the order in which they are shown.
+CHECKS = {
+    "arguments": "Arguments",
+    "version": "Defaults that have changed",
+    "container": "Limits, probes and command",
+    "permissions": "Permissions",
+    "stuck": "Stuck claims and PVs",
+    "translation": "Nodes in the way of translation",
+    "nodes": "Nodes",
+    "class": "Classes",
+    "volume-driver": "PVs without their driver",
+    "volume-unreachable": "PVs that match no node",
+    "volume-outlived-node": "PVs that outlived their node",
+    "volume-no-affinity": "PVs without node affinity",
+    "volume-shared-disk": "PVs that share a disk",
+    "volume-vendor-key": "PVs with a vendor's topology key",
+    "journal": "Journal",
+    "disk": "Disks without a PV",
+}
+
 
 class Finding(Report, kw_only=True):
     check: str
@@ -46,6 +66,7 @@ class SidecarReport(Report, kw_only=True):
     service_account: str
     args: list[str]
     args_ok: bool
+    container_ok: bool
     permissions_ok: bool | None
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from provisioner.diagnose.snapshot.manifests import Container
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^()]+)\)")
-_SHELLS = ("sh", "bash", "ash", "dash")
 
 # A variable's value, or None if only the running pod knows it.
 Environment = Mapping[str, str | None]
@@ -20,7 +19,7 @@ class Arguments(NamedTuple):
 
 def arguments_of(container: Container, namespace: str) -> Arguments:
     words = (*container.command[1:], *container.args)
-    if container.command and container.command[0].rpartition("/")[2] in _SHELLS:
+    if container.runs_in_shell:
         return Arguments(known=(), unknown=words)
     environment = _environment_of(container, namespace)
     known: list[str] = []

@@ -6,6 +6,7 @@ from msgspec import Meta as Bounds
 
 from provisioner.kube.api import types
 from provisioner.kube.api.pods import PodSpec
+from provisioner.kube.api.quantity import Quantity, check_size
 from provisioner.kube.api.selectors import Selector
 from provisioner.kube.api.types import BriefMeta, Claim, Slim
 
@@ -18,8 +19,30 @@ class Variable(Slim, frozen=True):
     value_from: dict[str, object] | None = None
 
 
-class Security(Slim, frozen=True):
-    run_as_user: int | None = None
+class Port(Slim, frozen=True):
+    name: str = ""
+    container_port: int = 0
+
+
+class HttpGet(Slim, frozen=True):
+    path: str = "/"
+    port: int | str = 0
+
+
+class Probe(Slim, frozen=True):
+    http_get: HttpGet | None = None
+    initial_delay_seconds: int = 0
+    period_seconds: int = 10
+    timeout_seconds: int = 1
+    failure_threshold: int = 3
+
+
+class ContainerResources(Slim, frozen=True):
+    limits: dict[str, Quantity] = {}  # noqa: RUF012 - msgspec gives each object its own copy.
+
+    def __post_init__(self) -> None:
+        for name in ("cpu", "memory"):
+            check_size(self.limits.get(name), f"limits.{name}")
 
 
 class Container(Slim, frozen=True):
@@ -29,7 +52,20 @@ class Container(Slim, frozen=True):
     args: tuple[str, ...] = ()
     env: tuple[Variable, ...] = ()
     env_from: tuple[object, ...] = ()
-    security_context: Security | None = None
+    ports: tuple[Port, ...] = ()
+    resources: ContainerResources = ContainerResources()
+    startup_probe: Probe | None = None
+    liveness_probe: Probe | None = None
+    readiness_probe: Probe | None = None
+
+    @property
+    def program(self) -> str:
+        """The file name of its command, or "" if it runs the image's entry point."""
+        return self.command[0].rpartition("/")[2] if self.command else ""
+
+    @property
+    def runs_in_shell(self) -> bool:
+        return self.program in ("sh", "bash", "ash", "dash")
 
 
 class TemplateSpec(PodSpec, frozen=True):
@@ -37,7 +73,6 @@ class TemplateSpec(PodSpec, frozen=True):
     init_containers: tuple[Container, ...] = ()
     service_account_name: str = ""
     service_account: str = ""
-    security_context: Security | None = None
 
 
 class Template(Slim, frozen=True):
@@ -49,6 +84,10 @@ class Ordinals(Slim, frozen=True):
     start: Count = 0
 
 
+class Strategy(Slim, frozen=True):
+    type: str = "RollingUpdate"
+
+
 class WorkloadSpec(Slim, frozen=True):
     replicas: Count = 1
     selector: Selector | None = None
@@ -56,6 +95,7 @@ class WorkloadSpec(Slim, frozen=True):
     volume_claim_templates: tuple[Claim, ...] = ()
     pod_management_policy: str = "OrderedReady"
     ordinals: Ordinals = Ordinals()
+    strategy: Strategy = Strategy()
 
 
 class Workload(types.Object, frozen=True):

@@ -17,6 +17,7 @@ from provisioner.topology import intree
 ParseFlags = Callable[[Sequence[str]], Settings]
 
 _SIDECAR_NAME = re.compile(r"(csi|external)-provisioner")
+_POD_SUFFIXES = {"Deployment": r"-[a-z0-9]+-[a-z0-9]{5}", "StatefulSet": r"-\d+", "DaemonSet": r"-[a-z0-9]{5}"}
 _DRIVER_OF_PLUGIN = {plugin.name: plugin.driver for plugin in intree.PLUGINS}
 
 
@@ -28,7 +29,8 @@ class InstalledSidecar:
     workload: Workload
     container: Container
     arguments: Arguments
-    settings: Settings  # From the arguments that our parser accepts.
+    flags: tuple[str, ...]  # The arguments that our parser accepts, followed by the overrides.
+    settings: Settings  # What `flags` mean to this sidecar.
     errors: tuple[str, ...]  # One for each argument that it refuses.
     drivers: tuple[str, ...] = ()  # A workload need not name its driver, so this may hold several candidates.
     identified: bool = False  # Whether something in the cluster ties it to `drivers`.
@@ -62,8 +64,8 @@ def find_sidecars(snapshot: Snapshot, parse: ParseFlags, overrides: Sequence[str
         for _, workload in sorted(snapshot.tables[kind].items()):
             if container := sidecar_container(workload):
                 arguments = arguments_of(container, workload.metadata.namespace)
-                settings, errors = _parse_leniently(parse, arguments.known, overrides)
-                sidecars.append(InstalledSidecar(kind, workload, container, arguments, settings, errors))
+                flags, errors = _accepted_flags(parse, arguments.known, overrides)
+                sidecars.append(InstalledSidecar(kind, workload, container, arguments, flags, parse(flags), errors))
     return _with_drivers(snapshot, sidecars)
 
 
@@ -95,19 +97,19 @@ def sidecar_container(workload: Workload) -> Container | None:
 
 def _does_another_job(container: Container) -> bool:
     """Our image also runs the subcommands, the drivers, and the dry run beside the real sidecar."""
-    program = container.command[0].rpartition("/")[2] if container.command else ""
     words = [*container.command[1:], *container.args]
     is_subcommand = words[:1] in (["webhook"], ["label-nodes"], ["upgrade-volumes"])
     is_dry_run = any(word.lstrip("-") in ("dry-run", "dry-run=true") for word in words)
-    return is_subcommand or is_dry_run or program.endswith("-driver")
+    return is_subcommand or is_dry_run or container.program.endswith("-driver")
 
 
-def _parse_leniently(
+def _accepted_flags(
     parse: ParseFlags, arguments: Sequence[str], overrides: Sequence[str]
-) -> tuple[Settings, tuple[str, ...]]:
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The sidecar stops at its first bad argument. Here each one is reported, and the others still count."""
     try:
-        return parse([*arguments, *overrides]), ()
+        parse([*arguments, *overrides])
+        return (*arguments, *overrides), ()
     except UsageError as error:
         first_error = str(error)
     accepted: list[str] = []
@@ -118,7 +120,7 @@ def _parse_leniently(
             accepted += flag
         except UsageError as error:
             errors.append(str(error))
-    return parse([*accepted, *overrides]), tuple(errors or [first_error])
+    return (*accepted, *overrides), tuple(errors or [first_error])
 
 
 def _split_into_flags(arguments: Sequence[str]) -> list[list[str]]:
@@ -135,12 +137,24 @@ def _split_into_flags(arguments: Sequence[str]) -> list[list[str]]:
 def _with_drivers(snapshot: Snapshot, sidecars: Sequence[InstalledSidecar]) -> list[InstalledSidecar]:
     """A sidecar that nothing ties to a driver may serve any driver that no other sidecar is tied to."""
     known = known_drivers(snapshot)
-    evidence = [_drivers_mentioned(sidecar, known) for sidecar in sidecars]
+    evidence = [_drivers_led(snapshot, sidecar, known) or _drivers_mentioned(sidecar, known) for sidecar in sidecars]
     unclaimed = tuple(driver for driver in known if not any(driver in drivers for drivers in evidence))
     return [
         replace(sidecar, drivers=drivers or unclaimed, identified=bool(drivers))
         for sidecar, drivers in zip(sidecars, evidence, strict=True)
     ]
+
+
+def _drivers_led(snapshot: Snapshot, sidecar: InstalledSidecar, known: Sequence[str]) -> tuple[str, ...]:
+    """The holder of a driver's Lease starts with its pod's name, which is made from the workload's."""
+    suffix = _POD_SUFFIXES[sidecar.kind]
+    own_pod = re.compile(rf"{re.escape(sidecar.workload.metadata.name)}{suffix}(?![a-z0-9-])")
+    led = []
+    for driver in known:
+        lease = snapshot.leases.get((sidecar.lease_namespace, lease_name(driver)))
+        if lease and own_pod.match(lease.spec.holder_identity or ""):
+            led.append(driver)
+    return tuple(led)
 
 
 def _drivers_mentioned(sidecar: InstalledSidecar, known: Sequence[str]) -> tuple[str, ...]:

@@ -18,11 +18,16 @@ _form = re.compile(r"([+-]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40}))(?:[eE]([+-]?\d{1,
 @lru_cache(maxsize=256)
 def parse_bytes(text: str) -> int:
     """Rounds up, as Kubernetes does. Raises ValueError for anything but a quantity."""
+    return math.ceil(parse_number(text))
+
+
+def parse_number(text: str) -> Fraction:
+    """The exact value, for quantities such as the CPU limit 100m."""
     match = _form.fullmatch(text)
     if not match:
         raise ValueError(f"{text[:80]!r} is not a quantity such as 10Gi or 500M")
     number, exponent, suffix = match.groups()
-    return math.ceil(Fraction(number) * (Fraction(10) ** int(exponent) if exponent else _FACTORS[suffix]))
+    return Fraction(number) * (Fraction(10) ** int(exponent) if exponent else _FACTORS[suffix])
 
 
 def size_of(quantity: Quantity | None) -> int:

@@ -1,0 +1,110 @@
+"""Runs all of doctor's checks on a snapshot, and sums them up."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from provisioner.diagnose.doctor import keys
+from provisioner.diagnose.doctor.classes import class_findings
+from provisioner.diagnose.doctor.journal import journal_findings
+from provisioner.diagnose.doctor.leaks import driver_disk_findings, ebs_disk_findings
+from provisioner.diagnose.doctor.reports import CHECKS, Diagnosis, DriverReport, Finding
+from provisioner.diagnose.doctor.swap import check_swap
+from provisioner.diagnose.doctor.volumes import VolumeAudit, shared_disk_findings
+from provisioner.diagnose.scheduler.cluster import Cluster
+from provisioner.diagnose.scheduler.forecast import driver_behind
+from provisioner.diagnose.snapshot.disks import DriverDisks, EbsDisks
+from provisioner.diagnose.snapshot.kinds import WORKLOADS
+from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, ParseFlags, known_drivers
+from provisioner.diagnose.snapshot.snapshot import Snapshot, key_of
+from provisioner.diagnose.wording import counted
+
+_NOTHING_CHECKED = (
+    "Nothing was checked: there is no csi-provisioner container and no Node to go by. "
+    "If an operator creates the sidecar, run doctor on the cluster."
+)
+
+
+def sidecars_to_check(snapshot: Snapshot, installed: Sequence[InstalledSidecar]) -> list[InstalledSidecar]:
+    """Those in the files, if there are any, and otherwise all in the cluster."""
+    in_files = [sidecar for sidecar in installed if (sidecar.kind, key_of(sidecar.workload)) in snapshot.from_files]
+    return in_files or list(installed)
+
+
+def diagnose(
+    snapshot: Snapshot,
+    sidecars: Sequence[InstalledSidecar],
+    *,
+    parse: ParseFlags,
+    cluster_for: Callable[[str], Cluster],
+    driver_disks: DriverDisks | None,
+    ebs_disks: EbsDisks | None,
+) -> Diagnosis:
+    """`sidecars` are those to check for a swap. `cluster_for` gives the cluster as a driver's sidecar sees it."""
+    findings: list[Finding] = []
+    sidecar_reports = []
+    for sidecar in sidecars:
+        report, of_sidecar = check_swap(snapshot, sidecar, parse)
+        sidecar_reports.append(report)
+        findings += of_sidecar
+    drivers = {*known_drivers(snapshot), *([driver_disks.driver] if driver_disks else [])}
+    driver_reports, of_storage = _audit(snapshot, drivers, cluster_for)
+    findings += of_storage
+    findings += journal_findings(snapshot)
+    if driver_disks:
+        findings += driver_disk_findings(snapshot, driver_disks)
+    if ebs_disks:
+        findings += ebs_disk_findings(snapshot, ebs_disks)
+
+    if not sidecars and not snapshot.unread.intersection(WORKLOADS):
+        snapshot.note("No workload with a csi-provisioner container was found, so no swap is checked.")
+    if not snapshot.nodes and "Node" not in snapshot.unread:
+        snapshot.note("There is no Node to go by, so classes and PVs are not matched against nodes.")
+    compared_disks = (driver_disks or ebs_disks) and snapshot.knows("PersistentVolume")
+    checked_something = bool(sidecars or snapshot.nodes or findings or compared_disks)
+    findings = sorted(_merged(findings), key=lambda finding: (list(CHECKS).index(finding.check), finding.severity))
+    return Diagnosis(
+        ok=checked_something and all(finding.severity != "problem" for finding in findings),
+        summary=_summary(findings, sidecars) if checked_something else _NOTHING_CHECKED,
+        sidecars=sidecar_reports,
+        drivers=driver_reports,
+        findings=findings,
+    )
+
+
+def _audit(
+    snapshot: Snapshot, drivers: set[str], cluster_for: Callable[[str], Cluster]
+) -> tuple[list[DriverReport], list[Finding]]:
+    """The empty driver name stands for classes and PVs that no CSI driver serves."""
+    volumes_of = defaultdict(list)
+    for _, volume in sorted(snapshot.volumes.items()):
+        volumes_of[driver_behind(volume)].append(volume)
+    reports = []
+    findings: list[Finding] = []
+    for driver in sorted({"", *drivers, *volumes_of}):
+        cluster = cluster_for(driver)
+        report = keys.driver_report(cluster, driver) if driver in drivers else None
+        if report:
+            reports.append(report)
+            findings += keys.driver_findings(cluster, report)
+        findings += class_findings(cluster, driver)
+        findings += VolumeAudit(cluster, driver, report).findings(volumes_of[driver])
+        findings += shared_disk_findings(driver, volumes_of[driver])
+    return reports, findings
+
+
+def _merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Objects of which the same is said share one finding."""
+    merged: dict[tuple[str, str, str], Finding] = {}
+    for finding in findings:
+        first = merged.setdefault((finding.check, finding.severity, finding.message), finding)
+        if first is not finding:
+            first.objects += finding.objects
+    return list(merged.values())
+
+
+def _summary(findings: Sequence[Finding], sidecars: Sequence[InstalledSidecar]) -> str:
+    problems = sum(finding.severity == "problem" for finding in findings)
+    warnings = len(findings) - problems
+    summary = f"{counted(problems, 'problem')} found" if problems else "No problem found"
+    summary += f", and {counted(warnings, 'warning')}." if warnings else "."
+    return summary if sidecars else f"{summary} No sidecar was checked."

@@ -1,0 +1,99 @@
+"""Disks to which no PV refers. They must be listed before the PVs are, or a new volume would seem to have no PV."""
+
+import re
+from collections.abc import Iterator
+
+from provisioner.diagnose.doctor.reports import Finding
+from provisioner.diagnose.snapshot.disks import DriverDisks, EbsDisks
+from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.wording import counted
+from provisioner.errors import Refusal
+from provisioner.labelling.ec2 import ClusterDisk, Ec2Disks, volume_id_of
+from provisioner.volumes.records import handle_of
+
+# A disk that is younger than this may be waiting for its PV.
+NEW_DISK_SECONDS = 600
+
+
+def driver_disk_findings(snapshot: Snapshot, disks: DriverDisks) -> Iterator[Finding]:
+    if disks.ids is None:
+        advice = " Give --ebs-cluster-id to ask EC2." if disks.driver == Ec2Disks.driver else ""
+        snapshot.note(
+            f"The driver {disks.driver} lacks the capability LIST_VOLUMES, so it cannot tell its disks.{advice}"
+        )
+        return
+    handles = _handles_in_use(snapshot, disks.driver)
+    if handles is None:
+        return
+    if leaked := sorted(disk for disk in set(disks.ids) if _comparable(disk) not in handles):
+        yield Finding(
+            check="disk",
+            objects=[f"disk/{disk}" for disk in leaked],
+            message=f"No PV refers to {counted(len(leaked), 'disk')} of {disks.driver}.",
+            way_out="Such a disk may be in the making, or belong to a machine or another cluster. "
+            "Check each before you delete it by hand.",
+        )
+
+
+def ebs_disk_findings(snapshot: Snapshot, disks: EbsDisks) -> Iterator[Finding]:
+    """Nodes' root disks carry the cluster's tag too, so only those that were made for a claim or a PV count."""
+    made_for_claims = [disk for disk in disks.volumes if disk.by_csi_driver or disk.volume_name or disk.claim]
+    if not made_for_claims:
+        snapshot.note(
+            f"EC2 has no claim's volume with the tag kubernetes.io/cluster/{disks.cluster_id}=owned, so none is "
+            "checked. AWS's driver sets that tag only with --k8s-tag-cluster-id. Check that id and AWS_REGION."
+        )
+        return
+    handles = _handles_in_use(snapshot, Ec2Disks.driver)
+    if handles is None:
+        return
+    for disk in made_for_claims:
+        if disk.id not in handles:
+            yield _leaked_ebs_disk(snapshot, disk)
+
+
+def _leaked_ebs_disk(snapshot: Snapshot, disk: ClusterDisk) -> Finding:
+    age = snapshot.now - disk.created.timestamp()
+    message = f"No PV refers to {disk.id}: {disk.size_gib:,} GiB in {disk.zone}, made {_rounded(age)} ago"
+    message += f" for claim {disk.claim}." if disk.claim else "."
+    if disk.attached:
+        message += " It is attached to an instance."
+    is_new = age < NEW_DISK_SECONDS
+    if is_new:
+        message += " Its PV may be about to be written."
+    return Finding(
+        check="disk",
+        severity="warning" if is_new else "problem",
+        objects=[f"disk/{disk.id}"],
+        message=message,
+        way_out="A disk whose PV had the policy Retain was kept on purpose. Check each before you delete it by hand.",
+    )
+
+
+def _rounded(seconds: float) -> str:
+    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return counted(int(seconds // length), unit)
+    return counted(max(int(seconds), 0), "second")
+
+
+def _handles_in_use(snapshot: Snapshot, driver: str) -> set[str] | None:
+    """None if the PVs are not known."""
+    if not snapshot.knows("PersistentVolume"):
+        snapshot.note("Disks are not compared with PVs, since the PVs are not known.")
+        return None
+    handles = set()
+    for volume in snapshot.volumes.values():
+        try:
+            if handle := handle_of(volume, driver):
+                handles.add(_comparable(handle))
+        except Refusal as refusal:
+            snapshot.note(f"{refusal.cause} Its disk may be among those listed.")
+    return handles
+
+
+def _comparable(handle: str) -> str:
+    """An in-tree GCE PV names no project, Azure's resource ids ignore case, and an EBS id may come with its zone."""
+    if found := re.fullmatch(r"projects/[^/]+/(?:zones|regions)/[^/]+/(disks/[^/]+)", handle):
+        return found[1]
+    return handle.lower() if handle.lower().startswith("/subscriptions/") else volume_id_of(handle)

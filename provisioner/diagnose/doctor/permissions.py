@@ -1,0 +1,149 @@
+"""The permissions that a sidecar's flags and drivers call for, and which of them its service account lacks."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from provisioner.diagnose.doctor.rbac import Account
+from provisioner.diagnose.doctor.reports import Finding, Severity
+from provisioner.diagnose.scheduler.forecast import driver_of
+from provisioner.diagnose.snapshot.kinds import RBAC
+from provisioner.diagnose.snapshot.sidecars import InstalledSidecar
+from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.errors import Refusal
+from provisioner.kube.api import resources as api
+from provisioner.kube.api.resources import Resource
+from provisioner.topology.policy import PRESETS
+from provisioner.topology.segments import some
+from provisioner.volumes.parameters import PROVISIONER, secret_template
+
+_WATCH = ("list", "watch")
+_REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets")
+
+
+class Need(NamedTuple):
+    resource: Resource
+    verbs: tuple[str, ...]
+    cost: str  # What follows without it.
+    severity: Severity = "problem"
+    namespace: str = ""
+    name: str = ""
+
+
+def permission_findings(snapshot: Snapshot, sidecar: InstalledSidecar) -> list[Finding] | None:
+    """None if the snapshot cannot tell."""
+    if snapshot.unread.intersection(RBAC):
+        return None
+    account = Account(snapshot, sidecar.namespace, sidecar.service_account)
+    who = f"{sidecar.namespace}/{sidecar.service_account}"
+    if not snapshot.live and (account.missing_roles or not any(snapshot.tables[kind] for kind in RBAC)):
+        lacking = some(account.missing_roles) or "roles and bindings"
+        snapshot.note(f"The files lack {lacking}, so the permissions of {who} are not checked. Give --kubeconfig.")
+        return None
+    if not account.bound:
+        message = f"No RoleBinding or ClusterRoleBinding names the service account {who}, so it may do nothing."
+        remedy = "Bind the provisioner's roles to it. If the files leave their namespace out, give -n."
+        return [Finding(check="permissions", objects=[sidecar.title], message=message, way_out=remedy)]
+    findings = []
+    for need in _needs(snapshot, sidecar):
+        denied = [verb for verb in need.verbs if not account.may(verb, need.resource, need.namespace, need.name)]
+        if not denied:
+            continue
+        where = f" in namespace {need.namespace}" if need.namespace else ""
+        findings.append(
+            Finding(
+                check="permissions",
+                severity=need.severity,
+                objects=[sidecar.title],
+                message=f"Service account {who} may not {', '.join(denied)} {need.resource.qualified}{where}, "
+                f"so {need.cost}.",
+                way_out=f"Grant that in its {'Role' if need.namespace else 'ClusterRole'}.",
+            )
+        )
+    return findings
+
+
+def _needs(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Need]:
+    yield Need(api.VOLUMES, ("get", *_WATCH, "create", "patch", "delete"), "it can neither make nor delete volumes")
+    yield Need(api.CLAIMS, ("get", *_WATCH, "update"), "it cannot serve claims")
+    yield Need(api.CLASSES, _WATCH, "it cannot serve claims")
+    yield Need(api.EVENTS, ("create", "patch"), "claims get no events", "warning")
+    yield from _for_topology(snapshot, sidecar)
+    yield from _for_attachments(snapshot, sidecar.drivers)
+    yield from _for_leases(sidecar)
+    yield from _for_capacity(sidecar)
+    yield from _for_sources_and_attributes(snapshot, sidecar)
+    yield from _for_secrets(snapshot, sidecar.drivers)
+
+
+def _severity(needing: int, drivers: Sequence[str]) -> Severity:
+    """It is a problem only if every driver that the sidecar may be running is known to need the permission."""
+    return "problem" if drivers and needing == len(drivers) else "warning"
+
+
+def _for_topology(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Need]:
+    """Only the driver knows whether it has topology. Its nodes' keys, a preset or its PVs' affinity show that."""
+    if not sidecar.settings.gates["Topology"] or sidecar.settings.node_deployment:
+        return
+    entries = [entry for node in snapshot.csi_nodes.values() for entry in node.spec.drivers or ()]
+    with_keys = {entry.name for entry in entries if entry.topology_keys}
+    without_keys = {entry.name for entry in entries} - with_keys
+    if sidecar.drivers and without_keys.issuperset(sidecar.drivers):
+        return
+    with_affinity = {pv.spec.csi.driver for pv in snapshot.volumes.values() if pv.spec.csi and pv.spec.node_affinity}
+    with_topology = {*with_keys, *with_affinity, *PRESETS}.intersection(sidecar.drivers)
+    severity = _severity(len(with_topology), sidecar.drivers)
+    cost = "it makes no volume" if severity == "problem" else "it makes no volume if its driver reports topology"
+    yield Need(api.NODES, _WATCH, cost, severity)
+    yield Need(api.CSI_NODES, _WATCH, cost, severity)
+
+
+def _for_attachments(snapshot: Snapshot, drivers: Sequence[str]) -> Iterator[Need]:
+    attaching = sum(name not in snapshot.drivers or snapshot.drivers[name].spec.attach_required for name in drivers)
+    if attaching or not drivers:
+        cost = "it serves no driver that attaches its volumes"
+        yield Need(api.ATTACHMENTS, _WATCH, cost, _severity(attaching, drivers))
+
+
+def _for_leases(sidecar: InstalledSidecar) -> Iterator[Need]:
+    namespace = sidecar.lease_namespace
+    if sidecar.settings.leader_election:
+        yield Need(api.LEASES, ("get", "create", "update"), "it never becomes the leader", namespace=namespace)
+    cost = "the journal lives in memory, and a restart in the middle of a CreateVolume can leak a disk"
+    yield Need(api.LEASES, ("get", "list", "create", "update"), cost, "warning", namespace)
+
+
+def _for_capacity(sidecar: InstalledSidecar) -> Iterator[Need]:
+    """The objects' owner is found by reading the pod, and for a Deployment its ReplicaSet."""
+    if not sidecar.settings.enable_capacity:
+        return
+    cost = "it publishes no capacity"
+    yield Need(api.CAPACITIES, (*_WATCH, "create", "update", "delete"), cost, namespace=sidecar.namespace)
+    if sidecar.settings.capacity_ownerref_level >= 0:
+        yield Need(api.PODS, ("get",), cost, namespace=sidecar.namespace)
+    if sidecar.settings.capacity_ownerref_level >= 2 and sidecar.kind == "Deployment":
+        yield Need(_REPLICA_SETS, ("get",), cost, namespace=sidecar.namespace)
+
+
+def _for_sources_and_attributes(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Need]:
+    yield Need(api.SNAPSHOTS, ("get",), "it restores no snapshot", "warning")
+    yield Need(api.SNAPSHOT_CONTENTS, ("get",), "it restores no snapshot", "warning")
+    if any(found.driver_name in sidecar.drivers for found in snapshot.attribute_classes.values()):
+        yield Need(api.ATTRIBUTE_CLASSES, ("get",), "claims with a VolumeAttributesClass get no volume", "warning")
+    if sidecar.settings.gates["CrossNamespaceVolumeDataSource"]:
+        yield Need(api.GRANTS, ("list",), "it copies nothing from another namespace")
+
+
+def _for_secrets(snapshot: Snapshot, drivers: Sequence[str]) -> Iterator[Need]:
+    for class_name, storage_class in sorted(snapshot.classes.items()):
+        if driver_of(storage_class) not in drivers:
+            continue
+        try:
+            secret = secret_template(storage_class, PROVISIONER)
+        except Refusal:
+            continue  # The audit of classes reports that.
+        if secret:
+            # A template can name any Secret, so the permission must not be tied to one.
+            namespace = "" if "$" in secret.namespace else secret.namespace
+            name = "" if "$" in secret.name else secret.name
+            cost = f"claims of class {class_name} get no volume"
+            yield Need(api.SECRETS, ("get",), cost, _severity(1, drivers), namespace, name)
