@@ -4,8 +4,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+import aiohttp
 import msgspec
 from msgspec import Struct
+from prometheus_client.parser import text_string_to_metric_families
 
 from hack.bench import population
 from hack.bench.load import JSON, Api, at_full_speed
@@ -21,6 +23,7 @@ CLAIMS = f"/api/v1/namespaces/{APPS}/persistentvolumeclaims"
 _RESIDENT_CLAIMS = f"/api/v1/namespaces/{population.RESIDENTS}/persistentvolumeclaims"
 _STORAGE = "/apis/storage.k8s.io/v1"
 _LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{CSI}/leases"
+_BYTES_PUT = "etcd_debugging_mvcc_total_put_size_in_bytes"
 _TELL_EVERY = 2500
 
 
@@ -79,6 +82,12 @@ class Cluster:
         for collection in (CLAIMS, _LEASES):
             await self.api.send("DELETE", collection)
 
+    async def bytes_written(self) -> float:
+        """All that was ever put into etcd, keys and values, by etcd's own count."""
+        async with aiohttp.request("GET", f"{self.plane.etcd_url}/metrics", raise_for_status=True) as reply:
+            families = text_string_to_metric_families(await reply.text())
+        return next(family.samples[0].value for family in families if family.name == _BYTES_PUT)
+
     async def _add_node(self, number: int) -> None:
         await self.api.send("POST", NODES, population.node(number))
         await self.api.send("POST", f"{_STORAGE}/csinodes", population.csi_node(number))
@@ -104,7 +113,7 @@ async def _add(what: str, action: Callable[[int], Awaitable[None]], have: int, w
 async def new_cluster() -> AsyncIterator[Cluster]:
     say("Starting etcd and the API server")
     with ControlPlane({USER: ()}, audit=USER) as plane:
-        pod_index = objects.named("Namespace", population.RESIDENTS)
-        plane.api.create_all([pod_index, *permissions.stock(USER), *population.classes()])
+        residents = objects.named("Namespace", population.RESIDENTS)
+        plane.api.create_all([residents, *permissions.stock(USER), *population.classes()])
         async with Api(plane) as api:
             yield Cluster(plane, api)

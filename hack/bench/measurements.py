@@ -10,6 +10,7 @@ import msgspec
 
 from hack.bench import BenchError, population
 from hack.bench.cluster import CLAIMS, NODES, VOLUMES
+from hack.bench.cpu_limit import cpu_limit
 from hack.bench.load import PROTOBUF, at_full_speed, at_pace
 from hack.bench.process import Process
 from hack.bench.progress import say
@@ -19,11 +20,12 @@ from provisioner.devcluster import objects
 from provisioner.devcluster.plane import Request
 
 _LONE_CLAIMS = 25
-_LAGGING_SECONDS = 2  # The journal's strikes and the events may come this long after a PV.
+_LAGGING_SECONDS = 2  # The journal's removals and the events may come this long after a PV.
 _GOOD_CLAIMS_A_SECOND = 2
 _SOAK_CLAIMS_A_SECOND = 50
 _REPORTING_NODES = 500
 _PROBE_PAUSE = 0.005
+_ETCD = "Written to etcd per claim, kB"
 
 
 def traffic(requests: Sequence[Request], claims: int) -> Figures:
@@ -119,6 +121,53 @@ async def failing(run: Run, claims: int, seconds: float) -> Figures:
         "Calls that the driver refused": refusals,
         PEAK: run.sidecar.peak_memory(),
     }
+
+
+async def etcd_when_calm(run: Run, claims: int) -> Figures:
+    """The claims are stored before the count starts, so that only the sidecar's writes are in it."""
+    names = await run.claims(claims)
+    before = await run.cluster.bytes_written()
+    run.start_sidecar(*NO_RATE_LIMIT)
+    await run.last_volume_of(names)
+    await run.rest(_LAGGING_SECONDS)
+    return {_ETCD: (await run.cluster.bytes_written() - before) / claims / 1000}
+
+
+async def etcd_in_an_outage(run: Run, claims: int, seconds: float) -> Figures:
+    """Claims arrive during the first half of the time, and the driver leaves the outcome of every call unknown."""
+    run.start_sidecar()
+    await run.rest()
+    before = await run.cluster.bytes_written()
+    arrived = await at_pace(lambda _: run.claim(), claims / (seconds / 2), seconds / 2)
+    await asyncio.sleep(seconds / 2)
+    written = await run.cluster.bytes_written() - before
+    failures = run.driver.log.count("UNAVAILABLE")
+    if not failures or run.arrivals:
+        raise BenchError(f"The calls that should fail did not:\n{run.driver.log_tail(8)}")
+    return {
+        "Written to etcd per claim, with the claim itself, kB": written / arrived / 1000,
+        "Calls that failed": failures,
+    }
+
+
+async def slow_driver(run: Run, claims: int) -> Figures:
+    """At default flags but for the rate limit, so --worker-threads and the driver set the pace."""
+    await run.warm_up(*NO_RATE_LIMIT)
+    lone = await run.latency()
+    began = time.monotonic()
+    ended = await run.last_volume_of(await run.claims(claims))
+    return {BURST: claims / (ended - began), LONE: lone}
+
+
+async def throttled_start(run: Run, millicores: int) -> Figures:
+    claim = await run.claim()
+    with cpu_limit(millicores) as wrapper:
+        began = time.monotonic()
+        run.start_sidecar(wrapper=wrapper)
+        try:
+            return {START: (await run.volume_of(claim)).moment - began}
+        finally:
+            run.stop_sidecar()
 
 
 async def heartbeats(run: Run, rate: int, seconds: float) -> Figures:

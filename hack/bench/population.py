@@ -8,7 +8,7 @@ from provisioner.devcluster.objects import DRIVER, DRIVER_ZONE, HOSTNAME, PROVIS
 
 LOCAL_DRIVER = "local.csi.example.com"
 LOCAL_KEY = f"topology.{LOCAL_DRIVER}/node"
-RESIDENTS = "pod_index"
+RESIDENTS = "residents"
 ZONAL, IMMEDIATE, LOCAL = "zonal", "immediate", "local"
 BEAT = "report number "
 _ZONES = ("north-1a", "north-1b", "north-1c")

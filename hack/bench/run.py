@@ -16,6 +16,7 @@ from hack.bench.load import at_full_speed
 from hack.bench.process import Process
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import CSI, DRIVER
+from provisioner.devcluster.pod import PodCredentials
 from provisioner.devcluster.processes import accepts, environment_without, free_port, python_command
 
 NO_RATE_LIMIT = ("--kube-api-qps=10000", "--kube-api-burst=10000")
@@ -38,7 +39,14 @@ class Run:
     sidecar: Process
     port: int
 
-    def __init__(self, cluster: Cluster, command: Sequence[str], driver_name: str, cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        command: Sequence[str],
+        driver_name: str,
+        driver_flags: Sequence[str],
+        cleanup: ExitStack,
+    ) -> None:
         self.cluster, self.api, self.plane = cluster, cluster.api, cluster.plane
         self.arrivals: dict[str, Arrival] = {}  # By claim, in order of time.
         self._command, self._driver_name = command, driver_name
@@ -49,19 +57,21 @@ class Run:
         self._alive: Process | None = None
         self._watch: asyncio.Task[None] | None = None
         self._last_progress = time.monotonic()
-        flags = [f"--name={driver_name}", f"--endpoint=unix://{self._socket}", f"--capacity={POOL}"]
+        flags = [f"--name={driver_name}", f"--endpoint=unix://{self._socket}", f"--capacity={POOL}", *driver_flags]
         flags.append("--capabilities=CREATE_DELETE_VOLUME,PUBLISH_UNPUBLISH_VOLUME")
         program = python_command("csi_provisioner_drivers.mock.main:main")
         self.driver = self.plane.workspace.child("driver", [*program, *flags], ready=lambda: accepts(self._socket))
         cleanup.callback(self.driver.kill)
         self.driver.start()
 
-    def start_sidecar(self, *flags: str) -> None:
+    def start_sidecar(self, *flags: str, wrapper: Sequence[str] = ()) -> None:
+        """With a pod's credentials. `wrapper` goes before the sidecar's command, and must exec it."""
         self.stop_sidecar()
         self.port = free_port()
-        places = [f"--csi-address={self._socket}", f"--kubeconfig={self.plane.kubeconfig(USER, namespace=CSI)}"]
-        command = [*self._command, *places, f"--http-endpoint=127.0.0.1:{self.port}", *flags]
-        env = environment_without("KUBECONFIG", "KUBERNETES_") | {"POD_NAMESPACE": CSI, "NAMESPACE": CSI}
+        pod = PodCredentials(self.plane, self.plane.tokens[USER], CSI)
+        addresses = [f"--csi-address={self._socket}", f"--http-endpoint=127.0.0.1:{self.port}"]
+        command = pod.wrap([*wrapper, *self._command, *addresses, *flags])
+        env = environment_without("KUBECONFIG") | pod.environment | {"POD_NAMESPACE": CSI, "NAMESPACE": CSI}
         self.sidecar = self._alive = Process(self.plane.workspace.child("sidecar", command, env).start())
 
     def stop_sidecar(self) -> None:
@@ -162,7 +172,9 @@ class Run:
 
 
 @asynccontextmanager
-async def new_run(cluster: Cluster, command: Sequence[str], driver_name: str) -> AsyncIterator[Run]:
+async def new_run(
+    cluster: Cluster, command: Sequence[str], driver_name: str, driver_flags: Sequence[str]
+) -> AsyncIterator[Run]:
     """The body is cancelled with a BenchError, in an exception group, if the sidecar ends or stalls."""
 
     async def supervise() -> None:
@@ -172,7 +184,7 @@ async def new_run(cluster: Cluster, command: Sequence[str], driver_name: str) ->
 
     await cluster.sweep()
     with ExitStack() as cleanup:
-        run = Run(cluster, command, driver_name, cleanup)
+        run = Run(cluster, command, driver_name, driver_flags, cleanup)
         cleanup.callback(run.stop_sidecar)
         async with asyncio.TaskGroup() as tasks:
             await run.follow(tasks)

@@ -51,7 +51,7 @@ async def run_trials(trials: Sequence[Trial], commands: Commands, results: Resul
 async def _measure(cluster: Cluster, trial: Trial, command: Sequence[str], who: str, name: str, into: Section) -> None:
     began = time.monotonic()
     try:
-        async with new_run(cluster, command, trial.driver) as run:
+        async with new_run(cluster, command, trial.driver, trial.driver_flags) as run:
             figures = await trial.measure(run)
         into.add(who, figures)
         some = "; ".join(f"{figure}: {rounded(value)}" for figure, value in list(figures.items())[:3])

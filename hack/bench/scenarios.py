@@ -17,6 +17,9 @@ SCENARIOS = {
     "growth": "the costs at a tenth of --nodes and at all; --claims waiting claims and ten times as many",
     "segments": "a driver with one segment per node, with and without --strict-topology",
     "failing": "good claims behind --claims claims that keep failing",
+    "etcd": "bytes written to etcd for a claim, when all is calm and in an outage of the driver's back end",
+    "slow": "a driver that takes 2 s for a call",
+    "throttled": "the start under a CPU limit of 100m; it needs root and cgroup v1",
     "heartbeats": "--updates Node status updates a second",
     "relist": "the longest hold of the event loop while everything is listed again",
     "soak": "--soak seconds of creates and deletes; once, unless named as soak:N",
@@ -46,6 +49,7 @@ class Trial:
     measure: Callable[[Run], Awaitable[Figures]]
     with_peer: bool = True
     driver: str = DRIVER
+    driver_flags: tuple[str, ...] = ()
     grown_from: str = ""
     rounds: int = 0
 
@@ -64,12 +68,35 @@ def _catalogue(scale: Scale) -> list[Trial]:
     # Every request then names every node twice, so fewer claims take as long.
     loose = partial(measure.costs, claims=claims // 10, lone_claims=5)
     heartbeats = partial(measure.heartbeats, rate=scale.updates, seconds=window)
+    calm = partial(measure.etcd_when_calm, claims=claims // 2)
+    outage = partial(measure.etcd_in_an_outage, claims=claims // 4, seconds=window * 2)
+    back_end_down = ("--fault=CreateVolume:UNAVAILABLE",)
+    slow = partial(measure.slow_driver, claims=claims // 2)
+    throttled = partial(measure.throttled_start, millicores=100)
     burst, local = f"burst of {claims:,}", f"A segment for each of {large.nodes:,} nodes"
     return [
         Trial("small", f"{small}; {burst}", ("small",), small, costs),
         Trial("backlog", "Backlog at default flags", ("small",), small, backlog),
         Trial("backlog-20", "Backlog at 20 QPS", ("small",), small, limited),
         Trial("failing", f"Beside {claims:,} failing claims, at default flags", ("failing",), small, failing),
+        Trial("calm", f"etcd, with {claims // 2:,} claims that succeed", ("etcd",), small, calm),
+        Trial(
+            "outage",
+            f"etcd, with {claims // 4:,} claims in an outage of {window * 2} s",
+            ("etcd",),
+            small,
+            outage,
+            driver_flags=back_end_down,
+        ),
+        Trial(
+            "slow",
+            f"A driver that takes 2 s; burst of {claims // 2:,}",
+            ("slow",),
+            small,
+            slow,
+            driver_flags=("--latency=2s",),
+        ),
+        Trial("throttled", "A CPU limit of 100m", ("throttled",), small, throttled),
         Trial("soak", f"{scale.soak} s of creates and deletes", ("soak",), small, soak, with_peer=False),
         Trial("few", f"{claims:,} waiting claims", ("growth",), small, few, with_peer=False),
         Trial("many", f"{claims * 10:,} waiting claims", ("growth",), small, many, with_peer=False, grown_from="few"),

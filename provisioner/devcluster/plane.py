@@ -60,12 +60,12 @@ class ControlPlane:
             self.workspace = stack.enter_context(Workspace())
             self.folder = self.workspace.folder
             self.authority = Authority(self.folder)
-            etcd_url = self._start_etcd()
+            self.etcd_url = self._start_etcd()
             self.port = free_port()
             self.url = f"https://127.0.0.1:{self.port}"
             self.api = self.client(self.tokens["admin"])
             stack.callback(self.api.close)
-            self.apiserver = self._apiserver(etcd_url).start()
+            self.apiserver = self._apiserver(self.etcd_url).start()
             self.controller_manager = self._controller_manager()
             self.scheduler = self._scheduler()
             self.api.create_all(objects.named("Namespace", name) for name in (objects.APPS, objects.CSI))
