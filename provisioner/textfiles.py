@@ -131,6 +131,10 @@ def _syntax_error(text: str, error: yaml.MarkedYAMLError) -> FileError:
     if mark and "cannot start any token" in problem:
         character = lines[line - 1][mark.column :][:1]
         return FileError(line, f"YAML allows no {character!r} here. Remove it, or quote the value")
+    if "mapping values are not allowed" in problem:
+        return FileError(
+            line, "this colon does not follow a key. Check this line and the one above, or quote the value"
+        )
     if "nesting depth" in problem:  # Some releases of libyaml meet a limit of their own while they look ahead.
         return FileError(line, TOO_DEEP)
     if error.context and error.context_mark:
