@@ -56,7 +56,7 @@ def build_parser() -> Parser:
 
 
 async def _run(options: argparse.Namespace, source: MachineSource, keys: Keys) -> int:
-    async with Client(config_from(options)) as client:
+    async with Client(config_from(options), fence=None) as client:
         recorder = events.Recorder(client, "csi-provisioner-label-nodes")
         sending = asyncio.create_task(recorder.run())
         relabelling = Relabelling(

@@ -132,7 +132,7 @@ async def _replacement(client: Client, name: str, indexes: Indexes, policy: Poli
 async def _run(options: argparse.Namespace) -> int:
     policy = policy_from(vars(options))
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    async with Client(config_from(options)) as client:
+    async with Client(config_from(options), fence=None) as client:
         indexes = await _read_nodes(client)
         if options.replacement is not None:
             print(json.dumps(await _replacement(client, options.replacement, indexes, policy), indent=2))

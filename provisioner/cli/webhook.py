@@ -11,7 +11,7 @@ from provisioner.cli.cluster import config_from
 from provisioner.cli.parser import Flag, Parser
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
 from provisioner.cli.values import duration, positive_duration
-from provisioner.csi.connection import Driver
+from provisioner.csi.connection import ReadOnlyDriver
 from provisioner.errors import UsageError
 from provisioner.kube import config
 from provisioner.kube.api.names import is_dns_label
@@ -119,13 +119,13 @@ async def _serve(options: argparse.Namespace) -> int:
         raise UsageError("Nothing can say where a disk is. Give --csi-address, or set AWS_REGION for EC2.")
 
     async with AsyncExitStack() as stack:
-        client, indexes = await stack.enter_async_context(Client(cluster)), Indexes()
+        client, indexes = await stack.enter_async_context(Client(cluster, fence=None)), Indexes()
         nodes = Informer(client, NODES, Node, node_facts)
         csi_nodes = Informer(client, CSI_NODES, CSINode, lambda found: CSINode(spec=found.spec))
         nodes.listeners.append(indexes.set_node)
         csi_nodes.listeners.append(indexes.set_csi_node)
         sockets = [
-            CsiDisks(await stack.enter_async_context(Driver(address, options.timeout)), address, indexes.zones)
+            CsiDisks(await stack.enter_async_context(ReadOnlyDriver(address, options.timeout)), address, indexes.zones)
             for address in options.csi_address
         ]
         admission = Admission(sockets, plugged, indexes, (nodes, csi_nodes), policy)
