@@ -1,4 +1,4 @@
-"""A threaded CSI server on a Unix socket, the same for every driver."""
+"""A threaded gRPC server on a Unix socket, the same for every driver."""
 
 import argparse
 import logging
@@ -8,11 +8,14 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor import FileDescriptor
+from google.protobuf.message_factory import GetMessageClass
 
 from provisioner.csi import csi_pb2 as csi
 from provisioner.errors import UsageError
@@ -49,8 +52,14 @@ class _ThreadPerCall(ThreadPoolExecutor):
 class Server:
     """Serves CreateVolume with the method `create_volume` of its service's object, and so on for every call."""
 
-    def __init__(self, services: Mapping[str, object], hook: Hook | None = None) -> None:
+    # The flag that an error about the socket's path tells the user to change.
+    path_flag = "--endpoint"
+
+    def __init__(
+        self, services: Mapping[str, object], hook: Hook | None = None, protocol: FileDescriptor = csi.DESCRIPTOR
+    ) -> None:
         self.hook = hook
+        self._protocol = protocol
         self._services = services
         self._running: grpc.Server | None = None
 
@@ -58,7 +67,7 @@ class Server:
         if self._running:
             raise RuntimeError("The driver is already running.")
         path = Path(path).absolute()
-        _check_free(path)
+        _check_free(path, self.path_flag)
         options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
         server = grpc.server(_ThreadPerCall(), handlers=list(self._handlers()), options=options)
         # gRPC reads the address as a URI.
@@ -79,19 +88,21 @@ class Server:
 
     def _handlers(self) -> Iterable[grpc.GenericRpcHandler]:
         for name, implementation in self._services.items():
-            service = csi.DESCRIPTOR.services_by_name[name]
+            service = self._protocol.services_by_name[name]
             methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
-            for method in service.methods_by_name:
-                if handler := getattr(implementation, re.sub("(?<=.)(?=[A-Z])", "_", method).lower(), None):
-                    methods[method] = grpc.unary_unary_rpc_method_handler(
-                        partial(self._call, method, handler),
-                        getattr(csi, f"{method}Request").FromString,
-                        getattr(csi, f"{method}Response").SerializeToString,
+            for method in service.methods:
+                snake_case = re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower()
+                if hasattr(implementation, snake_case):
+                    methods[method.name] = grpc.unary_unary_rpc_method_handler(
+                        partial(self._call, method.name, getattr(implementation, snake_case)),
+                        GetMessageClass(method.input_type).FromString,
+                        GetMessageClass(method.output_type).SerializeToString,
                     )
             yield grpc.method_handlers_generic_handler(service.full_name, methods)
 
     def _call(self, method: str, handler: Callable[[Any], Any], request: Any, context: grpc.ServicerContext) -> Any:
-        proceed, hook = partial(self.dispatch, method, request, handler), self.hook
+        proceed = partial(self.dispatch, method, request, handler)
+        hook = self.hook  # Another thread may replace it.
         try:
             return hook(method, request, proceed) if hook else proceed()
         except Status as status:
@@ -104,13 +115,13 @@ class Server:
             )
 
 
-def _check_free(path: Path) -> None:
+def _check_free(path: Path, flag: str) -> None:
     """gRPC would take over the socket of a live server, and would not say why it cannot bind."""
     try:
         if path.is_socket():
             with socket.socket(socket.AF_UNIX) as probe:
                 if probe.connect_ex(str(path)) == 0:
-                    raise UsageError(f"Another process is serving on {path}. Stop it, or choose another --endpoint.")
+                    raise UsageError(f"Another process is serving on {path}. Stop it, or choose another {flag}.")
             path.unlink()
         with socket.socket(socket.AF_UNIX) as probe:
             probe.bind(str(path))
@@ -118,7 +129,7 @@ def _check_free(path: Path) -> None:
     except OSError as error:
         raise UsageError(
             f"Cannot listen on {path}: {error.strerror or error}. "
-            "Give --endpoint a path of at most 100 bytes, not yet taken, in a writable folder."
+            f"Give {flag} a path of at most 100 bytes, not yet taken, in a writable folder."
         ) from None
 
 
@@ -130,14 +141,16 @@ def endpoint(text: str) -> Path:
     return Path(path)
 
 
-def serve(server: Server, path: Path) -> None:
-    """Run until SIGTERM or SIGINT."""
+def serve(servers: Mapping[Path, Server]) -> None:
+    """Start each server on its socket, in order, and run until SIGTERM or SIGINT."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)
     # Blocked before any thread starts, so that every thread inherits the mask and only sigwait sees them.
     signals = {signal.SIGTERM, signal.SIGINT}
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    server.start(path)
-    log.info("Serving on %s", path)
-    signal.sigwait(signals)
-    server.stop(STOP_GRACE_SECONDS)
+    with ExitStack() as running:
+        for path, server in servers.items():
+            server.start(path)
+            running.callback(server.stop, STOP_GRACE_SECONDS)
+            log.info("Serving on %s", path)
+        signal.sigwait(signals)

@@ -48,20 +48,24 @@ def check_required(method: str, request: Any) -> None:
         if not value:
             raise invalid(f"{method} needs {field}.")
         if field.startswith("volume_capabilit"):
-            for capability in [value] if field == "volume_capability" else value:
+            capabilities = [value] if field == "volume_capability" else value
+            for capability in capabilities:
                 if not capability.WhichOneof("access_type") or not capability.access_mode.mode:
                     raise invalid(f"{method} needs {field} with an access type (mount or block) and an access mode.")
 
 
 def choose_size(wanted: csi.CapacityRange, default: int, smallest: int = 1, unit: int = 1) -> int:
     """The least size in bytes that is within the range, at least `smallest`, and a multiple of `unit`."""
-    required, limit = wanted.required_bytes, wanted.limit_bytes
+    required = wanted.required_bytes
+    limit = wanted.limit_bytes
     if required < 0 or limit < 0:
         raise invalid("capacity_range must not be negative.")
     if 0 < limit < required:
         raise invalid(f"required_bytes ({required}) is more than limit_bytes ({limit}).")
-    size = max(required or min(default, limit // unit * unit if limit else default), smallest)
-    size = -(-size // unit) * unit
+    if limit:
+        default = min(default, limit // unit * unit)
+    size = max(required or default, smallest)
+    size = (size + unit - 1) // unit * unit
     if 0 < limit < size:
         raise Status(StatusCode.OUT_OF_RANGE, f"The volume would need {size} bytes, but limit_bytes is {limit}.")
     return size

@@ -1,4 +1,4 @@
-"""Generate the Python stubs of proto/csi.proto, or check that the committed ones are current."""
+"""Generate the Python stubs of the files in proto/, or check that the committed ones are current."""
 
 import argparse
 import subprocess
@@ -7,20 +7,27 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-PACKAGE = "provisioner/csi"
-STUBS = ("csi_pb2.py", "csi_pb2.pyi")
+# Each file in proto/, with the folder of its stubs and the path by which that folder is imported.
+PROTOS = {
+    "csi": ("provisioner/csi", "provisioner/csi"),
+    "registration": ("drivers/mock", "csi_provisioner_drivers/mock"),
+}
 
 
 def generate(root: Path) -> dict[Path, bytes]:
     """Return what each stub file under `root` should hold."""
     plugin = Path(sysconfig.get_path("scripts"), "protoc-gen-mypy")
+    stubs = {}
     with tempfile.TemporaryDirectory() as out:
-        # The mapped path gives the stubs their real module name, which pickling needs.
-        options = [f"-I{PACKAGE}=proto", f"--plugin={plugin}", f"--python_out={out}", f"--mypy_out=quiet:{out}"]
-        protoc = subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options, f"{PACKAGE}/csi.proto"], cwd=root)
-        if protoc.returncode:
-            sys.exit("protoc failed: see above. It needs the dev extra: pip install -e '.[dev]'")
-        return {root / PACKAGE / name: Path(out, PACKAGE, name).read_bytes() for name in STUBS}
+        for name, (folder, package) in PROTOS.items():
+            # The mapped path gives the stubs their real module name, which pickling needs.
+            options = [f"-I{package}=proto", f"--plugin={plugin}", f"--python_out={out}", f"--mypy_out=quiet:{out}"]
+            command = [sys.executable, "-m", "grpc_tools.protoc", *options, f"{package}/{name}.proto"]
+            if subprocess.run(command, cwd=root).returncode:
+                sys.exit("protoc failed: see above. It needs the dev extra: pip install -e '.[dev]'")
+            for file in (f"{name}_pb2.py", f"{name}_pb2.pyi"):
+                stubs[root / folder / file] = Path(out, package, file).read_bytes()
+    return stubs
 
 
 def main() -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from grpc import StatusCode
 
 from ..spec import Status
-from .consistency import Timing, Turns
+from .consistency import NamedLocks, Timing
 from .ec2 import Ec2, Ec2Error, translated, unless_missing
 
 if TYPE_CHECKING:
@@ -26,13 +26,14 @@ def attachments_of(volume: VolumeTypeDef | None) -> dict[str, VolumeAttachmentTy
 
 class Attachments:
     def __init__(self, ec2: Ec2, timing: Timing) -> None:
-        self._ec2, self._timing = ec2, timing
-        self._turns = Turns(timing.wait)
+        self._ec2 = ec2
+        self._timing = timing
+        self._locks = NamedLocks(timing.wait)
 
     def attach(self, volume_id: str, instance_id: str) -> str:
         """Return the device name, once the volume is attached."""
         # The instance is held until the attachment shows, so the next volume does not choose the same device.
-        with self._turns.take(f"volume {volume_id}"), self._turns.take(f"instance {instance_id}"):
+        with self._locks.hold(f"volume {volume_id}"), self._locks.hold(f"instance {instance_id}"):
             volume = self._ec2.existing_volume(volume_id)
             current = attachments_of(volume).get(instance_id)
             if current is None:
@@ -47,7 +48,7 @@ class Attachments:
 
     def detach(self, volume_id: str, instance_id: str) -> None:
         """From every instance, if `instance_id` is empty."""
-        with self._turns.take(f"volume {volume_id}"):
+        with self._locks.hold(f"volume {volume_id}"):
             asked: set[str] = set()
             for _ in self._timing.polls(self._timing.wait):
                 attachments = attachments_of(self._ec2.volume(volume_id))
@@ -60,12 +61,14 @@ class Attachments:
         raise Status(StatusCode.DEADLINE_EXCEEDED, f"{volume_id} is not detached yet. Check that it is unmounted.")
 
     def _start_attach(self, volume: VolumeTypeDef, instance_id: str) -> None:
-        volume_id, instance = volume["VolumeId"], self._ec2.instance(instance_id)
+        volume_id = volume["VolumeId"]
+        instance = self._ec2.instance(instance_id)
         if instance is None or instance["State"]["Name"] == "terminated":
             raise Status(StatusCode.NOT_FOUND, f"There is no instance {instance_id!r} in this region.")
         if others := attachments_of(volume):
             raise Status(StatusCode.FAILED_PRECONDITION, f"{volume_id} is attached to {', '.join(others)}.")
-        if (zone := instance["Placement"]["AvailabilityZone"]) != volume["AvailabilityZone"]:
+        zone = instance["Placement"]["AvailabilityZone"]
+        if zone != volume["AvailabilityZone"]:
             message = f"{volume_id} is in {volume['AvailabilityZone']}, but {instance_id} is in {zone}."
             raise Status(StatusCode.FAILED_PRECONDITION, message)
         taken = {each["DeviceName"].removeprefix("/dev/") for each in instance.get("BlockDeviceMappings", [])}

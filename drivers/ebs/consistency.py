@@ -1,14 +1,14 @@
 """Tools for an API whose reads lag behind its writes."""
 
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from grpc import StatusCode
+from tenacity import RetryError, Retrying, retry_always, stop_after_delay, wait_exponential
 
 from ..spec import Status
 
@@ -26,14 +26,17 @@ class Timing:
     first_poll: float = 0.5
     slowest_poll: float = 3.0
 
-    def polls(self, seconds: float) -> Iterator[None]:
-        """Yield at once, then at growing intervals, the last time when `seconds` are up."""
-        deadline, pause = time.monotonic() + seconds, self.first_poll
-        yield
-        while (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(pause, left))
-            pause = min(pause * 1.5, self.slowest_poll)
-            yield
+    def polls(self, seconds: float) -> Iterator[object]:
+        """Yield at once, and then at growing intervals until `seconds` are up."""
+        retrying = Retrying(
+            retry=retry_always,
+            stop=stop_after_delay(seconds),
+            wait=wait_exponential(multiplier=self.first_poll, exp_base=1.5, max=self.slowest_poll),
+        )
+        with suppress(RetryError):
+            for attempt in retrying:
+                yield attempt
+                attempt.retry_state.set_result(None)
 
 
 class Recent(Generic[T]):
@@ -57,21 +60,21 @@ class Recent(Generic[T]):
                 del self._items[next(iter(self._items))]
 
 
-class Turns:
+class NamedLocks:
     """Lets one call at a time work on each name."""
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self._turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
-        self._lock = threading.Lock()
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._locks: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
+        self._table_lock = threading.Lock()
 
     @contextmanager
-    def take(self, name: str) -> Iterator[None]:
-        with self._lock:
-            turn = self._turns.setdefault(name, threading.Semaphore())
-        if not turn.acquire(timeout=self._patience):
+    def hold(self, name: str) -> Iterator[None]:
+        with self._table_lock:
+            lock = self._locks.setdefault(name, threading.Semaphore())
+        if not lock.acquire(timeout=self._timeout):
             raise Status(StatusCode.ABORTED, f"Another call is still working on {name!r}. Try again.")
         try:
             yield
         finally:
-            turn.release()
+            lock.release()

@@ -16,8 +16,7 @@ from .consistency import Timing
 from .ec2 import Ec2, is_id
 from .parameters import snapshot_tags, volume_class
 from .snapshots import Snapshots
-from .volumes import Volumes
-from .zones import ZONE_KEY
+from .volumes import Volumes, location_of
 
 if TYPE_CHECKING:
     from mypy_boto3_ec2.type_defs import SnapshotTypeDef, VolumeTypeDef
@@ -65,7 +64,8 @@ class Controller:
     def create_volume(self, request: csi.CreateVolumeRequest) -> csi.CreateVolumeResponse:
         if _needs_many_nodes(request.volume_capabilities):
             raise invalid(_ONE_NODE_ONLY)
-        if spec.source_ids(request)[1]:
+        _, source_volume = spec.source_ids(request)
+        if source_volume:
             raise invalid("This driver cannot clone a volume. Take a snapshot of it, and restore that.")
         if request.mutable_parameters:
             raise invalid("This driver has no mutable parameters. Put them in the StorageClass.")
@@ -149,7 +149,7 @@ def _volume(volume: VolumeTypeDef) -> csi.Volume:
         volume_id=volume["VolumeId"],
         capacity_bytes=volume["Size"] * GIB,
         content_source=spec.content_source(volume.get("SnapshotId", "")),
-        accessible_topology=[csi.Topology(segments={ZONE_KEY: volume["AvailabilityZone"]})],
+        accessible_topology=[csi.Topology(segments=location_of(volume).segment())],
     )
 
 

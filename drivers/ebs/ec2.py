@@ -16,6 +16,7 @@ from grpc import StatusCode
 from ..spec import Status
 
 if TYPE_CHECKING:
+    from mypy_boto3_ec2 import EC2Client
     from mypy_boto3_ec2.type_defs import FilterTypeDef, InstanceTypeDef, SnapshotTypeDef, VolumeTypeDef
 
 PAGE_SIZE = 500
@@ -107,27 +108,27 @@ class Ec2:
 
     def __init__(self, session: boto3.Session, endpoint_url: str | None = None) -> None:
         limits = Config(connect_timeout=5, read_timeout=30, max_pool_connections=100)
-        self._read, self.write = (
-            session.client(
-                "ec2",
-                endpoint_url=endpoint_url,
-                config=limits.merge(Config(retries={"mode": "standard", "total_max_attempts": attempts})),
-            )
-            for attempts in (3, 1)
-        )
-        self._zones: tuple[float, dict[str, bool]] | None = None
+
+        def client(attempts: int) -> EC2Client:
+            retries = Config(retries={"mode": "standard", "total_max_attempts": attempts})
+            return session.client("ec2", endpoint_url=endpoint_url, config=limits.merge(retries))
+
+        self._read = client(attempts=3)
+        self.write = client(attempts=1)
+        self._zones: dict[str, bool] = {}
+        self._zones_expire = 0.0
 
     def zones(self) -> dict[str, bool]:
         """The region's zones, each with whether it is a fit place for a volume that asks for none."""
-        if self._zones is None or time.monotonic() > self._zones[0]:
+        if time.monotonic() >= self._zones_expire:
             with translated():
                 zones = self._read.describe_availability_zones()["AvailabilityZones"]
-            usual = {
+            self._zones = {
                 zone["ZoneName"]: zone["State"] == "available" and zone.get("ZoneType") in (None, "availability-zone")
                 for zone in zones
             }
-            self._zones = time.monotonic() + ZONE_CACHE_SECONDS, usual
-        return self._zones[1]
+            self._zones_expire = time.monotonic() + ZONE_CACHE_SECONDS
+        return self._zones
 
     def volume(self, volume_id: str) -> VolumeTypeDef | None:
         if is_id("vol", volume_id):

@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     args = parser.parse_args(argv)
     try:
-        serve(_driver(args.region or None), args.endpoint)
+        serve({args.endpoint: _driver(args.region or None)})
     except UsageError as error:
         print(f"csi-ebs-driver: {error}", file=sys.stderr)
         return 2

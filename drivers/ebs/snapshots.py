@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from grpc import StatusCode
 
 from ..spec import Status
-from .consistency import Recent, Timing, Turns
+from .consistency import NamedLocks, Recent, Timing
 from .ec2 import Ec2, Ec2Error, is_id, translated, unless_missing
 from .parameters import SNAPSHOT_NAME_TAG
 
@@ -16,16 +16,22 @@ if TYPE_CHECKING:
     from mypy_boto3_ec2.type_defs import SnapshotTypeDef, TagTypeDef
 
 
+class _SentCall(NamedTuple):
+    at: float
+    reply: SnapshotTypeDef | None
+
+
 class Snapshots:
     def __init__(self, ec2: Ec2, timing: Timing) -> None:
-        self._ec2, self._timing = ec2, timing
-        self._turns = Turns(timing.wait)
+        self._ec2 = ec2
+        self._timing = timing
+        self._locks = NamedLocks(timing.wait)
         # By name: when one was last asked for, and the answer if there was one.
-        self._sent: Recent[tuple[float, SnapshotTypeDef | None]] = Recent()
+        self._sent: Recent[_SentCall] = Recent()
         self._deleted: Recent[bool] = Recent()
 
     def create(self, name: str, volume_id: str, tags: dict[str, str]) -> SnapshotTypeDef:
-        with self._turns.take(name):
+        with self._locks.hold(name):
             snapshot = self._find(name) or self._take(name, volume_id, tags)
             snapshot_id = snapshot["SnapshotId"]
             if snapshot["VolumeId"] != volume_id:
@@ -47,14 +53,15 @@ class Snapshots:
 
     def _find(self, name: str) -> SnapshotTypeDef | None:
         found = self._ec2.snapshots_tagged(SNAPSHOT_NAME_TAG, name)
-        if (sent := self._sent.get(name)) and time.monotonic() - sent[0] < self._timing.lag:
-            if sent[1]:
-                found.append(sent[1])
+        sent = self._sent.get(name)
+        if sent and time.monotonic() - sent.at < self._timing.lag:
+            if sent.reply:
+                found.append(sent.reply)
             elif not found:
                 raise Status(StatusCode.ABORTED, f"EC2 may have taken the snapshot {name!r} already. Try again soon.")
         snapshot = next((each for each in found if not self._deleted.get(each["SnapshotId"])), None)
         if snapshot and sent:
-            self._sent.set(name, (sent[0], snapshot))
+            self._sent.set(name, _SentCall(sent.at, snapshot))
         return snapshot
 
     def _take(self, name: str, volume_id: str, tags: dict[str, str]) -> SnapshotTypeDef:
@@ -66,7 +73,7 @@ class Snapshots:
                     VolumeId=volume_id, TagSpecifications=[{"ResourceType": "snapshot", "Tags": pairs}]
                 )
         except Ec2Error as error:
-            self._sent.set(name, None if error.refused else (time.monotonic(), None))
+            self._sent.set(name, None if error.refused else _SentCall(time.monotonic(), None))
             raise
-        self._sent.set(name, (time.monotonic(), snapshot))
+        self._sent.set(name, _SentCall(time.monotonic(), snapshot))
         return snapshot

@@ -17,7 +17,7 @@ from provisioner.csi import csi_pb2 as csi
 from .. import spec
 from ..spec import GIB, Status
 from . import zones
-from .consistency import Recent, Timing, Turns
+from .consistency import NamedLocks, Recent, Timing
 from .ec2 import GONE, Ec2, Ec2Error, is_id, translated, unless_missing
 from .parameters import VOLUME_NAME_TAG, VolumeClass
 
@@ -29,12 +29,17 @@ _TOKEN_TAKEN = "IdempotentParameterMismatch"
 _KMS_HINT = "If it is encrypted, check that the KMS key exists and that the driver's role may use it."
 
 
+def location_of(volume: VolumeTypeDef) -> zones.Location:
+    return zones.Location(volume["AvailabilityZone"], volume.get("OutpostArn", ""))
+
+
 class Volumes:
     def __init__(self, ec2: Ec2, timing: Timing) -> None:
-        self._ec2, self._timing = ec2, timing
-        self._turns = Turns(timing.wait)
+        self._ec2 = ec2
+        self._timing = timing
+        self._locks = NamedLocks(timing.wait)
         # By name: how many tokens are known to be spent.
-        self._spent: Recent[int] = Recent()
+        self._spent_tokens: Recent[int] = Recent()
         # By name: when a volume was last known or suspected to exist that no caller has been told of.
         self._unreported: Recent[float] = Recent()
         # By id: deleted here, though reads may still show them.
@@ -42,9 +47,9 @@ class Volumes:
 
     def create(self, request: csi.CreateVolumeRequest, wanted: VolumeClass) -> VolumeTypeDef:
         name = request.name
-        with self._turns.take(name):
+        with self._locks.hold(name):
             try:
-                volume = self._find(name) or self._make(request, wanted)
+                volume = self._find(name) or self._create_new(request, wanted)
                 difference = _difference(volume, request, wanted)
                 if not difference:
                     volume = self._await_available(name, volume)
@@ -68,7 +73,8 @@ class Volumes:
         except Ec2Error as error:
             if error.reason != "IncorrectState":
                 raise
-            if (volume := self._ec2.volume(volume_id)) and volume["State"] not in GONE:
+            volume = self._ec2.volume(volume_id)
+            if volume and volume["State"] not in GONE:
                 raise
         self._deleted.set(volume_id, True)
 
@@ -76,13 +82,14 @@ class Volumes:
         for volume in self._ec2.volumes_tagged(VOLUME_NAME_TAG, name):
             # Dated back: a volume that reads already show needs no time to appear, should it turn out to be gone.
             self._unreported.set(name, self._unreported.get(name) or time.monotonic() - self._timing.lag)
-            if self._keep(volume):
+            if self._usable(volume):
                 return volume
-        if (since := self._unreported.get(name)) and time.monotonic() - since >= self._timing.lag:
+        since = self._unreported.get(name)
+        if since and time.monotonic() - since >= self._timing.lag:
             self._unreported.set(name, None)
         return None
 
-    def _keep(self, volume: VolumeTypeDef) -> bool:
+    def _usable(self, volume: VolumeTypeDef) -> bool:
         """Whether the volume is, or may become, usable. One that failed is deleted, since no caller would."""
         if self._deleted.get(volume["VolumeId"]):
             return False
@@ -90,11 +97,12 @@ class Volumes:
             self.delete(volume["VolumeId"])
         return volume["State"] not in (*GONE, "error")
 
-    def _make(self, request: csi.CreateVolumeRequest, wanted: VolumeClass) -> VolumeTypeDef:
-        name, arguments = request.name, self._arguments(request, wanted)
+    def _create_new(self, request: csi.CreateVolumeRequest, wanted: VolumeClass) -> VolumeTypeDef:
+        name = request.name
+        arguments = self._arguments(request, wanted)
         deadline = time.monotonic() + self._timing.wait
         while time.monotonic() < deadline:
-            spent = self._spent.get(name) or 0
+            spent = self._spent_tokens.get(name) or 0
             arguments["ClientToken"] = hashlib.sha256(f"{spent}/{name}".encode()).hexdigest()
             try:
                 volume = self._send(name, arguments)
@@ -104,9 +112,9 @@ class Volumes:
                 if "already deleted" not in error.message and (other := self._await_tag(name)):
                     return other
             else:
-                if self._keep(volume):
+                if self._usable(volume):
                     return self._await_visible(name, volume, arguments)
-            self._spent.set(name, spent + 1)
+            self._spent_tokens.set(name, spent + 1)
             self._unreported.set(name, None)
         raise Status(
             StatusCode.ABORTED, f"The name {name!r} has had many volumes, and finding a free token takes time."
@@ -152,7 +160,7 @@ class Volumes:
                 if seen is None:
                     raise Status(StatusCode.ABORTED, f"EC2 no longer shows {volume['VolumeId']}. {_KMS_HINT}")
                 volume = seen
-            if not self._keep(volume):
+            if not self._usable(volume):
                 raise self._failed(name, volume)
             if volume["State"] != "creating":
                 return volume
@@ -166,6 +174,7 @@ class Volumes:
     def _arguments(self, request: csi.CreateVolumeRequest, wanted: VolumeClass) -> dict[str, Any]:
         snapshot_id, _ = spec.source_ids(request)
         gib = wanted.gib(request.capacity_range, self._snapshot_gib(snapshot_id) if snapshot_id else 0)
+        location = zones.choose(request.name, request.accessibility_requirements, self._ec2.zones())
         tags = [{"Key": key, "Value": value} for key, value in wanted.tags.items()]
         arguments = {
             "Size": gib,
@@ -176,7 +185,8 @@ class Volumes:
             "Encrypted": wanted.encrypted,
             "KmsKeyId": wanted.kms_key,
             "SnapshotId": snapshot_id,
-            "AvailabilityZone": zones.choose(request.name, request.accessibility_requirements, self._ec2.zones()),
+            "AvailabilityZone": location.zone,
+            "OutpostArn": location.outpost_arn,
             "TagSpecifications": [{"ResourceType": "volume", "Tags": tags}],
         }
         return {key: value for key, value in arguments.items() if value}
@@ -203,8 +213,8 @@ def _difference(volume: VolumeTypeDef, request: csi.CreateVolumeRequest, wanted:
         "type": volume["VolumeType"] == wanted.type,
         "IOPS": iops in (0, volume.get("Iops")),
         "throughput": wanted.throughput in (0, volume.get("Throughput")),
-        "encryption": volume["Encrypted"] >= wanted.encrypted and volume.get("KmsKeyId", "").endswith(key),
+        "encryption": (volume["Encrypted"] or not wanted.encrypted) and volume.get("KmsKeyId", "").endswith(key),
         "source": volume.get("SnapshotId", "") == spec.source_ids(request)[0],
-        "zone": zones.allows(request.accessibility_requirements, volume["AvailabilityZone"]),
+        "zone or Outpost": zones.allows(request.accessibility_requirements, location_of(volume)),
     }
     return " and ".join(what for what, equal in same.items() if not equal)

@@ -1,4 +1,4 @@
-"""A CSI driver whose disks are records."""
+"""A CSI driver that needs no storage system: its disks are entries in memory or in a file."""
 
 from ..spec import GIB, Status
 from .config import CAPABILITIES, Config, Fault

@@ -37,7 +37,7 @@ class Fault:
 
 @dataclass
 class Config:
-    """Read at every call, except `state_file` and `node_only`, so it may be changed while the driver runs."""
+    """It may be changed while the driver runs, except for `state_file`, `data_dir` and `node_only`."""
 
     name: str = "mock.csi.example.com"
     capabilities: Collection[str] = CAPABILITIES
@@ -74,6 +74,8 @@ class Config:
     latency: float = 0.0
     faults: list[Fault] = field(default_factory=list)
     state_file: Path | None = None
+    # Where volumes keep their files. Without it, nothing is mounted and no file is kept.
+    data_dir: Path | None = None
 
     def __post_init__(self) -> None:
         self.zone_key = self.zone_key or f"topology.{self.name}/zone"

@@ -12,11 +12,12 @@ from provisioner.csi import csi_pb2 as csi
 from .. import spec
 from ..spec import GIB, Status, invalid
 from .config import Config
+from .files import VolumeFiles
 from .placement import Placement, pool_of, reaches
 from .store import Disk, Snapshot, Store
 
 
-def usage(capability: csi.VolumeCapability, readonly: bool) -> str:
+def usage(capability: csi.VolumeCapability, *, readonly: bool) -> str:
     """Equal for two publish requests that are compatible. Mount flags stay out: they may hold secrets."""
     reach = "shared" if capability.access_mode.mode in spec.MULTI_NODE else "exclusive"
     kind = "block" if capability.HasField("block") else f"mount:{capability.mount.fs_type}"
@@ -24,8 +25,10 @@ def usage(capability: csi.VolumeCapability, readonly: bool) -> str:
 
 
 class Controller:
-    def __init__(self, config: Config, store: Store) -> None:
-        self._config, self._store = config, store
+    def __init__(self, config: Config, store: Store, files: VolumeFiles | None) -> None:
+        self._config = config
+        self._store = store
+        self._files = files
 
     def controller_get_capabilities(self, _: object) -> csi.ControllerGetCapabilitiesResponse:
         return spec.controller_capabilities(self._config.capabilities)
@@ -61,16 +64,19 @@ class Controller:
         if disk := self._store.disks.get(request.volume_id):
             if disk.attachments:
                 raise _in_use(disk)
+            if self._files:
+                self._files.delete(disk.id)
             self._store.set_disk(disk.id, None)
         return csi.DeleteVolumeResponse()
 
     def controller_publish_volume(
         self, request: csi.ControllerPublishVolumeRequest
     ) -> csi.ControllerPublishVolumeResponse:
-        disk, node = self._store.disk(request.volume_id), request.node_id
+        disk = self._store.disk(request.volume_id)
+        node = request.node_id
         if node != self._config.node_id and not {node, "*"}.intersection(self._config.nodes):
             raise Status(StatusCode.NOT_FOUND, f"There is no node {node!r}. Add it to --nodes.")
-        wanted = usage(request.volume_capability, request.readonly)
+        wanted = usage(request.volume_capability, readonly=request.readonly)
         if node not in disk.attachments:
             if disk.attachments and not all(use.startswith("shared") for use in (wanted, *disk.attachments.values())):
                 raise _in_use(disk)

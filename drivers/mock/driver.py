@@ -22,6 +22,7 @@ from ..server import Hook, Server
 from ..spec import GIB, Status
 from .config import Config, Fault
 from .controller import Controller
+from .files import VolumeFiles
 from .node import Node
 from .placement import pool_of
 from .store import Disk, Segment, Snapshot, Store
@@ -60,11 +61,13 @@ class MockDriver(Server):
     """The hook runs outside the driver's lock, so one that blocks holds up no other call."""
 
     def __init__(self, config: Config | None = None, hook: Hook | None = None) -> None:
-        self._config = config = config or Config()
+        config = config or Config()
+        self._config = config
         self._store = Store(config.state_file)
-        services: dict[str, object] = {"Identity": Identity(config), "Node": Node(config, self._store)}
+        files = VolumeFiles(config.data_dir) if config.data_dir else None
+        services: dict[str, object] = {"Identity": Identity(config), "Node": Node(config, self._store, files)}
         if not config.node_only:
-            services["Controller"] = Controller(config, self._store)
+            services["Controller"] = Controller(config, self._store, files)
         super().__init__(services, hook)
 
     @property
@@ -73,24 +76,24 @@ class MockDriver(Server):
 
     def disks(self) -> list[Disk]:
         """Oldest first."""
-        with self._store.lock:
+        with self._store.locked():
             return list(self._store.disks.values())
 
     def snapshots(self) -> list[Snapshot]:
-        with self._store.lock:
+        with self._store.locked():
             return list(self._store.snapshots.values())
 
     def add_disk(self, volume_id: str, size: int = GIB, segments: Sequence[Segment] = (), name: str = "") -> Disk:
         """Make a disk exist without a call, whether or not there is room for it."""
         pools = [pool_of(self._config, segment) for segment in segments or [{}]]
         disk = Disk(volume_id, name or volume_id, size, list(segments), pools)
-        with self._store.lock:
+        with self._store.locked():
             self._store.set_disk(volume_id, disk)
         return disk
 
     def add_snapshot(self, snapshot_id: str, size: int = GIB, source_volume: str = "vol-gone") -> Snapshot:
         snapshot = Snapshot(snapshot_id, snapshot_id, source_volume, size, int(time.time()))
-        with self._store.lock:
+        with self._store.locked():
             self._store.set_snapshot(snapshot_id, snapshot)
         return snapshot
 
@@ -99,7 +102,7 @@ class MockDriver(Server):
             self._admit(method, request)
             if self._config.latency:
                 time.sleep(self._config.latency)
-        with self._store.lock:
+        with self._store.locked():
             fault = self._take_fault(method)
             if fault is None:
                 return super().dispatch(method, request, handler)
@@ -111,7 +114,9 @@ class MockDriver(Server):
         capability = _CAPABILITY_OF.get(method)
         if capability and capability not in self._config.capabilities:
             raise Status(StatusCode.UNIMPLEMENTED, f"This driver lacks {capability}.")
-        for key, value in self._config.secrets.items() if hasattr(request, "secrets") else ():
+        if not hasattr(request, "secrets"):
+            return
+        for key, value in self._config.secrets.items():
             if request.secrets.get(key) != value:
                 raise Status(StatusCode.UNAUTHENTICATED, f"The secret {key!r} is missing or wrong.")
 

@@ -11,9 +11,10 @@ from grpc import StatusCode
 from provisioner.csi import csi_pb2 as csi
 from provisioner.errors import UsageError
 
-from ..server import endpoint, serve
+from ..server import Server, endpoint, serve
 from .config import CAPABILITIES, SCOPES, Config, Fault
 from .driver import MockDriver
+from .registration import Registrar
 
 _UNITS = {"": 1, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30, "Ti": 1 << 40, "Pi": 1 << 50}
 
@@ -30,9 +31,11 @@ def _words(text: str) -> list[str]:
 
 def _size(text: str) -> int:
     match = re.fullmatch(r"(\d{1,19})([KMGTP]i|)", text)
-    if not match or (size := int(match[1]) * _UNITS[match[2]]) >= 1 << 63:
-        raise ArgumentTypeError(f"{text!r} is not a size below 8192Pi. Write bytes, or a number such as 512Mi or 10Gi")
-    return size
+    if match:
+        size = int(match[1]) * _UNITS[match[2]]
+        if size < 1 << 63:
+            return size
+    raise ArgumentTypeError(f"{text!r} is not a size below 8192Pi. Write bytes, or a number such as 512Mi or 10Gi")
 
 
 def _seconds(text: str) -> float:
@@ -64,13 +67,14 @@ def _fault(text: str) -> Fault:
     match = re.fullmatch(r"(\w+):(\w+)(?::(\d{1,9}))?(:after)?", text)
     if not match or match[1] not in methods or match[2] not in StatusCode.__members__.keys() - {"OK"}:
         raise ArgumentTypeError(f"{text!r} is not METHOD:CODE[:TIMES][:after], such as CreateVolume:UNAVAILABLE:2")
-    return Fault(match[1], StatusCode[match[2]], int(match[3]) if match[3] else None, bool(match[4]))
+    method, code, times, after = match.groups()
+    return Fault(method, StatusCode[code], times=int(times) if times else None, after=bool(after))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="csi-mock-driver",
-        description="A CSI driver whose disks are records.",
+        description="A CSI driver for trying things out. It needs no storage system.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -93,22 +97,49 @@ def _parser() -> argparse.ArgumentParser:
     add("--node-only", action="store_true", help="serve no Controller, and publish any volume id")
     add("--nodes", type=_words, metavar="A,B", help="other nodes that volumes can attach to; * for any")
     add("--mutable-parameters", type=_words, metavar="A,B", help=f"default {','.join(Config.mutable_parameters)}")
-    add("--secret", dest="secrets", type=_pair, action="append", metavar="KEY=VALUE", help="a secret that calls need")
+    add(
+        "--secret",
+        dest="secrets",
+        type=_pair,
+        action="append",
+        metavar="KEY=VALUE",
+        help="require this secret in calls",
+    )
     add("--latency", type=_seconds, metavar="DURATION", help="a delay before each call on volumes or snapshots")
     add(
         "--fault", dest="faults", type=_fault, action="append", metavar="METHOD:CODE[:TIMES][:after]", help="fail calls"
     )
     add("--state-file", type=Path, metavar="PATH", help="keep the disks in this file across restarts")
+    add("--data-dir", type=Path, metavar="PATH", help="keep the volumes' files here; needs the privilege to mount")
+    add(
+        "--kubelet-registration-path",
+        default=None,
+        metavar="PATH",
+        help="register with the kubelet, which finds the socket of --endpoint at this path",
+    )
+    add(
+        "--plugin-registration-path",
+        type=Path,
+        default=Path("/registration"),
+        metavar="PATH",
+        help="where the kubelet's folder plugins_registry is mounted (default %(default)s)",
+    )
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
-    path = options.pop("endpoint")
+    socket = options.pop("endpoint")
+    socket_for_kubelet = options.pop("kubelet_registration_path")
+    registry = options.pop("plugin_registration_path")
     for name in ("pools", "secrets"):
         options[name] = dict(options.get(name, ()))
     try:
-        serve(MockDriver(Config(**options)), path)
+        config = Config(**options)
+        servers: dict[Path, Server] = {socket: MockDriver(config)}
+        if socket_for_kubelet:
+            servers[registry / f"{config.name}-reg.sock"] = Registrar(config.name, socket_for_kubelet)
+        serve(servers)
     except UsageError as error:
         print(f"csi-mock-driver: {error}", file=sys.stderr)
         return 2

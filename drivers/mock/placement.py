@@ -34,7 +34,8 @@ class Placement:
     """The places that one class's parameters allow."""
 
     def __init__(self, config: Config, parameters: Mapping[str, str], used: Mapping[str, int]) -> None:
-        self._config, self._used = config, used
+        self._config = config
+        self._used = used
         self._scope = parameters.get("scope", config.scope)
         if self._scope not in SCOPES:
             raise invalid(f"The parameter scope is {self._scope!r}. Use one of {', '.join(SCOPES)}.")
@@ -52,7 +53,8 @@ class Placement:
         seen: set[str] = set()
         chosen: list[Segment] = []
         for place in self._places(requirement):
-            if (pool := pool_of(self._config, place)) not in seen:
+            pool = pool_of(self._config, place)
+            if pool not in seen:
                 seen.add(pool)
                 if self._free(pool) >= size:
                     chosen.append(place)

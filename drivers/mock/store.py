@@ -1,8 +1,11 @@
 """The mock's disks and snapshots, in memory and optionally in a file."""
 
+import fcntl
 import os
 import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,21 +56,32 @@ class _State(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Store:
-    """Callers hold `lock`. A change is in the file before it is answered, and undone if it cannot be written."""
+    """Callers are inside `locked`. A change is in the file before it is answered, and undone if it cannot be written.
+
+    Processes that name the same file share its disks, as the replicas of a real driver share their back end.
+    """
 
     def __init__(self, path: Path | None) -> None:
-        self.lock = threading.RLock()
+        self._lock = threading.Lock()
         self._path = Path(path) if path else None
-        self._state = _load(self._path) if self._path else _State()
-        self.disks, self.snapshots, self.mounts = self._state.disks, self._state.snapshots, self._state.mounts
-        self.disks_by_name: dict[str, Disk] = {}
-        self.used: Counter[str] = Counter()
-        for disk in self.disks.values():
-            self._index(disk)
-        try:
-            self._save()
-        except OSError as error:
-            raise UsageError(f"Cannot write the state file {path}: {error.strerror}. Check --state-file.") from None
+        self._file_content = b""
+        self._adopt(_State())
+        if self._path:
+            try:
+                with _folder_lock(self._path):
+                    self._refresh(self._path)
+                    self._save()
+            except OSError as error:
+                raise UsageError(f"Cannot use the state file {path}: {error.strerror}. Check --state-file.") from None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other threads and processes out, and take in what they have changed."""
+        with self._lock, ExitStack() as stack:
+            if self._path:
+                stack.enter_context(_folder_lock(self._path))
+                self._refresh(self._path)
+            yield
 
     def disk(self, volume_id: str) -> Disk:
         if volume_id not in self.disks:
@@ -87,6 +101,26 @@ class Store:
     def set_mount(self, target: str, mount: Mount | None) -> None:
         self._commit(self.mounts, target, mount)
 
+    def _refresh(self, path: Path) -> None:
+        if not path.exists():
+            return
+        if not path.is_file():
+            raise UsageError(f"The state file {path} is not a regular file. Give --state-file another path.")
+        content = path.read_bytes()
+        if content != self._file_content:
+            self._adopt(_decode(path, content))
+            self._file_content = content
+
+    def _adopt(self, state: _State) -> None:
+        self._state = state
+        self.disks = state.disks
+        self.snapshots = state.snapshots
+        self.mounts = state.mounts
+        self.disks_by_name: dict[str, Disk] = {}
+        self.used: Counter[str] = Counter()
+        for disk in self.disks.values():
+            self._index(disk)
+
     def _index(self, disk: Disk) -> None:
         self.disks_by_name[disk.name] = disk
         self.used.update(dict.fromkeys(disk.pools, disk.size))
@@ -102,12 +136,14 @@ class Store:
 
     def _save(self) -> None:
         if self._path:
+            content = msgspec.json.encode(self._state)
             draft = self._path.with_name(self._path.name + ".new")
             with draft.open("wb") as file:
-                file.write(msgspec.json.encode(self._state))
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self._path)
+            self._file_content = content
 
 
 def _replace(table: dict[str, T], key: str, value: T | None) -> T | None:
@@ -119,12 +155,19 @@ def _replace(table: dict[str, T], key: str, value: T | None) -> T | None:
     return old
 
 
-def _load(path: Path) -> _State:
+@contextmanager
+def _folder_lock(file: Path) -> Iterator[None]:
+    """The lock is on the file's folder, because the file itself is replaced at each change."""
+    folder = os.open(file.parent, os.O_RDONLY)
     try:
-        if not path.exists():
-            return _State()
-        if not path.is_file():
-            raise UsageError(f"The state file {path} is not a regular file. Give --state-file another path.")
-        return msgspec.json.decode(path.read_text("utf-8-sig").strip() or "{}", type=_State)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def _decode(path: Path, content: bytes) -> _State:
+    try:
+        return msgspec.json.decode(content.decode("utf-8-sig").strip() or "{}", type=_State)
+    except (ValueError, msgspec.DecodeError) as error:
         raise UsageError(f"Cannot read the state file {path}: {error}. Repair it, or name another file.") from None

@@ -1,8 +1,9 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from csi_provisioner_drivers.mock import CAPABILITIES, Config, Fault, Status
+from csi_provisioner_drivers.mock import CAPABILITIES, Config, Fault, MockDriver, Status
 
 from tests.drivers.client import GIB, MANY_NODES, ONE_NODE, fails, from_snapshot, segments, until
 
@@ -231,3 +232,52 @@ def test_a_folder_with_files_of_its_own_is_never_taken_or_removed(mock, tmp_path
         client.NodePublishVolume(volume_id="any", target_path=str(tmp_path), volume_capability=ONE_NODE)
     client.NodeUnpublishVolume(volume_id="any", target_path=str(tmp_path))
     assert (tmp_path / "precious").exists()
+
+
+def test_drivers_with_one_state_file_share_their_disks(mock, tmp_path):
+    _, client = mock(state_file=tmp_path / "state", capacity=3 * GIB)
+    replica = MockDriver(Config(state_file=tmp_path / "state"))
+    made = client.create("first")
+    replica.add_disk("second")
+    assert [disk.id for disk in replica.disks()] == [made.volume_id, "second"]
+    assert client.create("second").volume_id == "second"
+    assert client.GetCapacity().available_capacity == GIB
+
+    with ThreadPoolExecutor(2) as pool:
+        for number in range(40):
+            pool.submit(client.snapshot, client.create("second"), f"snapshot-{number}")
+            pool.submit(replica.add_snapshot, f"seeded-{number}")
+    assert len(replica.snapshots()) == 80
+
+
+def test_a_restarted_node_driver_still_removes_what_it_published(mock, tmp_path):
+    settings = {"node_only": True, "state_file": tmp_path / "state"}
+    at = {"volume_id": "any", "target_path": str(tmp_path / "target")}
+    driver, client = mock(**settings)
+    client.NodePublishVolume(**at, volume_capability=ONE_NODE)
+    (tmp_path / "target/data").touch()
+    driver.stop()
+    _, client = mock(**settings)
+    client.NodeUnpublishVolume(**at)
+    assert not (tmp_path / "target").exists()
+
+
+def test_deleting_a_volume_removes_its_files_and_no_others(mock, tmp_path):
+    driver, client = mock(data_dir=tmp_path / "data")
+    deleted, kept = client.create("deleted").volume_id, client.create("kept").volume_id
+    for volume_id in (deleted, kept):
+        (tmp_path / "data" / volume_id / "folder").mkdir(parents=True)
+    for volume_id in (deleted, driver.add_disk("..").id, driver.add_disk(f"../data/{kept}").id):
+        client.DeleteVolume(volume_id=volume_id)
+    assert [path.name for path in (tmp_path / "data").iterdir()] == [kept]
+
+
+def test_a_failed_mount_says_why_and_leaves_the_volume_free(mock, tmp_path, monkeypatch):
+    """Mounts that work need root, and are tested under a kubelet, in tests/e2e."""
+    (tmp_path / "mount").write_text("#!/bin/sh\necho 'mount: permission denied.' >&2\nexit 32\n")
+    (tmp_path / "mount").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    _, client = mock(node_only=True, data_dir=tmp_path / "data")
+    for target in ("first", "second"):
+        with fails("INTERNAL", "permission denied. With --data-dir, the driver needs a privileged container"):
+            client.NodePublishVolume(volume_id="any", target_path=str(tmp_path / target), volume_capability=ONE_NODE)

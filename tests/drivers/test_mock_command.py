@@ -1,9 +1,11 @@
+import grpc
 import pytest
 from csi_provisioner_drivers.mock import Config, MockDriver
 from csi_provisioner_drivers.mock.main import main
+from csi_provisioner_drivers.mock.registration import Registrar
 
 from provisioner.errors import UsageError
-from tests.drivers.client import GIB, fails, running, segments
+from tests.drivers.client import GIB, fails, running, segments, until
 
 
 def test_flags_apply_and_disks_outlive_the_process(csi_socket, tmp_path):
@@ -76,3 +78,30 @@ def test_a_live_socket_is_not_taken_over(mock, csi_socket):
     with pytest.raises(UsageError, match="Another process"):
         MockDriver().start(csi_socket)
     assert client.GetPluginInfo().name == "first"
+
+
+def test_it_tells_the_kubelet_where_it_is_and_leaves_when_it_ends(csi_socket, capfd):
+    registry = csi_socket.parent
+    flags = ["--name=a.example", "--kubelet-registration-path=/on/host.sock", f"--plugin-registration-path={registry}"]
+    socket = registry / "a.example-reg.sock"
+    with running("csi-mock-driver", csi_socket, *flags), grpc.insecure_channel(f"unix:{socket}") as channel:
+        until(socket.exists)
+
+        def call(method, request):
+            path = f"/pluginregistration.Registration/{method}"
+            return channel.unary_unary(path)(request, timeout=30, wait_for_ready=True)
+
+        # As bytes, so that the field numbers are checked against the protocol and not against our own stubs.
+        assert call("GetInfo", b"") == b"\x0a\x09CSIPlugin\x12\x09a.example\x1a\x0d/on/host.sock\x22\x051.0.0"
+        call("NotifyRegistrationStatus", b"\x12\x07no node")
+        call("NotifyRegistrationStatus", b"\x08\x01")
+    assert not socket.exists()
+    log = capfd.readouterr().err
+    assert "refused to register a.example, and will try again: no node" in log
+    assert "has registered a.example" in log
+
+
+def test_a_missing_registry_is_named_with_its_flag(csi_socket):
+    registrar = Registrar("a.example", "/on/host.sock")
+    with pytest.raises(UsageError, match="Give --plugin-registration-path"):
+        registrar.start(csi_socket.parent / "missing/reg.sock")

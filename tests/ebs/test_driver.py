@@ -329,3 +329,30 @@ def test_without_boto3_the_command_names_the_extra(tmp_path):
     result = subprocess.run([sys.executable, "-c", code, f"--endpoint={tmp_path}/s"], capture_output=True, text=True)
     assert result.returncode == 2
     assert "csi-provisioner[ebs]" in result.stderr
+
+
+def test_a_volume_for_an_outpost_is_made_there_and_says_so(start, aws):
+    arn = "arn:aws:outposts:us-east-1:111122223333:outpost/op-0123"
+    parts = {"partition": "aws", "region": "us-east-1", "account-id": "111122223333", "outpost-id": "op-0123"}
+    outpost = {ZONE: "us-east-1a"} | {f"topology.ebs.csi.aws.com/{part}": value for part, value in parts.items()}
+    client = start()
+
+    client.create("regional", requisite=[{ZONE: "us-east-1a"}])
+    assert "OutpostArn" not in aws.calls["CreateVolume"][0]
+    with fails("ALREADY_EXISTS", "Outpost"):
+        client.create("regional", requisite=[outpost])
+    with fails("INVALID_ARGUMENT", "account-id"):
+        client.create("partial", requisite=[{key: value for key, value in outpost.items() if "account" not in key}])
+
+    def on_the_outpost(proceed):
+        """moto does not store the ARN."""
+        reply = proceed()
+        for volume in reply.get("Volumes", [reply]):
+            volume["OutpostArn"] = arn
+        return reply
+
+    aws.always |= {"CreateVolume": on_the_outpost, "DescribeVolumes": on_the_outpost}
+    volume = client.create("local", requisite=[{ZONE: "us-east-1b"}, outpost], preferred=[outpost])
+    assert aws.calls["CreateVolume"][-1]["OutpostArn"] == arn
+    assert segments(volume) == [outpost]
+    assert segments(client.ControllerGetVolume(volume_id=volume.volume_id).volume) == [outpost]

@@ -19,8 +19,8 @@ def test_committed_stubs_match_the_proto():
 
 
 def test_check_fails_when_the_proto_changed(tmp_path):
-    shutil.copytree(ROOT / "proto", tmp_path / "proto")
-    shutil.copytree(ROOT / "provisioner/csi", tmp_path / "provisioner/csi")
+    for folder in ("proto", "provisioner/csi", "drivers/mock"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
     with (tmp_path / "proto/csi.proto").open("a") as proto:
         proto.write("message Added {}\n")
     result = check(tmp_path)
