@@ -37,6 +37,8 @@ spec:
             - {name: http, containerPort: 8080}
           readinessProbe:
             httpGet: {path: /healthz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /healthz/leader-election, port: http}
             initialDelaySeconds: 10

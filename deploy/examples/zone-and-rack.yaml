@@ -27,13 +27,14 @@ spec:
             - topologyKey: topology.mock.csi.example.com/zone
               labelSelector:
                 matchLabels: {app: zone-and-rack}
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
       containers:
         - name: main
           image: busybox:1.37
-          command: [sleep, infinity]
+          # Each start adds a line to the volume, and `kubectl logs` shows them all.
+          command: [sh, -ec, "date >> /data/starts; cat /data/starts; trap exit TERM; sleep infinity & wait"]
           volumeMounts:
             - {name: data, mountPath: /data}
-      terminationGracePeriodSeconds: 0
   volumeClaimTemplates:
     - metadata:
         name: data

@@ -112,13 +112,13 @@ def test_the_secrets_component_lets_the_account_get_secrets_but_not_list_them(cl
 
 
 def test_every_manifest_and_the_guide_name_this_version_of_the_image():
-    files = [*DEPLOY.rglob("*.yaml"), DEPLOY / "Containerfile", ROOT / "docs/install.md"]
+    files = [*DEPLOY.rglob("*.yaml"), ROOT / "Makefile", ROOT / "docs/install.md"]
     tags = {tag for file in files for tag in re.findall(r"csi-provisioner:(\d[\w.-]*)", file.read_text())}
     assert tags == {__version__, f"{__version__}-ebs"}
+    assert f'org.opencontainers.image.version="{__version__}"' in (DEPLOY / "Containerfile").read_text()
 
 
-@pytest.mark.parametrize(("file", "user"), [("patch.yaml", {}), ("patch-root.yaml", {"runAsUser": 0})])
-def test_a_swap_patch_changes_the_image_and_at_most_the_user(api, file, user):
+def test_the_swap_patch_changes_only_the_image(api):
     containers = [
         {"name": "plugin", "image": "vendor/driver:1"},
         {"name": "csi-provisioner", "image": "sig-storage/csi-provisioner:v6", "args": ["--leader-election"]},
@@ -129,9 +129,8 @@ def test_a_swap_patch_changes_the_image_and_at_most_the_user(api, file, user):
     spec = {"selector": {"matchLabels": {"app": "driver"}}, "template": template}
     expected = api.create(named("Deployment", "controller", spec=spec))["spec"]
     expected["template"]["spec"]["containers"][1]["image"] = f"csi-provisioner:{__version__}"
-    expected["template"]["spec"]["containers"][1]["securityContext"] |= user
 
-    patch = yaml.safe_load((DEPLOY / "swap" / file).read_text())
+    patch = yaml.safe_load((DEPLOY / "swap/patch.yaml").read_text())
     headers = {"Content-Type": "application/strategic-merge-patch+json"}
     assert api.request("PATCH", api.path("Deployment", "controller"), patch, headers)["spec"] == expected
 

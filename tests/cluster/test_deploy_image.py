@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import pytest
@@ -59,7 +60,17 @@ def test_every_module_is_installed_with_its_bytecode(root):
     for package, installed in (("provisioner", "provisioner"), ("drivers", "csi_provisioner_drivers")):
         sources = {file.relative_to(ROOT / package) for file in (ROOT / package).rglob("*.py")}
         assert {file.relative_to(site / installed) for file in (site / installed).rglob("*.py")} == sources
-    assert [file for file in site.rglob("*.py") if not any(file.parent.glob(f"__pycache__/{file.stem}.*.pyc"))] == []
+    uncompiled = {file for file in site.rglob("*.py") if not Path(cache_from_source(file)).exists()}
+    assert {file.parent for file in uncompiled} == {site / "kubernetes/client/api", site / "kubernetes/client/models"}
+
+    # What a pod with a kubeconfig loads is all there, and compiled.
+    script = "import sys, kubernetes.config; print(*(getattr(m, '__file__', '') for m in sys.modules.values()))"
+    loaded = subprocess.check_output([f"{root}{PREFIX}/bin/python", "-B", "-c", script], env={}, cwd=root, text=True)
+    assert not uncompiled & set(map(Path, loaded.split()))
+
+
+def test_the_image_names_no_user():
+    assert instructions(2, "USER") == []
 
 
 def test_the_image_holds_no_installer_and_nothing_that_only_the_demo_needs(root):

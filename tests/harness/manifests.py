@@ -34,7 +34,7 @@ def install(api, folder):
 class Pod:
     """Runs a workload's containers as processes, under its service account and with its arguments and environment.
 
-    Two things differ from a container: /csi is a temporary folder, and port 8080 is a free one on loopback.
+    Unlike in a container, /csi and /registration are a temporary folder, and port 8080 is a free one on loopback.
     """
 
     def __init__(self, cluster, workspace, workload, name, node="a-node"):
@@ -64,6 +64,7 @@ class Pod:
         args = [
             re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], arg)
             .replace("/csi/", f"{self.folder}/")
+            .replace("=/registration", f"={self.folder}")
             .replace("=:8080", f"=127.0.0.1:{self.port}")
             for arg in container["args"]
         ]

@@ -4,6 +4,8 @@ metadata:
   name: mock.csi.example.com
 spec:
   attachRequired: false
+  # The kubelet gives the volume to the pod's fsGroup, although it has no filesystem type.
+  fsGroupPolicy: File
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -33,33 +35,23 @@ spec:
             - --node-rack=rack-1
             - --per-node
             - --node-only
+            - --state-file=/csi/state.json
+            - --data-dir=/csi/volumes
+            - --kubelet-registration-path=/var/lib/kubelet/plugins/mock.csi.example.com/csi.sock
+            - --plugin-registration-path=/registration
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           resources:
             requests: {cpu: 10m, memory: 48Mi}
             limits: {memory: 128Mi}
+          # Like any node driver, it needs this to make mounts that other pods see.
           securityContext:
-            allowPrivilegeEscalation: false
+            privileged: true
             readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: socket, mountPath: /csi}
-            - {name: pods, mountPath: /var/lib/kubelet/pods}
-        - name: registrar
-          image: csi-node-driver-registrar:v2.13.0
-          args:
-            - --csi-address=/csi/csi.sock
-            - --kubelet-registration-path=/var/lib/kubelet/plugins/mock.csi.example.com/csi.sock
-          resources:
-            requests: {cpu: 10m, memory: 20Mi}
-            limits: {memory: 64Mi}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: socket, mountPath: /csi}
+            - {name: pods, mountPath: /var/lib/kubelet/pods, mountPropagation: Bidirectional}
             - {name: registration, mountPath: /registration}
       volumes:
         - name: socket

@@ -15,6 +15,9 @@ spec:
             - --per-node
             - --capacity=100Gi
             - --state-file=/csi/disks.json
+            - --data-dir=/csi/volumes
+            - --kubelet-registration-path=/var/lib/kubelet/plugins/mock.csi.example.com/csi.sock
+            - --plugin-registration-path=/registration
         # It runs as root like the rest of the pod, because the driver's socket belongs to root.
         - name: csi-provisioner
           image: csi-provisioner:0.1.0
@@ -39,6 +42,8 @@ spec:
             - {name: http, containerPort: 8080}
           readinessProbe:
             httpGet: {path: /healthz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             initialDelaySeconds: 10
