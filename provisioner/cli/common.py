@@ -16,6 +16,7 @@ from provisioner.cli import flags
 from provisioner.cli.output import discard_output, print_document
 from provisioner.cli.parser import Parser
 from provisioner.cli.topology_flags import TOPOLOGY_FLAGS
+from provisioner.diagnose.compare.reports import Comparison
 from provisioner.diagnose.doctor.reports import Diagnosis
 from provisioner.diagnose.explain.reports import ClaimReport, PodReport
 from provisioner.diagnose.plan.reports import Plan
@@ -29,7 +30,7 @@ from provisioner.errors import UsageError
 from provisioner.sidecar.settings import Settings, request_options
 from provisioner.volumes.options import RequestOptions
 
-R = TypeVar("R", ClaimReport, PodReport, Plan, Diagnosis)
+R = TypeVar("R", ClaimReport, PodReport, Plan, Diagnosis, Comparison)
 
 # The sidecar's flags that shape a request or a PV, and so are listed in the help. Its others are accepted too.
 _LISTED_SIDECAR_FLAGS = {

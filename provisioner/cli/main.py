@@ -11,6 +11,7 @@ from provisioner.errors import UsageError
 
 SUBCOMMANDS = {
     "doctor": "Check a driver's Deployment for a swap, and audit the cluster's storage.",
+    "compare": "Compare a driver's PVs with those that this sidecar would have written.",
     "explain": "Say why claims, PVs and pods are stuck.",
     "plan": "Say where manifests' pods and volumes would go, before they are applied.",
     "webhook": "Serve the admission webhook that gives hand-made PVs their topology.",

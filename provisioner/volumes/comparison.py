@@ -14,22 +14,23 @@ import msgspec
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.errors import Refusal
-from provisioner.kube.api.quantity import parse_bytes
 from provisioner.kube.api.types import PROVISIONED_BY, Expression, SelectorTerm, Volume
 from provisioner.topology import intree
 from provisioner.topology.index import NodeIndex
+from provisioner.topology.original import ORIGINAL_TOPOLOGY
 from provisioner.topology.policy import Policy
-from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE, Segment, segment
-from provisioner.topology.translation import ORIGINAL_TOPOLOGY
+from provisioner.topology.segments import REGION, ZONE, Segment, segment
+from provisioner.topology.zone_labels import PLACE_LABELS
 from provisioner.volumes import pv, records
 from provisioner.volumes.volume_request import VolumeRequest
 
 NAME = "metadata.name"
 AFFINITY = "spec.nodeAffinity"
-CAPACITY = "spec.capacity.storage"
+_CAPACITY = "spec.capacity.storage"
 
 TRANSLATED = (
-    "Topology is written in Kubernetes' standard labels where the nodes prove that they mean the same. "
+    "Topology is written in Kubernetes' standard labels, on the PV and in its affinity, where the nodes prove that"
+    " they mean the same. "
     "--topology-translation=off turns that off."
 )
 NODES_SELECTED = (
@@ -40,7 +41,6 @@ SECRET_RECORDED = "The PV records the Secret for later calls, as newer Go sideca
 _ORIGINAL_FIELD = f"metadata.annotations[{ORIGINAL_TOPOLOGY}]"
 _SECRET_ANNOTATIONS = (pv.DELETION_SECRET, "volume.kubernetes.io/controller-modify-secret-")
 _PROVISIONERS_ANNOTATIONS = (PROVISIONED_BY, ORIGINAL_TOPOLOGY, *_SECRET_ANNOTATIONS)
-_PLACE_LABELS = (ZONE, REGION, BETA_ZONE, BETA_REGION)
 # The fields of in-tree sources that come from the reply's context, and their keys in it.
 _CONTEXT_KEYS = {
     "partition": "partition",
@@ -85,10 +85,11 @@ def compare_volume(
     if not differing:
         return []
     like_go = our_fields(Policy(translate=False))
-    return [
-        Difference(field, stored.get(field), ours.get(field), _intention(field, stored, like_go, policy))
-        for field in differing
-    ]
+    differences = []
+    for field in differing:
+        intention = _intention(field, stored, like_go, policy, request_has_topology=request.topology)
+        differences.append(Difference(field, stored.get(field), ours.get(field), intention))
+    return differences
 
 
 def _differs(field: str, theirs: Fields, ours: Fields) -> bool:
@@ -97,13 +98,16 @@ def _differs(field: str, theirs: Fields, ours: Fields) -> bool:
     return theirs.get(field) != ours.get(field)
 
 
-def _intention(field: str, theirs: Fields, like_go: Fields, policy: Policy) -> str:
+def _intention(field: str, theirs: Fields, like_go: Fields, policy: Policy, *, request_has_topology: bool) -> str:
     if field not in theirs and any(stem in field for stem in _SECRET_ANNOTATIONS):
         return SECRET_RECORDED
     if theirs.get(field) == like_go.get(field):
-        return TRANSLATED if policy.translate else NODES_SELECTED
+        features = [TRANSLATED] if policy.writes_labels else []
+        if policy.node_selector:
+            features.append(NODES_SELECTED)
+        return " ".join(features)
     # A PV of our own was translated for the nodes of its day, which may have changed since.
-    was_translated = _ORIGINAL_FIELD in theirs and AFFINITY in like_go
+    was_translated = _ORIGINAL_FIELD in theirs and request_has_topology
     if was_translated and field.startswith((AFFINITY, _ORIGINAL_FIELD, "metadata.labels")):
         return TRANSLATED
     return ""
@@ -114,16 +118,14 @@ def reply_behind(volume: Volume, driver: str) -> pb.Volume:
     handle = records.handle_of(volume, driver)
     if not handle:
         raise Refusal(f"It has no volume source of the driver {driver}.", "Check how the PV was made.")
-    spec = msgspec.to_builtins(volume.spec)
     plugin = None if volume.spec.csi else intree.plugin_for(driver)
+    context = volume.spec.csi.volume_attributes if volume.spec.csi else {}
     if plugin:
         source = plugin.source.of(volume.spec) or {}
         context = {key: str(source[field]) for field, key in _CONTEXT_KEYS.items() if source.get(field)}
-    else:
-        context = spec["csi"].get("volumeAttributes") or {}
     return pb.Volume(
         volume_id=handle,
-        capacity_bytes=parse_bytes(str(spec.get("capacity", {}).get("storage", 0))),
+        capacity_bytes=volume.size,
         volume_context=context,
         accessible_topology=[pb.Topology(segments=dict(place)) for place in _reported_segments(volume, plugin)],
     )
@@ -174,7 +176,7 @@ def _fields_of(volume: Volume) -> Fields:
     for key, value in meta.annotations.items():
         if key.startswith(_PROVISIONERS_ANNOTATIONS) and value:
             fields[f"metadata.annotations[{key}]"] = value
-    for key in _PLACE_LABELS:
+    for key in PLACE_LABELS:
         if key in meta.labels:
             fields[f"metadata.labels[{key}]"] = meta.labels[key]
     spec = msgspec.to_builtins(volume.spec)
@@ -184,8 +186,7 @@ def _fields_of(volume: Volume) -> Fields:
     if claim := spec.pop("claimRef"):
         fields["spec.claimRef"] = f"{claim['namespace']}/{claim['name']}"
     fields.update(_flattened("spec", spec))
-    if CAPACITY in fields:
-        fields[CAPACITY] = parse_bytes(str(fields[CAPACITY]))
+    fields.pop(_CAPACITY, None)  # It is the reply's size, on both sides.
     if alternatives := {_spelled(one) for term in _terms_of(volume) for one in _multiplied_out(term)}:
         fields[AFFINITY] = " or ".join(sorted(alternatives))
     return fields

@@ -8,6 +8,7 @@ from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.forecast import driver_of
 from provisioner.diagnose.wording import listed
 from provisioner.errors import Refusal
+from provisioner.kube.api.plugins import is_removed
 from provisioner.kube.api.types import StorageClass
 from provisioner.topology.allowed import describe_allowed
 from provisioner.volumes import builder
@@ -36,6 +37,11 @@ def _finding(storage_class: StorageClass, severity: Severity, message: str, reme
 
 
 def _check_provisioner(storage_class: StorageClass, driver: str) -> None:
+    if is_removed(storage_class.provisioner):
+        raise Refusal(
+            f"Its provisioner, the in-tree plugin {storage_class.provisioner}, has been removed from Kubernetes.",
+            "Install a CSI driver for that storage, and create a class that names it.",
+        )
     if driver:
         read_parameters(builder.as_csi(storage_class, driver))
 

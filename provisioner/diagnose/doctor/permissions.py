@@ -12,7 +12,7 @@ from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.errors import Refusal
 from provisioner.kube.api import resources as api
 from provisioner.kube.api.resources import Resource
-from provisioner.topology.policy import PRESETS
+from provisioner.topology.presets import PRESETS
 from provisioner.topology.segments import some
 from provisioner.volumes.parameters import PROVISIONER, secret_template
 

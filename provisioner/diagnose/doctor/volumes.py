@@ -11,8 +11,8 @@ from provisioner.diagnose.doctor.reports import DriverReport, Finding, Severity
 from provisioner.diagnose.scheduler.cluster import Cluster, place_labels, required_of
 from provisioner.diagnose.wording import HOSTNAME, describe_terms, domains, listed
 from provisioner.kube.api.types import Volume
-from provisioner.topology.policy import PRESETS
-from provisioner.topology.translation import ORIGINAL_TOPOLOGY
+from provisioner.topology.original import ORIGINAL_TOPOLOGY
+from provisioner.topology.presets import PRESETS
 from provisioner.volumes.records import handle_if_readable
 
 _NAMES_A_NODE = re.compile(r"(node|host)(-?name|-?id)?$", re.IGNORECASE)
@@ -41,6 +41,10 @@ class VolumeAudit:
 
     def _why_unusable(self, volume: Volume) -> Finding | None:
         cluster = self._cluster
+        if plugin := volume.spec.removed_plugin:
+            message = f"It needs the in-tree plugin {plugin}, which has been removed from Kubernetes."
+            remedy = "Install a CSI driver for that storage, and create a PV of that driver for the same disk."
+            return _finding("volume-driver", "problem", volume, message, remedy)
         if not cluster.snapshot.nodes:
             return None
         lacks_driver = self._driver and cluster.snapshot.knows("CSINode") and not cluster.with_driver(self._driver)

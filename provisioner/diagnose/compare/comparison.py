@@ -1,0 +1,120 @@
+"""Chooses the driver, runs the comparison, and sums it up."""
+
+from collections.abc import Mapping, Sequence
+
+from provisioner.diagnose.compare.reports import Comparison, StartAction, VolumeGroup
+from provisioner.diagnose.compare.start import steps_at_start
+from provisioner.diagnose.compare.volumes import Outcome, compare_volumes
+from provisioner.diagnose.scheduler.cluster import Cluster
+from provisioner.diagnose.scheduler.forecast import CAPABILITIES, driver_behind
+from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, known_drivers
+from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.wording import counted
+from provisioner.errors import UsageError
+from provisioner.kube.api.types import PROVISIONED_BY
+from provisioner.sidecar.journal.format import DRIVER_LABEL, page_labels
+from provisioner.sidecar.settings import Settings, request_options
+from provisioner.topology.policy import check_policy
+from provisioner.topology.segments import some
+
+_INDISPENSABLE = ("PersistentVolume", "PersistentVolumeClaim", "StorageClass")
+
+
+def only_sidecar(installed: Sequence[InstalledSidecar]) -> InstalledSidecar:
+    if len(installed) == 1:
+        return installed[0]
+    found = some(f"-n {sidecar.namespace} {sidecar.title}" for sidecar in installed)
+    raise UsageError(
+        "Name the driver's workload, as in `-n NAMESPACE deployment/NAME`, or give --driver=NAME with the sidecar's "
+        f"flags. {f'These have a sidecar: {found}.' if found else 'No sidecar was found.'}"
+    )
+
+
+def driver_of_sidecar(snapshot: Snapshot, sidecar: InstalledSidecar) -> str:
+    """Among several candidates, only one that has provisioned PVs is worth comparing."""
+    candidates = list(sidecar.drivers)
+    if len(candidates) > 1:
+        provisioned = (volume for volume in snapshot.volumes.values() if PROVISIONED_BY in volume.metadata.annotations)
+        with_volumes = set(map(driver_behind, provisioned))
+        candidates = [driver for driver in candidates if driver in with_volumes] or candidates
+    if len(candidates) != 1:
+        choice = f" It may be {some(candidates, joint=' or ')}." if candidates else ""
+        raise UsageError(f"Nothing shows which driver {sidecar.title} runs.{choice} Give --driver=NAME.")
+    return candidates[0]
+
+
+def compare(
+    cluster: Cluster, driver: str, sidecar: InstalledSidecar | None, flags: Sequence[str], settings: Settings
+) -> Comparison:
+    """`settings` are what `flags` mean, and `cluster` judges with them. Raises UsageError."""
+    snapshot = cluster.snapshot
+    _check_input(snapshot, driver, sidecar)
+    check_policy(settings.policy, driver)
+    options = request_options(settings, driver, CAPABILITIES)
+    outcome = compare_volumes(snapshot, options, settings.policy, cluster.sidecar.index(driver))
+    steps = steps_at_start(cluster, driver)
+    at_start = [step.action for step in steps if not step.held_back]
+    _note_blind_spots(cluster, driver, settings, outcome)
+    return Comparison(
+        ok=all(difference.intended for difference in outcome.differences),
+        summary=_summary(outcome, at_start),
+        driver=driver,
+        sidecar=sidecar.title if sidecar else "",
+        flags=list(flags),
+        compared=len(outcome.compared),
+        differences=outcome.differences,
+        drift=_groups(outcome.drift),
+        not_compared=_groups(outcome.not_compared),
+        at_start=at_start,
+        held_back=[step.action for step in steps if step.held_back],
+    )
+
+
+def _check_input(snapshot: Snapshot, driver: str, sidecar: InstalledSidecar | None) -> None:
+    if snapshot.unread.intersection(_INDISPENSABLE):
+        raise UsageError(f"compare must list all PVs, claims and classes. {' '.join(snapshot.notes)}")
+    drivers = sorted({*known_drivers(snapshot), *map(driver_behind, snapshot.volumes.values())} - {""})
+    if driver not in drivers:
+        others = f"The drivers are {some(drivers)}." if drivers else "Check the cluster or the files."
+        raise UsageError(f"No class, PV or node names the driver {driver[:200]!r}. {others}")
+    if sidecar and sidecar.errors:
+        raise UsageError(
+            f"This sidecar would not start with the arguments of {sidecar.title}. {sidecar.errors[0]} "
+            "Correct them, or give --driver with the flags that you mean to use."
+        )
+    if sidecar and sidecar.arguments.unknown:
+        unknown = " ".join(sidecar.arguments.unknown)
+        snapshot.note(f"These arguments of {sidecar.title} are known only in its pod, so give them as flags: {unknown}")
+
+
+def _note_blind_spots(cluster: Cluster, driver: str, settings: Settings, outcome: Outcome) -> None:
+    snapshot = cluster.snapshot
+    unplaced = sum(volume.spec.node_affinity is None for volume in outcome.compared)
+    if unplaced and settings.gates["Topology"] and cluster.sidecar.index(driver).key_sets():
+        snapshot.note(
+            f"The driver's nodes have topology keys, but there is no node affinity on {counted(unplaced, 'PV')}. If "
+            "the old sidecar ran with the gate Topology off, as it did by default before v5, ours would add some."
+        )
+    if not snapshot.knows("CSINode") and len(outcome.compared) > unplaced:
+        snapshot.note("Without Nodes and CSINodes, it is not known which PVs would be translated.")
+    own_pages = page_labels(driver)[DRIVER_LABEL]
+    if any(lease.metadata.labels.get(DRIVER_LABEL) == own_pages for lease in snapshot.leases.values()):
+        snapshot.note("The driver has a journal, whose open entries would be finished too. `doctor` lists them.")
+
+
+def _groups(volumes_by_reason: Mapping[str, list[str]]) -> list[VolumeGroup]:
+    groups = [VolumeGroup(reason=reason, volumes=volumes) for reason, volumes in volumes_by_reason.items()]
+    return sorted(groups, key=lambda group: (-len(group.volumes), group.reason))
+
+
+def _summary(outcome: Outcome, at_start: Sequence[StartAction]) -> str:
+    differing = {difference.volume for difference in outcome.differences if not difference.intended}
+    deleted = sum(step.action == "delete" for step in at_start)
+    deletions = f"{counted(deleted, 'volume') if deleted else 'nothing'} would be deleted"
+    if not outcome.compared:
+        return f"No volume could be compared, and {deletions}."
+    verdict = f"{len(differing):,} with an unintended difference" if differing else "no unintended difference"
+    summary = f"{counted(len(outcome.compared), 'volume')} compared, {verdict}, and {deletions}."
+    if skipped := sum(map(len, outcome.not_compared.values())):
+        summary += f" {skipped:,} could not be compared."
+    return summary
