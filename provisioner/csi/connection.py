@@ -101,7 +101,7 @@ class Driver:
         address: str,
         timeout: float = 10,
         *,
-        fence: Callable[[], None] | None = None,
+        fence: Callable[[], None] | None,
         observe: Observer | None = None,
         denied_seconds: float = DENIED_SECONDS,
     ) -> None:

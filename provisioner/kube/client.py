@@ -1,105 +1,86 @@
-"""One client for every kind of object: generic verbs over a Resource, decoding only the fields of a given type."""
+"""One client for every kind of object: generic verbs over a Resource, decoding only the fields of a given type.
 
-import asyncio
-import logging
+A request waits for the rate limit and then for a connection, and both are shared fairly between kinds of work. A write
+then passes the fence, and is sent. It is repeated only if the server refused it unseen or asked for a repeat, so after
+a `Rejected` error nothing was stored, and after any other the caller must allow for both outcomes.
+"""
+
 import random
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing
-from functools import cache
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from contextlib import suppress
+from typing import Any, Self, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
+from tenacity import RetryCallState, retry, retry_if_exception_type, stop_after_attempt
 
-from provisioner import __version__
 from provisioner.kube.api.resources import Resource
 from provisioner.kube.config import Config
 from provisioner.kube.credentials import CredentialError
-from provisioner.kube.errors import ApiError, api_error
-from provisioner.kube.http import Reply
+from provisioner.kube.decoding import Change as Change
+from provisioner.kube.decoding import ListPage, decode, decode_changes, decode_page, decode_refusal
+from provisioner.kube.errors import ApiError, Conflict, Expired, NoAnswer, NotFound, Untrusted
+from provisioner.kube.fairness import FairSemaphore
 from provisioner.kube.ratelimit import RateLimiter
-from provisioner.kube.transport import JSON, Transport
+from provisioner.kube.transport import JSON, Reply, Request, TooLarge, Transport, UntrustedServer, lines_of
 
 T = TypeVar("T")
 Json = dict[str, Any]
-log = logging.getLogger(__name__)
 
-PAGE_SIZE = 500
 MERGE_PATCH = "application/merge-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
-_METHODS = {"get": "GET", "list": "GET", "create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
-_TRIES = 5
-_LENIENT = "?fieldValidation=Ignore"  # Spares the server a search for warnings that nobody would read.
-# A healthy watch gets a bookmark each minute.
+PAGE_SIZE = 500
+PAGE_BYTES = 8 << 20
+# A watch gets a bookmark each minute, but only where etcd sends progress notifications or the cluster is busy.
 WATCH_SILENCE_SECONDS = 100.0
+ACCESS_REVIEWS = Resource("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews")
+_VERSION = Resource("v1", "Version", "/version")
+_TRIES = 5
+_LONGEST_RETRY_AFTER = 60
+_LENIENT = "?fieldValidation=Ignore"  # Spares the server a search for warnings that nobody would read.
 
 
-class _Status(Struct):
-    code: int = 0
-    message: str = ""
+def _last_reply(state: RetryCallState) -> Reply:
+    assert state.outcome is not None
+    reply: Reply = state.outcome.result()
+    return reply
 
 
-class _ListMeta(Struct, rename={"version": "resourceVersion", "token": "continue"}):
-    version: str = ""
-    token: str = ""
+def _should_repeat(state: RetryCallState) -> bool:
+    if state.outcome is None or state.outcome.failed:
+        return False
+    reply = _last_reply(state)
+    if reply.status == 401:  # The token has been read again meanwhile.
+        return state.attempt_number == 1
+    return reply.status == 429 or (reply.status >= 500 and bool(reply.retry_after))
 
 
-class ListPage(Struct, Generic[T]):
-    metadata: _ListMeta
-    items: list[T] | None = None
+def _pause_before_repeat(state: RetryCallState) -> float:
+    reply = _last_reply(state)
+    if reply.status == 401:
+        return 0
+    return min(int(reply.retry_after), _LONGEST_RETRY_AFTER) if reply.retry_after.isdecimal() else 1
 
 
-class Write(NamedTuple):
-    """A merge patch of the named object, or without a name, an object to create."""
-
-    body: object
-    namespace: str
-    name: str = ""
-
-
-class Change(Struct, Generic[T], gc=False):
-    type: str
-    object: T
-
-
-def _new_decoder(shape: Any, within: Any = None) -> Callable[[bytes | Raw], Any]:
-    return msgspec.json.Decoder(within[shape] if within else shape).decode
-
-
-_decoder: Callable[..., Callable[[bytes | Raw], Any]] = cache(_new_decoder)
-
-
-def _enough_for(shape: type, suffix: str) -> str:
+def _accept(shape: type, suffix: str = "") -> str:
     """The server can leave out all but the metadata, and so most of a Node."""
     if getattr(shape, "__struct_fields__", ()) != ("metadata",):
         return JSON
     return f"{JSON};as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1,{JSON}"
 
 
-def _refused(verb: str, resource: Resource, reply: Reply, namespace: str) -> ApiError:
-    try:
-        detail = _decoder(_Status)(reply.body).message
-    except msgspec.DecodeError:
-        detail = reply.body[:200].decode(errors="replace").strip()
-    return api_error(verb, resource, reply.status, detail, namespace)
-
-
-def _readable(resource: Resource, raw: Raw, shape: type[T]) -> list[T]:
-    try:
-        return [_decoder(shape)(raw)]
-    except msgspec.ValidationError as error:
-        name = _decoder(Json)(raw).get("metadata", {}).get("name")
-        log.warning("Skipping %s %s, which cannot be read: %s", resource.kind, name, error)
-        return []
+def _no_answer(verb: str, resource: Resource, cause: Exception, namespace: str) -> ApiError:
+    kind = Untrusted if isinstance(cause, UntrustedServer) else NoAnswer
+    return kind(verb, resource, 0, str(cause), namespace)
 
 
 class Client:
-    """Has its own connections and budget, so work that must not queue behind other work takes its own client.
+    """Has its own connections and rate limit, so work that must not queue behind other work takes its own client.
 
-    A `shape` is a msgspec type, or `Json` for the whole object. `fence` is called just before each write, and
-    stops it by raising. A process that takes part in no leader election gives None.
+    A `shape` is a msgspec type, or `Json` for the whole object. `fence` is called just before each write, and stops it
+    by raising. A process that takes part in no leader election gives None.
     """
 
     def __init__(
@@ -111,135 +92,116 @@ class Client:
         timeout: float = 65,
         *,
         fence: Callable[[], None] | None = None,
+        page_size: int = PAGE_SIZE,
+        page_bytes: int = PAGE_BYTES,
+        watch_silence: float = WATCH_SILENCE_SECONDS,
     ) -> None:
-        self._fence = fence or (lambda: None)
-        self._credentials, self._timeout = config.credentials, timeout
+        self._credentials = config.credentials
+        self._fence = fence
+        self._page_size = page_size
+        self._page_bytes = page_bytes
         self._rate_limiter = RateLimiter(qps, burst)
-        headers = {"User-Agent": f"csi-provisioner/{__version__}", **config.headers}
-        self._transport = Transport(config, headers, connections)
+        self._connections = FairSemaphore(connections, reserved=connections // 4)
+        self._transport = Transport(config, timeout, watch_silence)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._transport.close()
+        await self._transport.close()
+
+    async def ping(self) -> None:
+        """Asks for the server's version, which any user may read."""
+        await self._call("get", _VERSION, "", Request("GET", "/version"))
 
     async def get(self, resource: Resource, shape: type[T], name: str, namespace: str = "") -> T | None:
         """Reads the live object. None if there is none, or if its kind is not installed."""
-        try:
-            body = await self._call("get", resource, resource.path(name, namespace), namespace) if name else None
-        except ApiError as error:
-            if error.status != 404:
-                raise
+        if not name:
             return None
-        return None if body is None else self._decode("get", resource, shape, body)
+        try:
+            body = await self._call("get", resource, namespace, Request("GET", resource.path(name, namespace)))
+        except NotFound:
+            return None
+        return decode("get", resource, shape, body)
 
-    async def create(self, resource: Resource, shape: type[T], body: object, namespace: str = "") -> T:
-        reply = await self._call("create", resource, resource.path("", namespace) + _LENIENT, namespace, body)
-        return self._decode("create", resource, shape, reply)
+    async def create(
+        self, resource: Resource, shape: type[T], body: object, namespace: str = "", *, dry_run: bool = False
+    ) -> T:
+        """With `dry_run`, the server judges the object and stores nothing."""
+        target = resource.path("", namespace) + _LENIENT + ("&dryRun=All" if dry_run else "")
+        reply = await self._call("create", resource, namespace, Request("POST", target, msgspec.json.encode(body)))
+        return decode("create", resource, shape, reply)
 
     async def update(self, resource: Resource, shape: type[T], body: Json) -> T:
         """`body` must be the whole object, with the resourceVersion at which it was read."""
-        name, namespace = body["metadata"]["name"], body["metadata"].get("namespace", "")
-        reply = await self._call("update", resource, resource.path(name, namespace) + _LENIENT, namespace, body)
-        return self._decode("update", resource, shape, reply)
+        namespace = body["metadata"].get("namespace", "")
+        target = resource.path(body["metadata"]["name"], namespace) + _LENIENT
+        reply = await self._call("update", resource, namespace, Request("PUT", target, msgspec.json.encode(body)))
+        return decode("update", resource, shape, reply)
 
+    @retry(retry=retry_if_exception_type((Conflict, NotFound)), stop=stop_after_attempt(_TRIES), reraise=True)
     async def edit(self, resource: Resource, name: str, namespace: str, change: Callable[[Json], bool]) -> bool:
         """Reads the whole object and writes it back if `change` returns True, again after a conflict."""
-        for tries_left in reversed(range(_TRIES)):
-            whole = await self.get(resource, Json, name, namespace)
-            if whole is None or not change(whole):
-                break
-            try:
-                await self.update(resource, Raw, whole)
-                return True
-            except ApiError as error:
-                if error.status not in (404, 409) or not tries_left:
-                    raise
-        return False
+        whole = await self.get(resource, Json, name, namespace)
+        if whole is None or not change(whole):
+            return False
+        await self.update(resource, Raw, whole)
+        return True
 
     async def patch(
         self, resource: Resource, name: str, body: object, namespace: str = "", kind: str = MERGE_PATCH
     ) -> None:
-        await self._call("patch", resource, resource.path(name, namespace), namespace, body, kind)
+        request = Request("PATCH", resource.path(name, namespace), msgspec.json.encode(body), content_type=kind)
+        await self._call("patch", resource, namespace, request)
 
-    async def delete(self, resource: Resource, name: str, namespace: str = "", **preconditions: str) -> None:
+    async def delete(
+        self, resource: Resource, name: str, namespace: str = "", *, dry_run: bool = False, **preconditions: str
+    ) -> None:
         """An object that is already gone is no error. Preconditions are `uid` and `resourceVersion`."""
-        try:
-            path = resource.path(name, namespace)
-            await self._call("delete", resource, path, namespace, {"preconditions": preconditions})
-        except ApiError as error:
-            if error.status != 404:
-                raise
-
-    async def write_some(
-        self, resource: Resource, take: Callable[[int], list[Write]], most: int
-    ) -> list[ApiError | None]:
-        """Pipelines as many writes as the budget allows just now, at a fraction of the CPU of one call each.
-
-        `take` is told how many that is. Returns what went wrong with each, and repeats none.
-        """
-        await self._rate_limiter.spend()
-        writes = take(1 + self._rate_limiter.spare(most - 1))
-        self._rate_limiter.charge(len(writes) - 1)
-        replies: list[Reply] = []
-        token = silence = ""
-        try:
-            token = await self._token()
-            self._fence()
-            requests = [
-                self._transport.request(
-                    "PATCH" if name else "POST",
-                    resource.path(name, namespace),
-                    token,
-                    msgspec.json.encode(body),
-                    MERGE_PATCH if name else JSON,
-                )
-                for body, namespace, name in writes
-            ]
-            await self._transport.exchange(requests, replies, self._timeout)
-        except (OSError, CredentialError) as error:
-            silence = str(error) or "no answer in time"
-        if any(reply.status == 401 for reply in replies):
-            self._credentials.rejected(token)
-        replies += [Reply(0, silence.encode())] * (len(writes) - len(replies))
-        return [
-            None if 0 < reply.status < 300 else _refused("patch" if name else "create", resource, reply, namespace)
-            for (_, namespace, name), reply in zip(writes, replies, strict=True)
-        ]
+        options = msgspec.json.encode({"preconditions": preconditions, "dryRun": ["All"] if dry_run else []})
+        with suppress(NotFound):
+            await self._call("delete", resource, namespace, Request("DELETE", resource.path(name, namespace), options))
 
     async def pages(
         self, resource: Resource, shape: type[T], namespace: str = "", query: Mapping[str, str] | None = None
     ) -> AsyncGenerator[tuple[list[T], str]]:
-        """Yields each page with the list's version. Status 410 means that the list must be started again."""
-        token = ""
+        """Yields each page with the list's version. `Expired` means that the list must be started again.
+
+        A page that would take too much memory is asked for again with fewer objects.
+        """
+        parameters = dict(query or {})
+        limit = int(parameters.pop("limit", self._page_size))
         while True:
-            asked = urlencode({**(query or {}), "limit": PAGE_SIZE, **({"continue": token} if token else {})})
-            target = f"{resource.path('', namespace)}?{asked}"
-            body = await self._call("list", resource, target, namespace, media_type=_enough_for(shape, "List"))
             try:
-                page = _decoder(shape, ListPage)(body)
-                items = page.items or []
-            except msgspec.DecodeError:
-                page = self._decode("list", resource, ListPage[Raw], body)
-                items = [item for raw in page.items or () for item in _readable(resource, raw, shape)]
-            version, token = page.metadata.version, page.metadata.token
-            del body, page
-            yield items, version
-            if not token:
+                page = await self._page(resource, shape, namespace, parameters, limit)
+            except TooLarge:
+                limit = max(1, limit // 4)
+                parameters.pop("resourceVersion", None)  # The watch cache may ignore the limit.
+                parameters.pop("resourceVersionMatch", None)
+                continue
+            yield page.items or [], page.metadata.version
+            if not page.metadata.token:
                 return
+            # The token stands for the version, and the server refuses to be given both.
+            parameters = {name: value for name, value in parameters.items() if not name.startswith("resourceVersion")}
+            parameters["continue"] = page.metadata.token
+
+    async def _page(
+        self, resource: Resource, shape: type[T], namespace: str, parameters: Mapping[str, str], limit: int
+    ) -> ListPage[T]:
+        target = f"{resource.path('', namespace)}?{urlencode({**parameters, 'limit': limit})}"
+        most_bytes = self._page_bytes if limit > 1 else None
+        request = Request("GET", target, accept=_accept(shape, "List"), most_bytes=most_bytes)
+        return decode_page(resource, shape, await self._call("list", resource, namespace, request))
 
     async def list_all(
         self, resource: Resource, shape: type[T], namespace: str = "", query: Mapping[str, str] | None = None
     ) -> list[T]:
-        tries = 0
-        while True:
-            try:
-                return [item async for items, _ in self.pages(resource, shape, namespace, query) for item in items]
-            except ApiError as error:
-                tries += 1
-                if error.status != 410 or tries == _TRIES:
-                    raise
+        @retry(retry=retry_if_exception_type(Expired), stop=stop_after_attempt(_TRIES), reraise=True)
+        async def from_the_start() -> list[T]:
+            return [item async for items, _ in self.pages(resource, shape, namespace, query) for item in items]
+
+        return await from_the_start()
 
     async def watch(
         self,
@@ -249,79 +211,69 @@ class Client:
         namespace: str = "",
         query: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[list[Change[T]]]:
-        """Yields changes and bookmarks as they arrive, after an empty list that says the watch is open."""
-        asked = {"watch": 1, "allowWatchBookmarks": "true", "timeoutSeconds": random.randint(300, 600)}
-        target = f"{resource.path('', namespace)}?{urlencode({**(query or {}), **asked, 'resourceVersion': version})}"
-        decode, rest = _decoder(shape, Change), b""
+        """Yields changes and bookmarks as they arrive, after an empty list that says the watch is open.
+
+        An open watch that goes silent ends without an error: only opening another tells a dead one from an idle one.
+        """
+        parameters = {
+            **(query or {}),
+            "watch": 1,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": random.randint(300, 600),
+            "resourceVersion": version,
+        }
+        request = Request("GET", f"{resource.path('', namespace)}?{urlencode(parameters)}", accept=_accept(shape))
         try:
-            token = await self._token()
-            request = self._transport.request("GET", target, token, media_type=_enough_for(shape, ""))
-            async with aclosing(self._transport.stream(request, WATCH_SILENCE_SECONDS)) as pieces:
-                async for piece in pieces:
-                    if piece.status != 200:
-                        if piece.status == 401:
-                            self._credentials.rejected(token)
-                        raise _refused("watch", resource, piece, namespace)
-                    *lines, rest = (rest + piece.body).split(b"\n")
-                    changes: list[Change[T]] = []
-                    for line in lines:
-                        try:
-                            change = decode(line)
-                        except msgspec.DecodeError:
-                            change = None
-                        if change and change.type != "ERROR":
-                            changes.append(change)
-                            continue
-                        odd = self._decode("watch", resource, Change[Raw], line)
-                        if odd.type == "ERROR":
-                            status = self._decode("watch", resource, _Status, bytes(odd.object))
-                            raise api_error("watch", resource, status.code, status.message, namespace)
-                        changes += [Change(odd.type, item) for item in _readable(resource, odd.object, shape)]
-                    yield changes
-        except (OSError, CredentialError) as error:
-            raise api_error("watch", resource, 0, str(error) or "the connection went silent", namespace) from None
+            authorization = await self._credentials.authorization()
+            async with self._transport.stream(request, authorization) as response:
+                if response.status == 401:
+                    self._credentials.rejected(authorization)
+                if response.status != 200:
+                    raise decode_refusal("watch", resource, response.status, await response.read(), namespace)
+                yield []
+                async for lines in lines_of(response):
+                    yield decode_changes(resource, shape, lines, namespace)
+        except (ConnectionError, CredentialError) as error:
+            raise _no_answer("watch", resource, error, namespace) from None
 
-    @staticmethod
-    def _decode(verb: str, resource: Resource, shape: type[T], body: bytes) -> T:
+    async def _call(self, verb: str, resource: Resource, namespace: str, request: Request) -> bytes:
         try:
-            decoded: T = _decoder(shape)(body)
-        except msgspec.DecodeError as error:
-            raise api_error(verb, resource, 0, f"the answer cannot be read: {error}") from None
-        return decoded
+            reply = await self._exchange(request)
+        except (ConnectionError, CredentialError) as error:
+            raise _no_answer(verb, resource, error, namespace) from None
+        if reply.status >= 300:
+            raise decode_refusal(verb, resource, reply.status, reply.body, namespace)
+        return reply.body
 
-    async def _token(self) -> str:
-        await self._credentials.refresh()
-        return self._credentials.token
+    @retry(
+        retry=_should_repeat,
+        wait=_pause_before_repeat,
+        stop=stop_after_attempt(_TRIES),
+        retry_error_callback=_last_reply,
+    )
+    async def _exchange(self, request: Request) -> Reply:
+        await self._rate_limiter.spend()
+        async with self._connections.slot():
+            authorization = await self._credentials.authorization()
+            if request.method != "GET":
+                self._before_write(request)
+            reply = await self._transport.exchange(request, authorization)
+        if reply.status == 401:
+            self._credentials.rejected(authorization)
+        return reply
 
-    async def _call(
-        self,
-        verb: str,
-        resource: Resource,
-        target: str,
-        namespace: str,
-        body: object = None,
-        media_type: str = JSON,
-    ) -> bytes:
-        """Repeats only what the server refused unseen or asked to have repeated. Reconciles retry all else."""
-        method, data = _METHODS[verb], b"" if body is None else msgspec.json.encode(body)
-        for attempt in range(_TRIES):
-            await self._rate_limiter.spend()
-            replies: list[Reply] = []
-            try:
-                token = await self._token()
-                if data:
-                    self._fence()
-                request = self._transport.request(method, target, token, data, media_type)
-                await self._transport.exchange([request], replies, self._timeout)
-            except (OSError, CredentialError) as error:
-                raise api_error(verb, resource, 0, str(error) or "no answer in time", namespace) from None
-            [reply] = replies
-            if reply.status < 300:
-                return reply.body
-            if reply.status == 401 and not attempt:
-                self._credentials.rejected(token)
-            elif attempt < _TRIES - 1 and (reply.status == 429 or (reply.status >= 500 and reply.retry_after)):
-                await asyncio.sleep(min(int(reply.retry_after), 60) if reply.retry_after.isdecimal() else 1)
-            else:
-                break
-        raise _refused(verb, resource, reply, namespace)
+    def _before_write(self, request: Request) -> None:
+        if self._fence:
+            self._fence()
+
+
+class ReadOnlyClient(Client):
+    """A client that can read, and ask what it is allowed to do. Any other request raises before it is sent."""
+
+    def __init__(self, config: Config, qps: float = 0, burst: int = 1, timeout: float = 65) -> None:
+        super().__init__(config, qps, burst, timeout=timeout, fence=None)
+
+    def _before_write(self, request: Request) -> None:
+        # An access review is a question in the form of a POST. The server stores nothing of it.
+        if request.target != ACCESS_REVIEWS.path() + _LENIENT:
+            raise RuntimeError(f"{request.method} {request.target} cannot be sent by a read-only client")

@@ -1,134 +1,151 @@
 """Proof of who we are: tokens that rotate, client certificates, and exec plugins that give either."""
 
 import asyncio
-import json
 import logging
-import os
+import math
 import ssl
-import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from provisioner.kube.tls import ClientTls
+
 log = logging.getLogger(__name__)
-TOKEN_FILE_SECONDS = 60
+FILE_SECONDS = 60
 PLUGIN_SECONDS = 60
 
 
 class CredentialError(Exception):
-    """Never quotes what it read: that may be a secret."""
+    """Never quotes a token or a key."""
 
 
-def checked_token(text: str) -> str:
+def bearer(token: str) -> str:
     """Raises ValueError for what cannot go into a header, before an HTTP library can quote it in its own error."""
-    token = text.strip()
+    token = token.strip()
     if not (token.isascii() and token.isprintable()):
         raise ValueError("its token holds a line break or another character that no token has")
-    return token
+    return f"Bearer {token}" if token else ""
 
 
-@contextmanager
-def _as_file(content: bytes) -> Iterator[str]:
-    """OpenSSL loads keys only from paths, and a container may have no writable folder."""
-    if hasattr(os, "memfd_create"):  # Portable builds of Python lack it, even on Linux.
-        with open(os.memfd_create("pem"), "wb", buffering=0) as memory:
-            memory.write(content)
-            yield f"/proc/self/fd/{memory.fileno()}"
-    else:
-        with tempfile.NamedTemporaryFile(buffering=0) as file:
-            file.write(content)
-            yield file.name
-
-
-def load_certificate(context: ssl.SSLContext, certificate: bytes, key: bytes) -> None:
-    with _as_file(certificate + b"\n" + key) as path:
-        context.load_cert_chain(path, password=b"")
-
-
-@dataclass
 class Credentials:
-    """A token and a TLS context that never change. Subclasses renew them."""
+    """An Authorization header that never changes, and TLS files that are read again each minute."""
 
-    tls: ssl.SSLContext | None
-    token: str = field(default="", repr=False)
-    _good_until: float = field(default=0, init=False)
-    _renewing: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
+    def __init__(self, tls: ClientTls, authorization: str = "") -> None:
+        self.tls = tls
+        self._authorization = authorization
+        self._good_until = -math.inf
+        self._renewing = asyncio.Lock()
 
-    async def refresh(self) -> None:
+    async def authorization(self) -> str:
+        """The header's value, or nothing. Raises CredentialError."""
         if time.monotonic() >= self._good_until:
             async with self._renewing:
                 if time.monotonic() >= self._good_until:
-                    self._good_until = await self._renew() + time.monotonic()
+                    self.tls.reload()
+                    seconds = await self._renew()
+                    self._good_until = time.monotonic() + min(seconds, FILE_SECONDS)
+        return self._authorization
 
-    def rejected(self, token: str) -> None:
+    def rejected(self, authorization: str) -> None:
         """Many requests may fail on one token; it is renewed once."""
-        if token == self.token:
-            self._good_until = 0
+        if authorization == self._authorization:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._good_until = -math.inf
 
     async def _renew(self) -> float:
         """Returns the seconds for which the result is good."""
-        return float("inf")
+        return math.inf
 
 
-@dataclass
 class TokenFile(Credentials):
-    path: Path = field(kw_only=True)
+    """The constructor raises OSError or ValueError. Later, a file that cannot be read leaves the last token in use."""
+
+    def __init__(self, tls: ClientTls, path: Path, authorization: str = "") -> None:
+        self._path = path
+        super().__init__(tls, authorization or self._read())
+
+    def _read(self) -> str:
+        return bearer(self._path.read_text("utf-8-sig", "replace"))
 
     async def _renew(self) -> float:
         try:
-            self.token = checked_token(self.path.read_text(encoding="utf-8-sig")) or self.token
-        except (OSError, ValueError) as error:
-            if not self.token:
-                raise CredentialError(f"cannot read the token file {self.path}: {type(error).__name__}") from None
-            log.warning("Cannot read the token file %s again; keeping the last token", self.path)
-        return TOKEN_FILE_SECONDS
+            self._authorization = self._read() or self._authorization
+        except (OSError, ValueError):
+            log.warning("Cannot read the token file %s again; keeping the last token", self._path)
+        return FILE_SECONDS
 
 
-@dataclass
 class ExecPlugin(Credentials):
-    argv: list[str] = field(kw_only=True, repr=False)
-    env: dict[str, str] = field(kw_only=True, repr=False)
-    new_tls: Callable[[], ssl.SSLContext | None] = field(kw_only=True)
+    """`run` blocks until the plugin has ended. It returns the ExecCredential's status, or raises CredentialError."""
+
+    def __init__(
+        self, tls: ClientTls, command: str, run: Callable[[], dict[str, Any]], timeout: float = PLUGIN_SECONDS
+    ) -> None:
+        super().__init__(tls)
+        self._command = command
+        self._run = run
+        self._timeout = timeout
+        self._running: Future[dict[str, Any]] | None = None
+        self._expires = -math.inf
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._expires = -math.inf
 
     async def _renew(self) -> float:
-        output = await self._run()
+        if time.monotonic() >= self._expires:
+            status = await self._status()
+            try:
+                self._expires = time.monotonic() + self._adopt(status)
+            except (ValueError, LookupError, TypeError, AttributeError, ssl.SSLError):
+                raise CredentialError(
+                    f"the credential plugin {self._command} gave neither a usable token nor a client certificate"
+                ) from None
+        return self._expires - time.monotonic()
+
+    async def _status(self) -> dict[str, Any]:
+        """A plugin that is slow is not started a second time: the next request waits for the same run."""
+        running = self._running = self._running or _in_background(self._run)
         try:
-            return self._adopt(json.loads(output)["status"])
-        except (ValueError, LookupError, TypeError, AttributeError, ssl.SSLError):
+            return await asyncio.wait_for(asyncio.wrap_future(running), self._timeout)
+        except TimeoutError:
             raise CredentialError(
-                f"the credential plugin {self.argv[0]} printed no ExecCredential with a token or a client certificate"
+                f"the credential plugin {self._command} has not ended after {self._timeout:g} s. "
+                "If it waits for a login, log in with kubectl first"
             ) from None
+        finally:
+            if running.done():
+                self._running = None
 
     def _adopt(self, status: dict[str, Any]) -> float:
-        if status.get("clientCertificateData") and (tls := self.new_tls()):
-            load_certificate(tls, status["clientCertificateData"].encode(), status["clientKeyData"].encode())
-            self.tls, self.token = tls, checked_token(status.get("token") or "")
+        """Returns the seconds after which the plugin must run again, which is a little before the expiry."""
+        if status.get("clientCertificateData"):
+            self.tls.use_certificate(status["clientCertificateData"].encode(), status["clientKeyData"].encode())
+            self._authorization = bearer(status.get("token") or "")
         else:
-            self.token = checked_token(status["token"])
+            self._authorization = bearer(status["token"])
         if not status.get("expirationTimestamp"):
-            return float("inf")
+            return math.inf
         left = datetime.fromisoformat(status["expirationTimestamp"]).timestamp() - time.time()
         return max(1.0, left - min(30, left / 5))
 
-    async def _run(self) -> bytes:
-        pipe, nothing = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
+
+def _in_background(run: Callable[[], dict[str, Any]]) -> Future[dict[str, Any]]:
+    """Unlike asyncio.to_thread, a plugin that hangs does not keep the process from ending."""
+    future: Future[dict[str, Any]] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
         try:
-            plugin = await asyncio.create_subprocess_exec(
-                *self.argv, env={**os.environ, **self.env}, stdin=nothing, stdout=pipe
-            )
-        except OSError as error:
-            raise CredentialError(f"cannot run the credential plugin {self.argv[0]}: {error.strerror}") from None
-        try:
-            output, _ = await asyncio.wait_for(plugin.communicate(), PLUGIN_SECONDS)
-        except TimeoutError:
-            raise CredentialError(f"the credential plugin {self.argv[0]} took over {PLUGIN_SECONDS} s") from None
-        finally:
-            if plugin.returncode is None:
-                plugin.kill()
-        if plugin.returncode:
-            raise CredentialError(f"the credential plugin {self.argv[0]} exited with status {plugin.returncode}")
-        return output
+            future.set_result(run())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future

@@ -33,6 +33,10 @@ class NoAnswer(ApiError):
     transient = True
 
 
+class Untrusted(NoAnswer):
+    """The server's certificate could not be verified, so nothing was sent."""
+
+
 class ServerError(ApiError):
     """A status of 500 or more. A write may have happened all the same."""
 

@@ -33,12 +33,6 @@ class RateLimiter:
         finally:
             self._line.discard(granted)
 
-    def spare(self, most: int) -> int:
-        return 0
-
-    def charge(self, count: int) -> None:
-        self._next += count * self._interval
-
     def _take_token(self) -> bool:
         now = asyncio.get_running_loop().time()
         # Idle time counts towards the next request, up to a burst.

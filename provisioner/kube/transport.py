@@ -1,15 +1,15 @@
-"""A pool of connections to the API server, direct or through a proxy."""
+"""HTTP to the API server, on aiohttp. Every failure of the network is a ConnectionError that can be shown to users."""
 
-import asyncio
-import base64
 import ssl
-import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
-from urllib.parse import SplitResult, quote, unquote, urlsplit
 
+import aiohttp
+from yarl import URL
+
+from provisioner import __version__
 from provisioner.kube.config import Config
-from provisioner.kube.http import Connection, Reply
 
 JSON = "application/json"
 CONNECT_SECONDS = 10
@@ -17,139 +17,162 @@ CONNECT_SECONDS = 10
 IDLE_SECONDS = 45
 
 
-class _Idle(NamedTuple):
-    connection: Connection
-    tls: ssl.SSLContext | None
-    since: float
+class Request(NamedTuple):
+    """`target` is the path and the query, quoted already. With `most_bytes`, a longer reply raises TooLarge."""
+
+    method: str
+    target: str
+    body: bytes | None = None
+    content_type: str = JSON
+    accept: str = JSON
+    most_bytes: int | None = None
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    retry_after: str = ""
+
+
+class TooLarge(Exception):
+    """The reply was abandoned, because it is longer than the request allows."""
+
+
+class UntrustedServer(ConnectionError):
+    """The server's certificate could not be verified."""
+
+
+async def _send_only_once(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    """aiohttp repeats a PUT or DELETE whose connection breaks, unless the error is not one of its own.
+
+    If the first had been stored, the second would be refused, and the caller would believe that nothing was written.
+    """
+    try:
+        return await send(request)
+    except aiohttp.ClientConnectorError:
+        raise
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
+        raise _BrokenWrite from None
+
+
+class _BrokenWrite(aiohttp.ClientError):
+    def __str__(self) -> str:
+        return "the server closed the connection"
 
 
 class Transport:
-    """Every failure of the network is an OSError. A `target` must be quoted already."""
+    """Build it inside the running event loop. It sets no limit on connections: the client shares those out."""
 
-    def __init__(self, config: Config, headers: Mapping[str, str], connections: int) -> None:
-        self._config, self._server = config, urlsplit(config.server)
-        self._prefix = quote(self._server.path, safe="/%:@")
-        self._headers = _lines({"Host": _authority(self._server), **headers})
-        self._slots = asyncio.Semaphore(connections)
-        self._idle: list[_Idle] = []
+    def __init__(self, config: Config, timeout: float, watch_silence: float) -> None:
+        self._config = config
+        self._server = URL(config.server)
+        self._prefix = str(self._server).rstrip("/")
+        # What silenced one connection has likely silenced the idle ones, so none outlives a request's timeout.
+        self._requests = self._session(
+            aiohttp.TCPConnector(limit=0, keepalive_timeout=min(timeout, IDLE_SECONDS)),
+            aiohttp.ClientTimeout(total=timeout, connect=CONNECT_SECONDS),
+        )
+        self._watches = self._session(
+            aiohttp.TCPConnector(limit=0, force_close=True),
+            aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS, sock_read=watch_silence),
+        )
 
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().connection.close()
+    def _session(self, connector: aiohttp.TCPConnector, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
+        headers = [("User-Agent", f"csi-provisioner/{__version__}"), ("Accept-Encoding", "identity")]
+        return aiohttp.ClientSession(
+            connector=connector,
+            timeout=timeout,
+            headers=[*headers, *self._config.impersonation],
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
 
-    async def exchange(self, requests: list[bytes], replies: list[Reply], seconds: float) -> None:
-        """Sends the requests in one piece, and the server serves them in turn. After a failure `replies` is short."""
-        async with self._slots:
-            while len(replies) < len(requests):
-                tls, reused = self._config.credentials.tls, self._reusable()
-                connection = reused or await self._connect()
-                try:
-                    connection.send(requests[len(replies) :], replies)
-                    await connection.answered(seconds)
-                except BaseException as failure:
-                    connection.close()
-                    if isinstance(failure, TimeoutError):
-                        self.close()  # Whatever silenced this connection has likely silenced the others.
-                    # The server may close an idle connection just as it is used. Only a read is safe to repeat.
-                    elif isinstance(failure, OSError) and reused and all(r.startswith(b"GET ") for r in requests):
-                        continue
-                    raise
-                if connection.reusable:
-                    self._idle.append(_Idle(connection, tls, time.monotonic()))
+    async def close(self) -> None:
+        await self._requests.close()
+        await self._watches.close()
+
+    async def exchange(self, request: Request, authorization: str) -> Reply:
+        with self._plain_errors():
+            async with await self._send(self._requests, request, authorization) as response:
+                if request.most_bytes is None:
+                    body = await response.read()
                 else:
-                    connection.close()
+                    body = await _read_at_most(response, request.most_bytes)
+                return Reply(response.status, body, response.headers.get("Retry-After", ""))
 
-    async def stream(self, request: bytes, silence: float) -> AsyncGenerator[Reply]:
-        """Yields a refusal whole, or else the body piece by piece, from the moment that the head is in."""
-        connection, refused = await self._connect(), b""
+    @asynccontextmanager
+    async def stream(self, request: Request, authorization: str) -> AsyncIterator[aiohttp.ClientResponse]:
+        """The response, on a connection of its own, from the moment that its head has arrived."""
+        with self._plain_errors():
+            async with await self._send(self._watches, request, authorization) as response:
+                yield response
+
+    async def _send(
+        self, session: aiohttp.ClientSession, request: Request, authorization: str
+    ) -> aiohttp.ClientResponse:
+        headers = {"Accept": request.accept}
+        if authorization:
+            headers["Authorization"] = authorization
+        if request.body is not None:
+            headers["Content-Type"] = request.content_type
+        return await session.request(
+            request.method,
+            URL(self._prefix + request.target, encoded=True),
+            data=request.body,
+            headers=headers,
+            allow_redirects=False,
+            proxy=self._config.proxy,
+            ssl=self._config.credentials.tls.context,
+            server_hostname=self._config.server_name,
+            middlewares=(_send_only_once,) if request.method in ("PUT", "DELETE") else (),
+        )
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        """aiohttp's own messages may quote a proxy's URL with its password."""
         try:
-            connection.send([request], [], streaming=True)
-            while True:
-                piece = await connection.piece(silence)
-                ended = not connection.owed
-                if piece.status == 200:
-                    yield piece
-                else:
-                    refused += piece.body
-                    if ended:
-                        yield piece._replace(body=refused)
-                if ended:
-                    return
-        finally:
-            connection.close()
+            yield
+        except aiohttp.ClientConnectorCertificateError as error:
+            self._config.credentials.tls.reload()  # The cluster's CA may just have been rotated.
+            cause = error.certificate_error
+            reason = cause.verify_message if isinstance(cause, ssl.SSLCertVerificationError) else cause
+            raise UntrustedServer(self._no_connection(f"its certificate cannot be verified: {reason}")) from None
+        except aiohttp.ClientConnectorError as error:
+            raise ConnectionError(self._no_connection(str(error.os_error) or "the connection was closed")) from None
+        except aiohttp.ClientHttpProxyError as error:
+            raise ConnectionError(self._no_connection(f"the proxy answered with HTTP {error.status}")) from None
+        except aiohttp.ConnectionTimeoutError:
+            raise ConnectionError(self._no_connection("no answer in time")) from None
+        except TimeoutError:
+            raise ConnectionError("no answer in time") from None
+        except aiohttp.ClientResponseError:
+            raise ConnectionError("the answer is not HTTP; check the server's address") from None
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError):
+            raise ConnectionError("the server closed the connection") from None
+        except aiohttp.InvalidURL:
+            raise ConnectionError(self._no_connection("the address is not valid")) from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise ConnectionError(str(error)) from None
 
-    def request(self, method: str, target: str, token: str, body: bytes = b"", media_type: str = JSON) -> bytes:
-        """`media_type` is the body's, or without one, what is asked for."""
-        if " " in target or not (target.isascii() and target.isprintable()):
-            raise ValueError("a request's target is not quoted")
-        head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{self._headers}"
-        if token:
-            head += f"Authorization: Bearer {token}\r\n"
-        if body:
-            head += f"Content-Type: {media_type}\r\nContent-Length: {len(body)}\r\n"
-        return f"{head}Accept: {JSON if body else media_type}\r\n\r\n".encode() + body
-
-    def _reusable(self) -> Connection | None:
-        while self._idle:
-            connection, tls, since = self._idle.pop()
-            if connection.reusable and tls is self._config.credentials.tls and time.monotonic() < since + IDLE_SECONDS:
-                return connection
-            connection.close()
-        return None
-
-    async def _connect(self) -> Connection:
-        config, server = self._config, self._server
-        tls = (config.credentials.tls or ssl.create_default_context()) if server.scheme == "https" else None
-        name = (config.server_name or server.hostname) if tls else None
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                if config.proxy:
-                    return await _tunnel(urlsplit(config.proxy), server, tls, name)
-                return await _dial(server, tls, name)
-        except (OSError, ValueError) as error:
-            way = " through its proxy" if config.proxy else ""
-            reason = str(error) or "no answer in time"
-            raise ConnectionError(f"no connection to {_authority(server)}{way}: {reason}") from None
+    def _no_connection(self, reason: str) -> str:
+        way = " through its proxy" if self._config.proxy else ""
+        return f"no connection to {self._server.host_port_subcomponent}{way}: {reason}"
 
 
-def _lines(headers: Mapping[str, str]) -> str:
-    """A value cannot start a header of its own."""
-    return "".join(f"{name}: {' '.join(value.splitlines())}\r\n" for name, value in headers.items())
+async def _read_at_most(response: aiohttp.ClientResponse, most_bytes: int) -> bytes:
+    pieces = []
+    async for piece in response.content.iter_any():
+        pieces.append(piece)
+        if response.content.total_bytes > most_bytes:
+            raise TooLarge
+    return b"".join(pieces)
 
 
-def _authority(url: SplitResult) -> str:
-    return url.netloc.rpartition("@")[2]
-
-
-def _port(url: SplitResult) -> int:
-    return url.port or (443 if url.scheme == "https" else 80)
-
-
-async def _dial(url: SplitResult, tls: ssl.SSLContext | None, name: str | None) -> Connection:
-    loop = asyncio.get_running_loop()
-    return (await loop.create_connection(Connection, url.hostname or "", _port(url), ssl=tls, server_hostname=name))[1]
-
-
-async def _tunnel(proxy: SplitResult, server: SplitResult, tls: ssl.SSLContext | None, name: str | None) -> Connection:
-    if proxy.scheme not in ("http", "https"):
-        raise ValueError("proxy-url must begin with http:// or https://")
-    host = server.hostname or ""
-    goal = f"[{host}]:{_port(server)}" if ":" in host else f"{host}:{_port(server)}"
-    headers = {"Host": goal}
-    if proxy.username:
-        pair = unquote(f"{proxy.username}:{proxy.password or ''}")
-        headers["Proxy-Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
-    secure = proxy.scheme == "https"
-    connection = await _dial(
-        proxy, ssl.create_default_context() if secure else None, proxy.hostname if secure else None
-    )
+async def lines_of(response: aiohttp.ClientResponse) -> AsyncIterator[list[bytes]]:
+    """The whole lines that have arrived, however long. They end when the stream does, or when it goes silent."""
+    rest = b""
     try:
-        connection.send([f"CONNECT {goal} HTTP/1.1\r\n{_lines(headers)}\r\n".encode()], [], streaming=True)
-        if (status := (await connection.piece(CONNECT_SECONDS)).status) >= 300:
-            raise ConnectionError(f"the proxy answered with HTTP {status}")
-        inner, loop = connection.transport, asyncio.get_running_loop()
-        connection.restart(await loop.start_tls(inner, connection, tls, server_hostname=name) if tls else inner)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+        async for piece in response.content.iter_any():
+            *lines, rest = (rest + piece).split(b"\n")
+            yield lines
+    except aiohttp.SocketTimeoutError:
+        return

@@ -1,16 +1,14 @@
 """The HTTP endpoint: metrics and health checks, on the sidecar's own event loop so that a stuck loop fails them."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from http import HTTPStatus
 
 from provisioner.errors import UsageError
 
 Route = Callable[[], tuple[int, bytes]]
-_REQUEST_BYTES = 16_384
-_REQUEST_SECONDS = 10
+_CONTENT_TYPE = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
 
 def listen(address: tuple[str, int]) -> socket.socket:
@@ -24,30 +22,31 @@ def listen(address: tuple[str, int]) -> socket.socket:
         raise UsageError(f"Cannot listen on --http-endpoint={host}:{port}: {error.strerror}. Choose another.") from None
 
 
-async def serve(listener: socket.socket, routes: Mapping[str, Route]) -> None:
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError):
-            async with asyncio.timeout(_REQUEST_SECONDS):
-                writer.write(_response(await reader.readuntil(b"\r\n\r\n"), routes))
-                await writer.drain()
-        writer.close()
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """What a port scanner sends is not worth a traceback in the log."""
+    from aiohttp.http import HttpProcessingError
 
-    server = await asyncio.start_server(answer, sock=listener, limit=_REQUEST_BYTES)
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+async def serve(listener: socket.socket, routes: Mapping[str, Route]) -> None:
+    # Imported here, so that `listen` can open the port before the slow imports begin.
+    from aiohttp import web
+
+    async def answer(request: web.BaseRequest) -> web.Response:
+        if request.path not in routes:
+            return web.Response(status=404, text=f"The paths are {', '.join(routes)}\n")
+        if request.method not in ("GET", "HEAD"):
+            return web.Response(status=405, text="Use GET\n", headers={"Allow": "GET, HEAD"})
+        status, body = routes[request.path]()
+        return web.Response(status=status, body=body, headers=_CONTENT_TYPE)
+
+    log = logging.getLogger(__name__)
+    log.addFilter(_is_our_fault)
+    runner = web.ServerRunner(web.Server(answer, access_log=None, logger=log), shutdown_timeout=0.1)
+    await runner.setup()
     try:
+        await web.SockSite(runner, listener).start()
         await asyncio.Future()
     finally:
-        server.close()
-
-
-def _response(request: bytes, routes: Mapping[str, Route]) -> bytes:
-    method, _, rest = request.decode("latin-1").partition(" ")
-    route = routes.get(rest.partition(" ")[0].partition("?")[0])
-    if route is None:
-        status, body = 404, f"The paths are {', '.join(routes)}\n".encode()
-    else:
-        status, body = route() if method in ("GET", "HEAD") else (405, b"Use GET\n")
-    head = (
-        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-    )
-    return head.encode() + (b"" if method == "HEAD" else body)
+        await runner.cleanup()

@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack
 import pytest
 
 from provisioner.devcluster import objects
-from provisioner.kube import client as client_module
 from provisioner.kube.api.resources import NODES
 from provisioner.kube.api.types import Node, Reference
 from provisioner.kube.client import Client
@@ -49,10 +48,9 @@ def labels_of_nodes(client):
     return Informer(client, NODES, Node, lambda found: found.metadata.labels)
 
 
-async def test_a_cache_pages_through_a_list_and_reports_only_changes_of_what_it_keeps(api, running, monkeypatch):
-    monkeypatch.setattr(client_module, "PAGE_SIZE", 2)
+async def test_a_cache_pages_through_a_list_and_reports_only_changes_of_what_it_keeps(api, running):
     api.create_all(node(f"n{number}", rack="1") for number in range(5))
-    cache, changes = await running(labels_of_nodes), []
+    cache, changes = await running(labels_of_nodes, page_size=2), []
     await cache.synced.wait()
     assert cache.items == {f"n{number}": {"rack": "1"} for number in range(5)}
 

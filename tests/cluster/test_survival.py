@@ -114,9 +114,8 @@ def test_what_happened_behind_an_expired_watch_is_found(api, driver, proxy, star
     eventually(lambda: journal.balanced(api, driver, 1))
 
 
-async def test_a_watch_that_goes_silent_is_replaced(api, proxy, monkeypatch):
-    monkeypatch.setattr(client, "WATCH_SILENCE_SECONDS", 1.0)
-    async with client.Client(config.from_files([proxy.kubeconfig]), fence=None) as kube:
+async def test_a_watch_that_goes_silent_is_replaced(api, proxy, caplog):
+    async with client.Client(config.from_files([proxy.kubeconfig]), fence=None, watch_silence=1) as kube:
         cache = Informer(kube, resources.CLASSES, StorageClass, lambda found: found.provisioner)
         running = asyncio.create_task(cache.run())
         try:
@@ -128,6 +127,7 @@ async def test_a_watch_that_goes_silent_is_replaced(api, proxy, monkeypatch):
             await asyncio.gather(running, return_exceptions=True)
     assert len(proxy.seen("watch", "storageclasses")) > 1
     assert len(proxy.seen("list", "storageclasses")) == 1
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
 def test_a_rotated_token_is_read_as_soon_as_the_old_one_is_refused(

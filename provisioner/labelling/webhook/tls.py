@@ -6,7 +6,7 @@ import ssl
 from pathlib import Path
 
 from provisioner.errors import UsageError
-from provisioner.kube.credentials import load_certificate
+from provisioner.kube.tls import load_certificate
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5

@@ -5,6 +5,8 @@ import pytest
 
 from provisioner.sidecar import endpoint
 
+HEADERS = b"\r\nHost: x\r\nConnection: close\r\n\r\n"
+
 
 @pytest.fixture
 async def address():
@@ -31,17 +33,18 @@ async def ask(address, request):
         (b"HEAD /healthz HTTP/1.1", b"200", b"\r\n\r\n"),
         (b"POST /healthz HTTP/1.1", b"405", b"Use GET\n"),
         (b"GET /debug/pprof/ HTTP/1.1", b"404", b"The paths are /healthz\n"),
-        (b"\xff\x00", b"404", b"/healthz\n"),
+        (b"\xff\x00", b"400", b""),
     ],
 )
-async def test_each_request_gets_its_answer(address, line, status, ending):
-    answer = await ask(address, line + b"\r\nHost: x\r\n\r\n")
+async def test_each_request_gets_its_answer(address, caplog, line, status, ending):
+    answer = await ask(address, line + HEADERS)
     assert answer.split()[1] == status and answer.endswith(ending)
+    assert "Traceback" not in caplog.text
 
 
 async def test_a_silent_or_endless_request_holds_up_no_probe(address):
     _, silent = await asyncio.open_connection(*address)
     with suppress(ConnectionError):
-        assert await ask(address, b"GET /" + b"x" * 100_000) == b""
-    assert (await ask(address, b"GET /healthz HTTP/1.1\r\n\r\n")).endswith(b"ok")
+        assert b" 400 " in await ask(address, b"GET /" + b"x" * 100_000)
+    assert (await ask(address, b"GET /healthz HTTP/1.1" + HEADERS)).endswith(b"ok")
     silent.close()
