@@ -18,12 +18,10 @@ def _token_expired(failure: BaseException) -> bool:
 
 
 @retry(retry=retry_if_exception(_token_expired), stop=stop_after_attempt(_TRIES), reraise=True)
-async def list_volumes(
-    driver: Driver, wanted: Callable[[str], bool] = lambda _: True, *, first_only: bool = False
-) -> list[pb.Volume]:
-    """The driver's volumes whose ids are `wanted`, each once. Raises CallFailed.
+async def list_volumes(driver: Driver, on_page: Callable[[list[pb.Volume]], None] = lambda _: None) -> list[pb.Volume]:
+    """The driver's volumes, each once. Raises CallFailed.
 
-    With `first_only`, no page is asked for after the first that has such a volume.
+    `on_page` is given each page as it arrives, for a caller that may not need them all.
     """
     found: dict[str, pb.Volume] = {}  # Pages may repeat a volume.
     token = ""
@@ -31,9 +29,11 @@ async def list_volumes(
     while True:
         request = pb.ListVolumesRequest(max_entries=PAGE_SIZE, starting_token=token)
         page = await driver.call("ListVolumes", request, pb.ListVolumesResponse)
-        found |= {entry.volume.volume_id: entry.volume for entry in page.entries if wanted(entry.volume.volume_id)}
+        volumes = [entry.volume for entry in page.entries]
+        on_page(volumes)
+        found |= {volume.volume_id: volume for volume in volumes}
         token = page.next_token
-        if not token or (found and first_only):
+        if not token:
             return list(found.values())
         if token in used_tokens:
             raise CallFailed("ListVolumes", "INTERNAL", "the driver gives the same page again and again")

@@ -182,9 +182,10 @@ async def test_a_list_starts_again_when_its_token_expires_and_names_each_volume_
     assert script.tokens == ["", "1", "", "1"]
 
 
-async def test_a_search_stops_at_the_page_with_its_volume(connect):
-    found = await list_volumes(await connect(pages(("a", "1"), ("bc", "2"))), "b".__eq__, first_only=True)
-    assert [volume.volume_id for volume in found] == ["b"]
+async def test_each_page_is_handed_over_as_it_arrives(connect):
+    seen = []
+    await list_volumes(await connect(pages(("a", "1"), ("bc", ""))), seen.append)
+    assert [[volume.volume_id for volume in page] for page in seen] == [["a"], ["b", "c"]]
 
 
 @pytest.mark.parametrize(
