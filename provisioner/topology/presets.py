@@ -20,4 +20,10 @@ PRESETS = {
 # hold for an autoscaler's template node too.
 EXCLUSIONS: dict[str, tuple[Expression, ...]] = {
     "ebs.csi.aws.com": (Expression("eks.amazonaws.com/compute-type", ("fargate", "auto", "hybrid"), "NotIn"),),
+    "disk.csi.azure.com": (Expression("type", ("virtual-kubelet",), "NotIn"),),
+    "diskplugin.csi.alibabacloud.com": (Expression("type", ("virtual-kubelet",), "NotIn"),),
+    "csi.hetzner.cloud": (
+        Expression("instance.hetzner.cloud/is-root-server", ("true",), "NotIn"),
+        Expression("instance.hetzner.cloud/provided-by", ("robot",), "NotIn"),
+    ),
 }

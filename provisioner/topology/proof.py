@@ -82,18 +82,18 @@ class _Prover:
         self._census = index.remember(("census", rule.key, rule.label, self._selector), self._take_census)
 
     def prove(self, value: str) -> Proof | Objection:
-        rule = self._rule
-        inhabited = value in self._census.by_key
-        if value in rule.values and not inhabited:
+        if value in self._census.by_key:
+            return self._compare(value)
+        if value in self._rule.values:
             return Proof()
-        verdict = self._compare(value)
-        if inhabited or isinstance(verdict, Objection):
-            return verdict
-        if rule.values:
-            flag = value_map_flag(rule.key, value, [value])
-            remedy = f"If the nodes that reach it will have {rule.label}={value}, add {flag}."
-            return Objection("no node has that value, and --topology-value-map does not list it", remedy, flag)
-        return verdict if rule.explicit else self._by_analogy(verdict)
+        own = self._compare(value)
+        evidence = self._evidence_without_nodes(value)
+        # The flag for missing evidence is a map, which also settles all of `own` but a node that contradicts it.
+        if isinstance(evidence, Objection) and not self._contradicting(value):
+            return evidence
+        if isinstance(own, Objection) or isinstance(evidence, Objection):
+            return own
+        return Proof(tuple(dict.fromkeys(own.exclusions + evidence.exclusions)))
 
     def _take_census(self) -> _Census:
         rule = self._rule
@@ -108,18 +108,24 @@ class _Prover:
     def _labelled(self, label_values: Iterable[str]) -> list[NodeKind]:
         return [kind for one in label_values for kind in self._census.by_label.get(one, ())]
 
+    def _contradicting(self, value: str) -> list[NodeKind]:
+        """Rule 1: the driver's nodes that only one of the key and the label admits."""
+        rule = self._rule
+        wanted = rule.label_values(value)
+        lost = [kind for kind in self._census.by_key.get(value, ()) if kind.labels.get(rule.label) not in wanted]
+        gained = [kind for kind in self._labelled(wanted) if kind.has_driver and kind.labels.get(rule.key) != value]
+        return lost + gained
+
     def _compare(self, value: str) -> Proof | Objection:
         """Rules 1 and 2."""
         rule = self._rule
-        wanted = rule.label_values(value)
-        admitted = self._labelled(wanted)
-        lost = [kind for kind in self._census.by_key.get(value, ()) if kind.labels.get(rule.label) not in wanted]
-        gained = [kind for kind in admitted if kind.has_driver and kind.labels.get(rule.key) != value]
         vouched_for = rule.explicit or value in rule.values
-        verdict = Proof() if vouched_for else self._keep_out([kind for kind in admitted if not kind.has_driver])
-        if not (lost or gained):
+        without_driver = [kind for kind in self._labelled(rule.label_values(value)) if not kind.has_driver]
+        verdict = Proof() if vouched_for else self._keep_out(without_driver)
+        contradicting = self._contradicting(value)
+        if not contradicting:
             return verdict
-        objection = self._labels_disagree(value, lost + gained)
+        objection = self._labels_disagree(value, contradicting)
         also = verdict.nodes if isinstance(verdict, Objection) else ()
         return objection._replace(nodes=[*objection.nodes, *also])
 
@@ -138,14 +144,22 @@ class _Prover:
         names = self._index.oldest_first(kind)
         return names[: bisect_right(names, self._settled_before, key=lambda name: self._index.nodes[name].created)]
 
-    def _by_analogy(self, own: Proof) -> Proof | Objection:
-        """Rule 3, for a preset."""
+    def _evidence_without_nodes(self, value: str) -> Proof | Objection:
+        """Rule 3, for a value that no value map lists."""
+        rule = self._rule
+        if rule.values:
+            flag = value_map_flag(rule.key, value, [value])
+            remedy = f"If the nodes that reach it will have {rule.label}={value}, add {flag}."
+            return Objection("no node has that value, and --topology-value-map does not list it", remedy, flag)
+        return Proof() if rule.explicit else self._by_analogy()
+
+    def _by_analogy(self) -> Proof | Objection:
         flag = key_map_flag(self._rule.key, self._rule.label)
         remedy = f"If the two are the same wherever the driver runs, give {flag}."
         others = sorted(other for other in self._census.by_key if other)
         if not others:
             return Objection("no node of the driver has that key, so nothing shows that the two agree", remedy, flag)
-        exclusions = list(own.exclusions)
+        exclusions: list[Expression] = []
         for other in others:
             verdict = self._compare(other)
             if isinstance(verdict, Objection):

@@ -1,31 +1,22 @@
 """Each driver's topology keys: what would be translated, and which nodes stand in the way."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from provisioner.diagnose.doctor.reports import DriverReport, Finding, KeyReport, ValueReport
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast import driver_of
-from provisioner.diagnose.snapshot.snapshot import Snapshot
-from provisioner.diagnose.wording import HOSTNAME
 from provisioner.errors import Refusal
+from provisioner.kube.api.selectors import all_hold, format_selector
+from provisioner.topology.autoscalers import WELL_KNOWN, scaling_from_zero
 from provisioner.topology.policy import KeyRule
-from provisioner.topology.proof import Objection, prove
+from provisioner.topology.proof import Objection, Proof, prove
 from provisioner.topology.requirement import node_segment
-from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE, some
-
-# An autoscaler knows these labels of a node group before it has a node.
-WELL_KNOWN = frozenset({ZONE, REGION, BETA_ZONE, BETA_REGION, HOSTNAME, "kubernetes.io/os", "kubernetes.io/arch"})
-
-
-def known_drivers(snapshot: Snapshot) -> list[str]:
-    registered = (entry.name for node in snapshot.csi_nodes.values() for entry in node.spec.drivers or ())
-    return sorted({*registered, *snapshot.drivers, *map(driver_of, snapshot.classes.values())} - {""})
+from provisioner.topology.segments import REGION, ZONE, Keys, some
 
 
 def driver_report(cluster: Cluster, driver: str) -> DriverReport:
-    having, index = cluster.with_driver(driver), cluster.sidecar.index(driver)
-    keys = sorted({key for keys in index.key_sets() for key in keys})
+    having = cluster.with_driver(driver)
+    keys = sorted({key for keys in cluster.sidecar.index(driver).key_sets() for key in keys})
     return DriverReport(
         name=driver,
         nodes=len(having),
@@ -34,47 +25,86 @@ def driver_report(cluster: Cluster, driver: str) -> DriverReport:
     )
 
 
-def _key_report(cluster: Cluster, driver: str, key: str) -> KeyReport:
-    index, policy = cluster.sidecar.index(driver), cluster.sidecar.policy
-    rule, now = policy.rules(driver).get(key), cluster.snapshot.now
-    labels = (cluster.nodes.labels[name] for name in cluster.with_driver(driver))
-    counts = Counter(found[key] for found in labels if key in found)
-    values = []
-    for value in sorted(counts):
-        report = ValueReport(value=value, nodes=counts[value])
-        if rule and value:
-            if isinstance(objection := prove(index, policy, rule, value, now), Objection):
-                report.objection, report.nodes_in_the_way = objection.reason, sorted(objection.nodes)
-            else:
-                report.written_as = list(rule.label_values(value))
-        values.append(report)
-    suggested = ""
-    if policy.translate and not rule and key not in WELL_KNOWN and key not in policy.key_map and any(counts):
-        provable = (
-            label
-            for label in (ZONE, REGION)
-            if not any(
-                isinstance(prove(index, policy, KeyRule(key, label, True), value, now), Objection)
-                for value in counts
-                if value
-            )
-        )
-        suggested = next(provable, "")
-    return KeyReport(key=key, label=rule.label if rule else "", suggested_label=suggested, values=values)
-
-
 def driver_findings(cluster: Cluster, report: DriverReport) -> Iterator[Finding]:
-    driver, index = report.name, cluster.sidecar.index(report.name)
     for key in report.keys:
-        for value in key.values:
-            if value.objection:
-                yield Finding(
-                    check="translation",
-                    objects=[f"node/{name}" for name in value.nodes_in_the_way],
-                    message=f"PVs in {key.key}={value.value} would keep that key, as {value.objection}.",
-                    way_out="Correct those nodes' labels and run the driver on them, or vouch for the key with "
-                    "--topology-key-map and --topology-value-map.",
-                )
+        yield from _translation_findings(cluster, report.name, key)
+    yield from _mixed_key_sets(cluster, report.name)
+    yield from _nodes_without_segment(cluster, report.name)
+
+
+def _prove(cluster: Cluster, driver: str, rule: KeyRule, value: str) -> Proof | Objection:
+    return prove(cluster.sidecar.index(driver), cluster.sidecar.policy, rule, value, cluster.snapshot.now)
+
+
+def _usable_nodes(cluster: Cluster, driver: str) -> list[str]:
+    """The driver's nodes, without those that the node selector shuts out."""
+    selector = cluster.sidecar.policy.node_selector
+    return sorted(name for name in cluster.with_driver(driver) if all_hold(selector, cluster.nodes.labels[name]))
+
+
+def _key_report(cluster: Cluster, driver: str, key: str) -> KeyReport:
+    rule = cluster.sidecar.policy.rules(driver).get(key)
+    node_labels = (cluster.nodes.labels[name] for name in _usable_nodes(cluster, driver))
+    counts = Counter(labels[key] for labels in node_labels if key in labels)
+    if rule:  # A storage zone may be known from the value map alone.
+        counts.update(dict.fromkeys(rule.values, 0))
+    return KeyReport(
+        key=key,
+        label=rule.label if rule else "",
+        suggested_label="" if rule else _suggested_label(cluster, driver, key, counts),
+        values=[_value_report(cluster, driver, rule, value, counts[value]) for value in sorted(counts)],
+    )
+
+
+def _value_report(cluster: Cluster, driver: str, rule: KeyRule | None, value: str, nodes: int) -> ValueReport:
+    if rule is None or not value:
+        return ValueReport(value=value, nodes=nodes)
+    verdict = _prove(cluster, driver, rule, value)
+    if isinstance(verdict, Objection):
+        return ValueReport(
+            value=value,
+            nodes=nodes,
+            objection=verdict.reason,
+            nodes_in_the_way=sorted(verdict.nodes),
+            flag=verdict.flag,
+        )
+    selector = format_selector([*verdict.exclusions, *cluster.sidecar.policy.node_selector])
+    return ValueReport(value=value, nodes=nodes, written_as=list(rule.label_values(value)), node_selector=selector)
+
+
+def _suggested_label(cluster: Cluster, driver: str, key: str, values: Iterable[str]) -> str:
+    """The standard label to which a key map could be proved for all of the key's values, if there is one."""
+    policy = cluster.sidecar.policy
+    named = [value for value in values if value]
+    if not named or not policy.writes_labels or key in WELL_KNOWN or key in policy.key_map:
+        return ""
+    for label in (ZONE, REGION):
+        rule = KeyRule(key, label, explicit=True)
+        if all(isinstance(_prove(cluster, driver, rule, value), Proof) for value in named):
+            return label
+    return ""
+
+
+def _translation_findings(cluster: Cluster, driver: str, key: KeyReport) -> Iterator[Finding]:
+    """A PV that keeps the driver's key works. That is a problem only if it blocks something, or defeats a map."""
+    rule = cluster.sidecar.policy.rules(driver).get(key.key)
+    if rule is None:
+        return
+    scaling = scaling_from_zero(key.key)
+    for value in (report.value for report in key.values if report.value):
+        verdict = _prove(cluster, driver, rule, value)
+        if isinstance(verdict, Objection):
+            yield Finding(
+                check="translation",
+                severity="problem" if scaling.blocked or rule.explicit or rule.values else "warning",
+                objects=[f"node/{name}" for name in sorted(verdict.nodes)],
+                message=f"PVs in {key.key}={value} would keep that key, as {verdict.reason}. {scaling.effect}",
+                way_out=verdict.remedy,
+            )
+
+
+def _mixed_key_sets(cluster: Cluster, driver: str) -> Iterator[Finding]:
+    index = cluster.sidecar.index(driver)
     key_sets = index.key_sets()
     if len(key_sets) > 1:
         others = sorted(name for name in cluster.nodes.all if index.keys_of(name) in key_sets[1:])
@@ -85,14 +115,20 @@ def driver_findings(cluster: Cluster, report: DriverReport) -> Iterator[Finding]
             message=f"The driver {driver} registered other keys here than on most nodes: {some(key_sets[0])}.",
             way_out="Finish the upgrade of its node plugin.",
         )
-    broken: dict[object, list[tuple[str, str]]] = defaultdict(list)
-    for name in sorted(cluster.with_driver(driver)) if key_sets else ():
+
+
+def _nodes_without_segment(cluster: Cluster, driver: str) -> Iterator[Finding]:
+    """Nodes that run the driver, but for which no volume can be asked. Those with the same keys share a finding."""
+    index = cluster.sidecar.index(driver)
+    if not index.key_sets():
+        return
+    refusals: dict[Keys | None, dict[str, Refusal]] = defaultdict(dict)
+    for name in _usable_nodes(cluster, driver):
         try:
             node_segment(index, name)
         except Refusal as refusal:
-            broken[index.keys_of(name)].append((name, str(refusal)))
-    for alike in broken.values():
-        cause, _, way_out = alike[0][1].partition(". ")
-        yield Finding(
-            check="nodes", objects=[f"node/{name}" for name, _ in alike], message=f"{cause}.", way_out=way_out
-        )
+            refusals[index.keys_of(name)][name] = refusal
+    for by_node in refusals.values():
+        first = by_node[min(by_node)]
+        objects = [f"node/{name}" for name in by_node]
+        yield Finding(check="nodes", objects=objects, message=first.cause, way_out=first.remedy)

@@ -60,6 +60,9 @@ def _key_lines(page: Terminal, key: KeyReport) -> Iterator[Text]:
     elif proved := [one for one in key.values if one.written_as]:
         spelled = [o.value if o.written_as == [o.value] else f"{o.value} as {'|'.join(o.written_as)}" for o in proved]
         yield Text.assemble(page.mark(GOOD), " ", text(page.names(spelled, 6)))
+        for selector in dict.fromkeys(one.node_selector for one in proved if one.node_selector):
+            values = page.names([one.value for one in proved if one.node_selector == selector], 6)
+            yield text(f"PVs in {values} also require {selector}", FAINT)
     for one in [one for one in key.values if one.objection][: None if page.wide else _MOST_FINDINGS]:
         yield Text.assemble(
             page.mark(BAD), " ", text(f"not {one.value}, because of {page.names(one.nodes_in_the_way)}")

@@ -42,8 +42,10 @@ class ValueReport(Report, kw_only=True):
     value: str
     nodes: int
     written_as: list[str] = []
+    node_selector: str = ""
     objection: str = ""
     nodes_in_the_way: list[str] = []
+    flag: str = ""
 
 
 class KeyReport(Report, kw_only=True):

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from provisioner.diagnose.doctor.keys import WELL_KNOWN
 from provisioner.diagnose.doctor.nodes import ordinary_nodes_without
 from provisioner.diagnose.doctor.reports import DriverReport, Finding, Severity
 from provisioner.diagnose.scheduler.cluster import Cluster, place_labels, required_of
 from provisioner.diagnose.wording import HOSTNAME, describe_terms, domains, listed
 from provisioner.kube.api.types import Volume
+from provisioner.topology.autoscalers import WELL_KNOWN, scaling_from_zero
 from provisioner.topology.original import ORIGINAL_TOPOLOGY
 from provisioner.topology.presets import PRESETS
 from provisioner.volumes.records import handle_if_readable
@@ -18,8 +18,6 @@ from provisioner.volumes.records import handle_if_readable
 _NAMES_A_NODE = re.compile(r"(node|host)(-?name|-?id)?$", re.IGNORECASE)
 # Drivers register these to tell machines apart, not the places of disks.
 _NOT_PLACES = ("kubernetes.io/os", "kubernetes.io/arch")
-# Both Karpenter and Cluster Autoscaler take this key for the zone.
-_KNOWN_TO_AUTOSCALERS = "topology.ebs.csi.aws.com/zone"
 
 
 class VolumeAudit:
@@ -130,15 +128,11 @@ class VolumeAudit:
         for key in sorted(_affinity_keys(volume) & self._keys_with_standard_label):
             if self._names_a_node(key):
                 continue
-            if key == _KNOWN_TO_AUTOSCALERS:
-                effect = "Karpenter and Cluster Autoscaler know that key, but other tools look for the standard label."
-            else:
-                effect = (
-                    "A node has that label only once the driver runs on it, so an autoscaler may not scale a node "
-                    "group from zero for such a volume."
-                )
+            scaling = scaling_from_zero(key)
+            severity: Severity = "problem" if scaling.blocked else "warning"
+            message = f"Its node affinity uses {key}, and not the standard label. {scaling.effect}"
             remedy = "If that matters, `csi-provisioner upgrade-volumes --vendor-keys` plans how to convert the PV."
-            yield _finding("volume-vendor-key", "warning", volume, f"Its node affinity uses {key}. {effect}", remedy)
+            yield _finding("volume-vendor-key", severity, volume, message, remedy)
 
 
 def shared_disk_findings(driver: str, volumes: Iterable[Volume]) -> Iterator[Finding]:

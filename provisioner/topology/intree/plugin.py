@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from provisioner.errors import Refusal
 from provisioner.kube.api.types import Expression, StorageClass, TopologyTerm, Volume
 from provisioner.topology.intree.sources import InTreeSource
-from provisioner.topology.intree.zones import Zoning
+from provisioner.topology.intree.zones import NotConvertible, Zoning
 from provisioner.topology.segments import BETA_ZONE, ZONE
 
 
@@ -30,21 +30,21 @@ class Plugin:
     drops_unknown: bool = False
     copies: bool = False  # Whether its classes can restore and clone.
 
-    def translate_class(self, sc: StorageClass) -> StorageClass:
+    def translate_class(self, storage_class: StorageClass) -> StorageClass:
         """The class with parameters and allowedTopologies as the CSI driver wants them."""
-        given = dict(sorted(sc.parameters.items()))
-        allowed = sc.allowed_topologies
+        given = dict(sorted(storage_class.parameters.items()))
+        allowed = storage_class.allowed_topologies
         for key in [key for key in given if self.zone_parameters and key.lower() in ("zone", "zones")]:
-            if sc.allowed_topologies:
+            if storage_class.allowed_topologies:
                 raise Refusal(
-                    f"Class {sc.metadata.name} has both the parameter {key} and allowedTopologies. "
-                    "Create it again with only one of the two."
+                    f"Class {storage_class.metadata.name} has both the parameter {key} and allowedTopologies.",
+                    "Create it again with only one of the two.",
                 )
             value = given.pop(key)
             zones = value.split(",") if key.lower() == "zones" else [value]
             allowed = (TopologyTerm((Expression(self.zone_key, tuple(zones)),)),)
         terms = tuple(TopologyTerm(tuple(map(self._expression, term.match_label_expressions))) for term in allowed)
-        return replace(sc, parameters=self._parameters(given), allowed_topologies=terms)
+        return replace(storage_class, parameters=self._parameters(given), allowed_topologies=terms)
 
     def to_in_tree(self, pv: dict[str, Any]) -> dict[str, Any]:
         """The PV to store for this CSI PV, which is left unchanged."""
@@ -54,10 +54,10 @@ class Plugin:
             self.source.store(csi, stored)
             if self.zoning:
                 self.zoning.apply(stored, self.zone_key)
-        except Refusal as cause:
+        except NotConvertible as cause:
             raise Refusal(
-                f"Volume {csi['volumeHandle']} cannot be stored as a {self.name} volume: {cause}. "
-                f"Use a class whose provisioner is {self.driver}."
+                f"Volume {csi['volumeHandle']} cannot be stored as a {self.name} volume: {cause}.",
+                f"Use a class whose provisioner is {self.driver}.",
             ) from None
         return stored
 
@@ -68,10 +68,10 @@ class Plugin:
             return None
         try:
             return self.source.handle(source, volume)
-        except Refusal as cause:
+        except NotConvertible as cause:
             raise Refusal(
-                f"PV {volume.metadata.name} names no disk that {self.driver} can find: {cause}. "
-                "Correct the PV, or delete the disk and the PV by hand."
+                f"PV {volume.metadata.name} names no disk that {self.driver} can find: {cause}.",
+                "Correct the PV, or delete the disk and the PV by hand.",
             ) from None
 
     def _parameters(self, given: Mapping[str, str]) -> dict[str, str]:

@@ -1,17 +1,14 @@
-"""Each plugin's volume source: made from a CSI source, and read back as the driver's volume id.
-
-A Refusal from here holds only the cause. The plugin adds the volume and the way out.
-"""
+"""Each plugin's volume source: made from a CSI source, and read back as the driver's volume id."""
 
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from provisioner.errors import Refusal
 from provisioner.kube.api.types import Volume, VolumeSpec
-from provisioner.topology.intree.zones import GCE_ZONES, ZONE_JOINT
+from provisioner.topology.intree.zones import GCE_ZONES, NotConvertible
 from provisioner.topology.segments import BETA_ZONE, ZONE
+from provisioner.topology.zone_labels import ZONE_JOINT
 
 Json = dict[str, Any]
 Fields = Mapping[str, object]
@@ -27,7 +24,7 @@ class InTreeSource(NamedTuple):
 def _text(source: Fields, name: str) -> str:
     value = source.get(name)
     if not value or not isinstance(value, str):
-        raise Refusal(f"its source has no {name}")
+        raise NotConvertible(f"its source has no {name}")
     return value
 
 
@@ -46,7 +43,7 @@ def _any_case(csi: Json) -> dict[str, str]:
 def _partition(csi: Json) -> Json:
     text = _attributes(csi).get("partition") or "0"
     if not re.fullmatch(r"\+?[0-9]{1,9}", text):
-        raise Refusal(f"its partition {text!r} is not a number")
+        raise NotConvertible(f"its partition {text!r} is not a number")
     return {"partition": int(text)} if int(text) else {}
 
 
@@ -60,13 +57,13 @@ def _ebs_handle(source: Fields, _: Volume) -> str:
         return name
     if found := re.fullmatch(r"aws://[^/]*/+(vol-[^/?#]*)/*(?:[?#].*)?", unquote(name)):
         return found[1]
-    raise Refusal(f"its volumeID {name!r} is neither vol-ID nor aws://ZONE/vol-ID")
+    raise NotConvertible(f"its volumeID {name!r} is neither vol-ID nor aws://ZONE/vol-ID")
 
 
 def _store_gce(csi: Json, pv: Json) -> None:
     found = re.match(r"(?:[^/]*/){5}([^/]+)", csi["volumeHandle"])
     if not found:
-        raise Refusal("its id is not like projects/PROJECT/zones/ZONE/disks/NAME")
+        raise NotConvertible("its id is not like projects/PROJECT/zones/ZONE/disks/NAME")
     pv["spec"]["gcePersistentDisk"] = {"pdName": found[1], **_mounting(csi), **_partition(csi)}
 
 
@@ -79,11 +76,12 @@ def _gce_handle(source: Fields, volume: Volume) -> str:
 
 
 def _store_azure_disk(csi: Json, pv: Json) -> None:
-    uri, attributes = csi["volumeHandle"], _any_case(csi)
+    uri = csi["volumeHandle"]
+    attributes = _any_case(csi)
     managed = r".*/subscriptions/.*/resourceGroups/.*/providers/Microsoft\.Compute/disks/(.+)"
     found = re.fullmatch(r"http.*://.*/vhds/(.+)" if uri.lower().startswith("http") else managed, uri)
     if not found:
-        raise Refusal(
+        raise NotConvertible(
             "its id is not like /subscriptions/ID/resourceGroups/GROUP/providers/Microsoft.Compute/disks/NAME"
         )
     pv["spec"]["azureDisk"] = {
@@ -99,21 +97,25 @@ def _store_azure_disk(csi: Json, pv: Json) -> None:
 def _azure_disk_handle(source: Fields, _: Volume) -> str:
     kind = source.get("kind", "Managed")
     if str(kind).lower() != "managed":
-        raise Refusal(f"its kind is {kind}, and the driver serves only Managed disks")
+        raise NotConvertible(f"its kind is {kind}, and the driver serves only Managed disks")
     return _text(source, "diskURI")
 
 
 def _store_azure_file(csi: Json, pv: Json) -> None:
     attributes = _any_case(csi)
-    share, secret = attributes.get("sharename"), attributes.get("secretname")
+    share = attributes.get("sharename")
+    secret = attributes.get("secretname")
     namespace = attributes.get("secretnamespace", "default")
-    if (staging := csi.get("nodeStageSecretRef") or {}).get("name"):
-        secret, namespace = staging["name"], staging.get("namespace", "")
+    staging = csi.get("nodeStageSecretRef") or {}
+    if staging.get("name"):
+        secret = staging["name"]
+        namespace = staging.get("namespace", "")
     if not (share and secret):
         if csi["volumeHandle"].count("#") < 2:
-            raise Refusal("its id is not like GROUP#ACCOUNT#SHARE")
+            raise NotConvertible("its id is not like GROUP#ACCOUNT#SHARE")
         group, account, named_share = csi["volumeHandle"].split("#")[:3]
-        share, secret = share or named_share, secret or f"azure-storage-account-{account}-secret"
+        share = share or named_share
+        secret = secret or f"azure-storage-account-{account}-secret"
         if group:
             pv["metadata"].setdefault("annotations", {})[RESOURCE_GROUP] = group
     source = {"shareName": share, "secretName": secret, "secretNamespace": namespace}
@@ -121,19 +123,21 @@ def _store_azure_file(csi: Json, pv: Json) -> None:
 
 
 def _azure_file_handle(source: Fields, volume: Volume) -> str:
-    secret, claim = _text(source, "secretName"), volume.spec.claim_ref
+    secret = _text(source, "secretName")
+    claim = volume.spec.claim_ref
     account = re.search(r"azure-storage-account-(.+)-secret", secret)
     namespace = source.get("secretNamespace") or (claim and claim.namespace)
     if not namespace:
-        raise Refusal("it has neither a secretNamespace nor a claimRef")
-    group, share = volume.metadata.annotations.get(RESOURCE_GROUP, ""), _text(source, "shareName")
+        raise NotConvertible("it has neither a secretNamespace nor a claimRef")
+    group = volume.metadata.annotations.get(RESOURCE_GROUP, "")
+    share = _text(source, "shareName")
     return f"{group}#{account[1] if account else secret}#{share}#{volume.metadata.name}#{namespace}"
 
 
 def _store_vsphere(csi: Json, pv: Json) -> None:
     path = _attributes(csi).get("initialvolumefilepath")
     if not path:
-        raise Refusal("the driver gave no initialvolumefilepath for it")
+        raise NotConvertible("the driver gave no initialvolumefilepath for it")
     pv["spec"]["vsphereVolume"] = {"volumePath": path, **_mounting(csi, "fsType")}
 
 

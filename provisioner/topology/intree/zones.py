@@ -7,10 +7,14 @@ from typing import Any
 
 from provisioner.errors import Refusal
 from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE, some
+from provisioner.topology.zone_labels import ZONE_JOINT
 
-ZONE_JOINT = "__"
 _MAX_LABEL = 63
 Expressions = list[dict[str, Any]]
+
+
+class NotConvertible(Refusal):
+    """A volume has no in-tree form, or no CSI form. The text is a clause, which the plugin puts into a Refusal."""
 
 
 @dataclass(frozen=True)
@@ -23,16 +27,22 @@ class ZoneNames:
     def region(self, zones: Iterable[str]) -> str:
         regions = sorted({self._region(zone) for zone in zones})
         if not regions:
-            raise Refusal("its topology names no zone")
+            raise NotConvertible("its topology names no zone")
         if len(regions) > 1:
-            raise Refusal(f"its zones are in several regions ({some(regions)})")
+            raise NotConvertible(f"its zones are in several regions ({some(regions)})")
         return regions[0]
+
+    def region_if_known(self, zones: Iterable[str]) -> str:
+        try:
+            return self.region(zones)
+        except NotConvertible:
+            return ""
 
     def _region(self, zone: str) -> str:
         for pattern in self.patterns:
             if found := re.fullmatch(pattern, zone):
                 return found[1]
-        raise Refusal(f"its zone {zone!r} is not named like {self.example}, so its region is unknown")
+        raise NotConvertible(f"its zone {zone!r} is not named like {self.example}, so its region is unknown")
 
 
 AWS_ZONES = ZoneNames(
@@ -57,19 +67,26 @@ class Zoning:
         """Rewrites the PV's affinity and adds its labels, in place."""
         required = (pv["spec"].get("nodeAffinity") or {}).get("required") or {}
         terms: list[Expressions] = [t.setdefault("matchExpressions", []) for t in required.get("nodeSelectorTerms", ())]
-        everywhere = [expression for term in terms for expression in term]
-        keys = {expression["key"] for expression in everywhere}
-        zone, region = (BETA_ZONE, BETA_REGION) if BETA_ZONE in keys and ZONE not in keys else (ZONE, REGION)
-        for expression in everywhere:
-            expression["key"] = {zone_key: zone, self.region_key: region}.get(expression["key"], expression["key"])
+        zone, region = self._rename_keys(terms, zone_key)
         for term in terms:
             if self.names and not _values([term], region):
                 term.append({"key": region, "operator": "In", "values": [self.names.region(_values([term], zone))]})
-        zones, regions = _values(terms, zone), _values(terms, region)
+        zones = _values(terms, zone)
         if zones:
             _label(pv, zone, ZONE_JOINT.join(zones) if self.joins_zones else zones[0])
+        regions = _values(terms, region)
         if (self.names and len(regions) == 1) or (self.region_key and regions):
             _label(pv, region, regions[0])
+
+    def _rename_keys(self, terms: list[Expressions], zone_key: str) -> tuple[str, str]:
+        """Returns the zone and region labels that replaced the driver's keys: the beta ones if the PV uses those."""
+        expressions = [expression for term in terms for expression in term]
+        keys = {expression["key"] for expression in expressions}
+        zone, region = (BETA_ZONE, BETA_REGION) if BETA_ZONE in keys and ZONE not in keys else (ZONE, REGION)
+        labels = {zone_key: zone, self.region_key: region}
+        for expression in expressions:
+            expression["key"] = labels.get(expression["key"], expression["key"])
+        return zone, region
 
 
 def _values(terms: list[Expressions], key: str) -> list[str]:

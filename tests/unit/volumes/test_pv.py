@@ -1,12 +1,17 @@
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.devcluster.objects import DRIVER, affinity
-from provisioner.topology.index import NodeIndex
+from provisioner.kube.api.selectors import parse_selector
+from provisioner.kube.api.types import Volume
+from provisioner.topology.index import NodeFacts, NodeIndex, Registration
+from provisioner.topology.original import ORIGINAL_TOPOLOGY
 from provisioner.topology.policy import Policy
-from provisioner.topology.segments import ZONE
-from provisioner.topology.translation import ORIGINAL_TOPOLOGY
+from provisioner.topology.segments import REGION, ZONE, segment
 from provisioner.volumes import pv
+from provisioner.volumes.records import reachable, segments_of
 from tests.unit.volumes.samples import UID, options, order
 
 MAPPED = Policy(key_map={"zone": ZONE})
@@ -52,3 +57,36 @@ def test_a_volume_is_translated_only_if_the_drivers_words_fit_an_annotation():
     small, huge = stored(order(), {"zone": "a"}), stored(order(), *({"zone": f"{n:063}"} for n in range(3000)))
     assert (affinity(small), small["metadata"]["annotations"][ORIGINAL_TOPOLOGY]) == ([{ZONE: ["a"]}], '[{"zone":"a"}]')
     assert set(affinity(huge)[0]) == {"zone"} and ORIGINAL_TOPOLOGY not in huge["metadata"]["annotations"]
+
+
+def with_selector(request, driver, segments, **policy):
+    policy = Policy(node_selector=parse_selector("pool=storage"), **policy)
+    location = pv.locate(request, [segment(one) for one in segments], NodeIndex(driver), policy, 0)
+    return pv.build_volume(request, pb.Volume(volume_id="vol-1"), location, driver, "run-1")
+
+
+def test_an_in_tree_pv_gets_the_node_selector_beside_its_plugins_labels():
+    request = replace(order(), provisioner="kubernetes.io/aws-ebs")
+    made = with_selector(request, "ebs.csi.aws.com", [{"topology.ebs.csi.aws.com/zone": "us-east-1a"}])
+    assert affinity(made) == [{ZONE: ["us-east-1a"], REGION: ["us-east-1"], "pool": ["storage"]}]
+
+
+def test_a_per_node_sidecar_knows_its_pv_in_spite_of_the_node_selector():
+    made = msgspec.convert(msgspec.to_builtins(with_selector(order(), DRIVER, [{"node": "a"}], per_node=True)), Volume)
+    assert [node for node in "ab" if reachable(made, {"node": node})] == ["a"]
+    assert segments_of(made) == [(("node", "a"),)]
+
+
+def test_a_volume_in_a_storage_zone_is_told_the_maps_that_reach_it():
+    index = NodeIndex(DRIVER)
+    for zone in "ab":
+        index.set_node(zone, NodeFacts({"zone": zone, ZONE: zone}))
+        index.set_registration(zone, Registration(("zone",)))
+
+    def warnings(policy):
+        return pv.place_warnings(order(), pv.locate(order(), [(("zone", "nova"),)], index, policy, 0), index, policy)
+
+    [(reason, message)] = warnings(Policy())
+    assert reason == "VolumeUnreachable"
+    assert f"--topology-key-map=zone={ZONE} --topology-value-map='zone:nova=a|b'" in message
+    assert not warnings(Policy(key_map={"zone": ZONE}, value_map={"zone": {"nova": ("a", "b")}}))

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from provisioner.kube.api.types import MIGRATED_TO, PROVISIONED_BY, Volume
-from provisioner.topology.translation import ORIGINAL_TOPOLOGY
+from provisioner.topology.original import ORIGINAL_TOPOLOGY
 from provisioner.volumes.pv import FINALIZER
 from provisioner.volumes.records import (
     Action,

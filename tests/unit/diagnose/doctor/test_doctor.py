@@ -103,7 +103,7 @@ def test_a_named_deployment_is_checked_alone(tmp_path, words):
 def test_all_nodes_in_the_way_of_translation_are_listed(ask):
     odd = [*node("no-driver", {ZONE: "a"}, None), *node("mislabelled", {ZONE: "c", EBS_ZONE: "a"}, [EBS_ZONE], EBS)]
     ran = ask([*ON_EBS, *odd], "doctor")
-    assert findings(ran)[:1] == [("translation", "problem", ["node/mislabelled", "node/no-driver"])]
+    assert findings(ran)[:1] == [("translation", "warning", ["node/mislabelled", "node/no-driver"])]
     assert [one["writtenAs"] for one in ran.json["drivers"][0]["keys"][0]["values"]] == [[], ["b"]]
     assert ran.json["drivers"][0]["nodesWithoutDriver"] == ["no-driver"]
     assert "mislabelled, no-driver" in ask([*ON_EBS, *odd], "doctor", output="text").out

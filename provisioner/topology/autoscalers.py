@@ -1,0 +1,37 @@
+"""What a topology key in a PV's node affinity means for scaling a node group from zero.
+
+A node gets a driver's key only once the driver runs on it. An autoscaler that has no node to copy therefore knows the
+key only if its own code names it. docs/topology.md has the sources.
+"""
+
+from typing import NamedTuple
+
+from provisioner.topology.segments import HOSTNAME
+from provisioner.topology.zone_labels import PLACE_LABELS
+
+# Kubernetes' own labels. They are no vendor's keys, even where a driver registers them.
+WELL_KNOWN = frozenset({*PLACE_LABELS, HOSTNAME, "kubernetes.io/os", "kubernetes.io/arch"})
+
+
+class Scaling(NamedTuple):
+    blocked: bool  # Whether the key is known to block it where the standard label would not.
+    effect: str  # A whole sentence.
+
+
+_BY_KEY = {
+    "topology.ebs.csi.aws.com/zone": Scaling(False, "Karpenter and Cluster Autoscaler on AWS know that key."),
+    "topology.disk.csi.azure.com/zone": Scaling(False, "Karpenter and Cluster Autoscaler on Azure know that key."),
+    "topology.gke.io/zone": Scaling(False, "Cluster Autoscaler on GCE knows that key."),
+    "csi.hetzner.cloud/location": Scaling(False, "Cluster Autoscaler on Hetzner Cloud knows that key."),
+    "topology.diskplugin.csi.alibabacloud.com/zone": Scaling(
+        True,
+        "Cluster Autoscaler on Alibaba Cloud cannot scale a group from zero for that key, unless a tag supplies it.",
+    ),
+}
+_NOT_KNOWN = Scaling(
+    False, "An autoscaler scales a group from zero for that key only if its node template has the label."
+)
+
+
+def scaling_from_zero(key: str) -> Scaling:
+    return _BY_KEY.get(key, _NOT_KNOWN)
