@@ -77,7 +77,7 @@ def test_a_cluster_without_topology_is_counted_and_the_claim_follows_the_first_l
     claim = claim_with_class(api, "data")
 
     message = refusal(api, claim, "of 3 nodes, 2 have the driver, 1 registered its topology keys")
-    assert "allowedTopologies" in message and "--immediate-topology=false" in message
+    assert "Restart the driver's node plugin" in message
     api.patch("Node", "new", {"metadata": {"labels": {DRIVER_ZONE: "a"}}})
     assert requisite(api, driver, claim) == [{DRIVER_ZONE: "a"}]
 
@@ -181,7 +181,10 @@ def test_a_volume_out_of_reach_gets_a_truthful_pv_and_a_warning(api, driver, sta
     driver.hook = replace_topology({zone: [{DRIVER_ZONE: zone}] for zone in ("nova", "b")})
     start_sidecar(driver)
 
-    for zone, text in {"nova": "give --topology-value-map", "b": "the selected node a-1 cannot reach"}.items():
+    for zone, text in {
+        "nova": f"--topology-value-map='{DRIVER_ZONE}:nova=a|b'",
+        "b": "the selected node a-1 cannot reach",
+    }.items():
         claim = claim_with_class(api, zone, "a-1", parameters={"reply": zone})
         assert affinity(wait_for_volume(api, claim)) == [{DRIVER_ZONE: [zone]}]
         assert wait_for_event(api, claim, "VolumeUnreachable", text)["type"] == "Warning"

@@ -1,9 +1,11 @@
 """Translation where some nodes cannot use the driver's volumes."""
 
 import random
+import re
 import shlex
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +14,7 @@ from provisioner.cli.topology_flags import add_topology_flags, policy_from
 from provisioner.kube.api.selectors import all_hold, format_selector, parse_selector, volume_admits
 from provisioner.topology.index import NodeFacts, Registration
 from provisioner.topology.policy import Policy
+from provisioner.topology.presets import EXCLUSIONS
 from provisioner.topology.proof import Objection, Proof, prove
 from provisioner.topology.requirement import NodeTrouble, Placement, requirement
 from provisioner.topology.segments import ZONE, segment
@@ -167,3 +170,9 @@ def test_a_claim_goes_back_to_the_scheduler_once_its_node_will_not_get_the_drive
         requirement(index, Policy(node_selector=parse_selector("!metal")), Placement("data", "fast", node="chosen"))
     assert raised.value.give_back_at == give_back_at
     assert raised.value.cause and raised.value.remedy
+
+
+def test_the_manual_has_every_exclusion():
+    page = (Path(__file__).parents[3] / "docs" / "topology.md").read_text()
+    rows = re.findall(r"^\| `(\S+)` \| `([^`]+ notin [^`]+)` \|", page, re.MULTILINE)
+    assert {driver: parse_selector(text) for driver, text in rows} == EXCLUSIONS
