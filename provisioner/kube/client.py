@@ -91,7 +91,7 @@ class Client:
         connections: int = 8,
         timeout: float = 65,
         *,
-        fence: Callable[[], None] | None = None,
+        fence: Callable[[], None] | None,
         page_size: int = PAGE_SIZE,
         page_bytes: int = PAGE_BYTES,
         watch_silence: float = WATCH_SILENCE_SECONDS,

@@ -1,21 +1,36 @@
-"""Leader election on a Lease, in the way of client-go, so that its candidates and ours exclude each other."""
+"""Leader election on a Lease, in the way of client-go, so that its candidates and ours exclude each other.
+
+Other candidates take the Lease once they have seen it unchanged for its duration. They cannot have seen a write before
+we sent it, so we lead only until a margin before that duration has passed since we sent our last successful write.
+`guard` checks this on our own monotonic clock, and the loss is final.
+
+A term is one value of leaseTransitions. Each of our processes starts a term of its own, even under the same name. The
+annotations tell a later leader whether any other program has led since a given term, which the journal must know.
+"""
 
 import asyncio
 import logging
 import math
-import random
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from tenacity import AsyncRetrying, retry_if_not_result, wait_fixed, wait_random
+
 from provisioner.kube.api.resources import LEASES
 from provisioner.kube.client import Client, Json
-from provisioner.kube.errors import ApiError
+from provisioner.kube.errors import ApiError, Conflict, NotFound
 
 log = logging.getLogger(__name__)
-# "FIRST-LAST": the unbroken run of terms (values of leaseTransitions) in which this program was the leader.
+# "FIRST-LAST": the unbroken run of terms in which this program was the leader.
 TERMS = "csi-provisioner/terms"
+# "TERM/RENEWTIME" of our last write. A Go sidecar in a pod of the same name starts no new term, and only this shows it.
+LAST_WRITE = "csi-provisioner/last-write"
+INSTANCE = "csi-provisioner/instance"
+# Where our run of terms began on the outer Lease, if there is one and another program has ever held it.
+OUTER_RUN = "csi-provisioner/outer-lease-run"
+_PAUSE_AFTER_FAILURE = 0.25
 
 
 class LeadershipLost(asyncio.CancelledError):
@@ -24,6 +39,8 @@ class LeadershipLost(asyncio.CancelledError):
 
 @dataclass(frozen=True)
 class ElectionConfig:
+    """`identity` is the holder's name. No two live processes may have both the same `identity` and `instance`."""
+
     namespace: str
     name: str
     identity: str
@@ -31,35 +48,64 @@ class ElectionConfig:
     renew_deadline: float = 10
     retry_period: float = 5
     labels: Mapping[str, str] = field(default_factory=dict)
+    instance: str = ""
+
+    @property
+    def longest_lead(self) -> float:
+        """How long one write lets us lead. The margin is for stopping, and for clocks that run at different rates."""
+        margin = (self.duration - self.renew_deadline) / 5
+        return self.duration - margin
+
+    @property
+    def renew_period(self) -> float:
+        """A renewal starts early enough to have the whole renew deadline."""
+        return min(self.retry_period, self.longest_lead - self.renew_deadline)
 
 
 def micro_time() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
+def _annotations(lease: Json) -> dict[str, str]:
+    return lease["metadata"].get("annotations") or {}
+
+
+def _write_mark(spec: Json) -> str:
+    return f"{spec.get('leaseTransitions', 0)}/{spec.get('renewTime')}"
+
+
+def _written_by_another_in_our_term(lease: Json) -> bool:
+    spec = lease["spec"]
+    mark = _annotations(lease).get(LAST_WRITE, "")
+    return mark.startswith(f"{spec.get('leaseTransitions', 0)}/") and mark != _write_mark(spec)
+
+
 class Election:
-    def __init__(self, client: Client, terms: ElectionConfig) -> None:
-        self._client, self._terms = client, terms
+    """`acquire`, and then keep `hold` running. With `outer`, we lead only while we lead in that election too."""
+
+    def __init__(self, client: Client, config: ElectionConfig, outer: "Election | None" = None) -> None:
+        self.config = config
         self.term = 0
         self.unbroken_since = 0
+        self.lease_created = 0.0  # Unix time. A Lease that is deleted and made again counts its terms from 0.
+        self.lease_uid = ""
+        self._client = client
+        self._outer = outer
         self._lease: Json | None = None
         self._seen_at = 0.0
         self._renewed: float | None = None  # When the last write that succeeded was sent.
+        self._deadline = -math.inf
         self._lost = asyncio.Event()
-
-    @property
-    def _deadline(self) -> float:
-        if self._renewed is None or self._lost.is_set():
-            return float("-inf")
-        return self._renewed + self._terms.renew_deadline
 
     @property
     def healthy(self) -> bool:
         """False only for a leader that has stopped renewing."""
-        return self._renewed is None or time.monotonic() < self._renewed + self._terms.duration
+        return self._renewed is None or time.monotonic() < self._renewed + self.config.duration
 
     @property
     def leading(self) -> bool:
+        if self._lost.is_set() or (self._outer and not self._outer.leading):
+            return False
         return time.monotonic() < self._deadline
 
     def guard(self) -> None:
@@ -70,98 +116,168 @@ class Election:
 
     async def confirm(self) -> None:
         """Asks the API server, for a process that may have been paused together with its clock."""
-        lease = await self._client.get(LEASES, Json, self._terms.name, self._terms.namespace)
-        if lease is not None and lease["spec"].get("holderIdentity") != self._terms.identity:
+        if self._outer:
+            await self._outer.confirm()
+        lease = await self._read()
+        if lease is not None and not self._is_ours(lease):
             self._lost.set()
         self.guard()
 
     async def acquire(self) -> None:
-        log.info("Waiting to lead, on Lease %s/%s", self._terms.namespace, self._terms.name)
-        while not await self._try(self._terms.renew_deadline):
-            await asyncio.sleep(self._terms.retry_period * random.uniform(0.5, 1))
-        log.info("Became the leader, as %s", self._terms.identity)
+        config = self.config
+        log.info("Waiting to lead, on Lease %s/%s", config.namespace, config.name)
+        pause = wait_random(config.retry_period / 2, config.retry_period)
+        await AsyncRetrying(retry=retry_if_not_result(bool), wait=pause)(self._bid)
+        log.info("Became the leader, as %s", config.identity)
 
     async def hold(self) -> None:
-        """Renews, and returns when the Lease is lost: `duration - renew_deadline` before anyone may take it."""
+        """Renews, and returns when the Lease is lost."""
         async with asyncio.TaskGroup() as tasks:
-            renewing = tasks.create_task(self._renew())
+            renewing = tasks.create_task(self._keep_renewing())
             await self._lost.wait()
             renewing.cancel()
 
     async def release(self) -> None:
         def let_go(lease: Json) -> bool:
-            ours: bool = lease["spec"].get("holderIdentity") == self._terms.identity
+            if not self._is_ours(lease):
+                return False
             lease["spec"] |= {"holderIdentity": "", "leaseDurationSeconds": 1, "renewTime": micro_time()}
-            return ours
+            lease["metadata"]["annotations"][LAST_WRITE] = _write_mark(lease["spec"])
+            return True
 
         self._renewed = None
-        await self._client.edit(LEASES, self._terms.name, self._terms.namespace, let_go)
+        self._deadline = -math.inf
+        await self._client.edit(LEASES, self.config.name, self.config.namespace, let_go)
 
-    async def _renew(self) -> None:
-        period, renewed = self._terms.retry_period, True
-        while True:
-            left = self._deadline - time.monotonic()
-            # The period counts from when the last renewal was sent, as the deadline does.
-            pause = left - (self._terms.renew_deadline - period) if renewed else min(period, 0.25, left)
-            await asyncio.sleep(max(0.0, pause))
-            left = self._deadline - time.monotonic()
-            if left <= 0:
-                return self._lost.set()
-            # A try gets part of the time only, so that one dead connection does not cost the Lease.
-            renewed = await self._try(min(left, max(left / 2, 1)))
+    def _is_ours(self, lease: Json) -> bool:
+        """Whether this process holds it, or the one that this process has replaced."""
+        return (
+            lease["spec"].get("holderIdentity") == self.config.identity
+            and _annotations(lease).get(INSTANCE) == self.config.instance
+            and not _written_by_another_in_our_term(lease)
+        )
 
-    async def _try(self, seconds: float) -> bool:
+    async def _keep_renewing(self) -> None:
+        while self._renewed is not None:
+            await asyncio.sleep(max(0.0, self._renewed + self.config.renew_period - time.monotonic()))
+            left = self._deadline - time.monotonic()
+            if left <= 0 or not await self._renew_within(left):
+                break
+        self._lost.set()
+
+    async def _renew_within(self, seconds: float) -> bool:
+        """A slow request is never given up, as it may yet succeed. In case its connection is dead, another joins it."""
+
+        async def renew_after(delay: float) -> None:
+            await asyncio.sleep(delay)
+            pause = wait_fixed(min(self.config.retry_period, _PAUSE_AFTER_FAILURE))
+            await AsyncRetrying(retry=retry_if_not_result(bool), wait=pause)(self._try)
+
+        async with asyncio.TaskGroup() as group:
+            tries = [group.create_task(renew_after(delay)) for delay in (0, seconds / 2)]
+            done, pending = await asyncio.wait(tries, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            for task in pending:
+                task.cancel()
+        if not done:
+            log.warning("Lease %s could not be renewed in %.1f s", self.config.name, seconds)
+        return bool(done)
+
+    async def _bid(self) -> bool:
         try:
-            async with asyncio.timeout(seconds):
-                if self._lease and self._lease["spec"].get("holderIdentity") == self._terms.identity:
-                    try:
-                        return await self._write(self._lease)
-                    except ApiError as error:
-                        if error.status not in (404, 409):
-                            raise
-                return await self._contend()
+            async with asyncio.timeout(self.config.renew_deadline):
+                return await self._try()
         except TimeoutError:
-            log.warning("No answer in time for Lease %s", self._terms.name)
-        except ApiError as error:
-            log.log(logging.DEBUG if error.status == 409 else logging.WARNING, "%s", error)
-        return False
+            log.warning("No answer in time for Lease %s", self.config.name)
+            return False
 
-    async def _contend(self) -> bool:
-        lease = await self._client.get(LEASES, Json, self._terms.name, self._terms.namespace)
+    async def _try(self) -> bool:
+        """Acquires or renews the Lease, if it may."""
+        try:
+            if self._lease and self._renewed is not None and self._is_ours(self._lease):
+                try:
+                    return await self._write(self._lease)
+                except (Conflict, NotFound):
+                    log.debug("Lease %s has changed since we wrote it", self.config.name)
+            return await self._read_and_write()
+        except ApiError as error:
+            log.log(logging.DEBUG if isinstance(error, Conflict) else logging.WARNING, "%s", error)
+            return False
+
+    async def _read(self) -> Json | None:
+        lease = await self._client.get(LEASES, Json, self.config.name, self.config.namespace)
+        return lease and {"spec": {}} | lease
+
+    async def _read_and_write(self) -> bool:
+        lease = await self._read()
         if lease is None:
             self._lease = None
-            return await self._write({"metadata": {"name": self._terms.name}, "spec": {}})
-        spec = lease.setdefault("spec", {})
+            return await self._write({"metadata": {"name": self.config.name}, "spec": {}})
+        spec = lease["spec"]
         # Other machines' clocks prove nothing: a Lease ages from when we saw it change.
         if self._lease is None or self._lease["spec"] != spec:
             self._seen_at = time.monotonic()
         self._lease = lease
-        if spec.get("holderIdentity") != self._terms.identity:
-            if self._renewed is not None:
-                self._lost.set()
-                return False
-            if spec.get("holderIdentity") and time.monotonic() < self._seen_at + spec.get("leaseDurationSeconds", 0):
-                return False
-        return await self._write(lease)
+        if self._is_ours(lease):
+            return await self._write(lease)
+        if self._renewed is not None:
+            self._lost.set()
+            return False
+        held = spec.get("holderIdentity") and time.monotonic() < self._seen_at + spec.get("leaseDurationSeconds", 0)
+        return not held and await self._write(lease)
 
     async def _write(self, old: Json) -> bool:
-        terms, now, sent = self._terms, micro_time(), time.monotonic()
-        meta, spec = dict(old["metadata"]), dict(old["spec"])
-        exists = "resourceVersion" in meta
-        term = spec.get("leaseTransitions", 0)
-        first, _, last = meta.get("annotations", {}).get(TERMS, "").partition("-")
-        unbroken = last == str(term) and first.isdecimal()
-        if spec.get("holderIdentity") != terms.identity:
-            term += exists
-            spec |= {"holderIdentity": terms.identity, "acquireTime": now, "leaseTransitions": term}
-        since = int(first) if unbroken else term
-        spec |= {"renewTime": now, "leaseDurationSeconds": math.ceil(terms.duration)}
-        meta["labels"] = {**meta.get("labels", {}), **terms.labels}
-        meta["annotations"] = {**meta.get("annotations", {}), TERMS: f"{since}-{term}"}
-        lease = {**old, "metadata": meta, "spec": spec}
-        if exists:
-            self._lease = await self._client.update(LEASES, Json, lease)
+        config = self.config
+        lease, since = self._successor_of(old)
+        sent = time.monotonic()
+        if "resourceVersion" in old["metadata"]:
+            stored = await self._client.update(LEASES, Json, lease)
         else:
-            self._lease = await self._client.create(LEASES, Json, lease, terms.namespace)
-        self.term, self.unbroken_since, self._renewed = term, since, sent
+            stored = await self._client.create(LEASES, Json, lease, config.namespace)
+        self._lease = stored
+        self.term = lease["spec"]["leaseTransitions"]
+        self.unbroken_since = since
+        self.lease_created = datetime.fromisoformat(stored["metadata"]["creationTimestamp"]).timestamp()
+        self.lease_uid = stored["metadata"]["uid"]
+        self._renewed = sent
+        next_renewal = max(time.monotonic(), sent + config.renew_period)
+        self._deadline = min(next_renewal + config.renew_deadline, sent + config.longest_lead)
         return True
+
+    def _successor_of(self, old: Json) -> tuple[Json, int]:
+        """The Lease as we write it next, and the first term of our unbroken run."""
+        config = self.config
+        now = micro_time()
+        exists = "resourceVersion" in old["metadata"]
+        spec = old["spec"] | {"renewTime": now, "leaseDurationSeconds": math.ceil(config.duration)}
+        term = spec.get("leaseTransitions", 0)
+        if self._renewed is None or not exists:
+            term = term + 1 if exists else 0
+            spec |= {"holderIdentity": config.identity, "acquireTime": now}
+        spec["leaseTransitions"] = term
+        since = self._start_of_unbroken_run(old)
+        since = term if since is None else since
+        annotations = _annotations(old) | {
+            TERMS: f"{since}-{term}",
+            LAST_WRITE: _write_mark(spec),
+            INSTANCE: config.instance,
+        }
+        annotations.pop(OUTER_RUN, None)
+        if self._outer_run:
+            annotations[OUTER_RUN] = self._outer_run
+        labels = {**old["metadata"].get("labels", {}), **config.labels}
+        metadata = old["metadata"] | {"labels": labels, "annotations": annotations}
+        return old | {"metadata": metadata, "spec": spec}, since
+
+    def _start_of_unbroken_run(self, lease: Json) -> int | None:
+        """None if another program was the last to lead, here or on the outer Lease."""
+        annotations = _annotations(lease)
+        first, _, last = annotations.get(TERMS, "").partition("-")
+        if last != str(lease["spec"].get("leaseTransitions", 0)) or not first.isdecimal():
+            return None
+        if _written_by_another_in_our_term(lease) or annotations.get(OUTER_RUN, "") != self._outer_run:
+            return None
+        return int(first)
+
+    @property
+    def _outer_run(self) -> str:
+        return str(self._outer.unbroken_since) if self._outer and self._outer.unbroken_since else ""

@@ -4,27 +4,22 @@ import asyncio
 import logging
 import os
 import random
-import signal
 import socket
 import time
-from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
-from typing import Any
 
-from prometheus_client import generate_latest
-
-from provisioner import __version__, metrics
+from provisioner import metrics
 from provisioner.csi.connection import Driver
 from provisioner.kube.api.names import lease_name
 from provisioner.kube.client import Client
-from provisioner.kube.config import Config, own_namespace
-from provisioner.kube.election import Election, ElectionConfig, LeadershipLost
+from provisioner.kube.config import Config
+from provisioner.kube.election import Election, LeadershipLost
 from provisioner.kube.errors import ApiError
-from provisioner.sidecar import endpoint
+from provisioner.sidecar.candidate import candidate
+from provisioner.sidecar.leadership import Leadership, journal_namespace, lease_namespaces
+from provisioner.sidecar.process import Process
 from provisioner.sidecar.settings import Settings
 from provisioner.sidecar.wiring import Work, assemble
-from provisioner.topology.intree import plugin_for
-from provisioner.topology.policy import check_policy
 
 log = logging.getLogger(__name__)
 # Together less than the 30 s that a pod gets by default.
@@ -33,122 +28,76 @@ FAREWELL_SECONDS = 2
 
 
 async def run(settings: Settings, cluster: Config, listener: socket.socket | None) -> int:
-    sidecar = _Sidecar(settings, cluster)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, sidecar.stopping.set)
-    log.info("csi-provisioner %s", __version__)
-    async with sidecar.resources:
-        serving = [endpoint.serve(listener, sidecar.routes())] if listener else []
-        status: int = await _first(sidecar.live(), sidecar.stop(), *serving)
-        if status == 0:
-            await sidecar.let_go()
-    return status
+    """Returns the exit status: 0 after a signal, and 1 after losing the Lease."""
+    async with AsyncExitStack() as resources:
+        return await Sidecar(settings, cluster, resources).run(listener)
 
 
-async def _first(*parts: Coroutine[Any, Any, Any]) -> Any:
-    """The result of the part that ends first, once all the others are cancelled."""
-    tasks = [asyncio.create_task(part) for part in parts]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    ended = done.pop()
-    return 1 if ended.cancelled() else ended.result()
+class Sidecar(Process):
+    def __init__(self, settings: Settings, cluster: Config, resources: AsyncExitStack) -> None:
+        super().__init__(settings, cluster, resources)
+        self._leadership: Leadership | None = None
+        self._running: Work | None = None
 
+    def _new_driver(self) -> Driver:
+        return Driver(self._settings.csi_address, self._settings.timeout, fence=self._fence, observe=self._observe)
 
-class _Sidecar:
-    def __init__(self, settings: Settings, cluster: Config) -> None:
-        self._settings, self._cluster = settings, cluster
-        self.stopping = asyncio.Event()
-        self.resources = AsyncExitStack()
-        self._election: Election | None = None
-        self._work: Work | None = None
-        self._call_metrics: metrics.CallMetrics | None = None
+    def _new_client(self) -> Client:
+        """The election's, which decides the fence and so cannot be behind it."""
+        return Client(self._cluster, fence=None)
 
     def _fence(self) -> None:
         """With leader election, no call reaches the driver before the election is won, or after it is lost."""
-        if self._election:
-            self._election.guard()
+        if self._leadership:
+            self._leadership.guard()
         elif self._settings.leader_election:
             raise LeadershipLost
 
-    def _observe(self, method: str, code: str, seconds: float, migrated: bool) -> None:
-        """The metric's labels depend on the driver's name, so the calls that ask for the name are not counted."""
-        if self._call_metrics:
-            self._call_metrics.observe(method, code, seconds, migrated)
+    def _reasons_not_ready(self) -> list[str]:
+        return [*super()._reasons_not_ready(), self._leadership.trouble if self._leadership else ""]
 
-    def routes(self) -> dict[str, endpoint.Route]:
-        def renewing() -> tuple[int, bytes]:
-            healthy = self._election is None or self._election.healthy
-            return (200, b"ok") if healthy else (500, b"The leader has stopped renewing its Lease")
+    def _renews(self) -> bool:
+        return self._leadership is None or self._leadership.healthy
 
-        return {
-            "/healthz": lambda: (200, b"ok"),
-            "/healthz/leader-election": renewing,
-            self._settings.metrics_path: lambda: (200, generate_latest()),
-        }
+    async def _work(self) -> None:
+        if not self._settings.leader_election:
+            await self._provision(None)
+            return
+        lease = lease_name(self._driver.identity.name)
+        namespaces = lease_namespaces(self._settings, self._cluster)
+        we = self._resources.enter_context(candidate(lease))
+        leadership = self._leadership = Leadership(self._own_client, self._settings, lease, namespaces, we)
+        metrics.LEADER.labels(lease).set_function(lambda: leadership.leading)
+        await leadership.run(self._provision)
 
-    async def live(self) -> int:
+    async def _provision(self, election: Election | None) -> None:
         settings = self._settings
-        driver = Driver(settings.csi_address, settings.timeout, fence=self._fence, observe=self._observe)
-        await self.resources.enter_async_context(driver)
-        name = (await driver.connect()).name
-        self._call_metrics = metrics.CallMetrics(name, migrates=plugin_for(name) is not None)
-        log.info("Connected to the driver %s at %s", name, settings.csi_address)
-        check_policy(settings.policy, name)
-        status: int = await _first(self._lead(driver), driver.supervise())
-        return status
-
-    async def stop(self) -> int:
-        await self.stopping.wait()
-        log.info("Stopping")
-        if self._work:
-            try:
-                await asyncio.wait_for(self._work.service.finish(), FINISH_SECONDS)
-            except TimeoutError:
-                log.warning("Leaving the calls that are still in flight to the next run")
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._work.events.flush(), FAREWELL_SECONDS)
-        return 0
-
-    async def let_go(self) -> None:
-        """Only after all work has stopped."""
-        if self._election and self._election.leading and self._settings.gates["ReleaseLeaderElectionOnExit"]:
-            try:
-                await asyncio.wait_for(self._election.release(), FAREWELL_SECONDS)
-            except (ApiError, TimeoutError) as error:
-                log.warning("The Lease is left to expire: %s", error or "no answer in time")
-
-    async def _lead(self, driver: Driver) -> int:
-        settings, name = self._settings, driver.identity.name
-        node = os.environ["NODE_NAME"] if settings.node_deployment else ""
-        identity = "-".join(filter(None, (str(int(time.time() * 1000)), str(random.randrange(10_000)), name, node)))
-        namespace = settings.leader_election_namespace or own_namespace(self._cluster.namespace or "default")
-        if settings.leader_election:
-            self._election = await self._elect(namespace, name, identity)
-        work = await assemble(settings, self._cluster, driver, identity, namespace, self._election, self.resources)
-        if self.stopping.is_set():
+        namespace = election.config.namespace if election else journal_namespace(settings, self._cluster)
+        identity = self._provisioner_identity()
+        work = await assemble(settings, self._cluster, self._driver, identity, namespace, election, self._resources)
+        if self._stopping.is_set():
             await asyncio.Future()
-        self._work = work
-        await _first(work.run(), *([self._election.hold()] if self._election else []))
-        log.error("Lost the Lease %s/%s: all work has stopped", namespace, lease_name(name))
-        return 1
+        self._running = work
+        await work.run()
 
-    async def _elect(self, namespace: str, driver_name: str, identity: str) -> Election:
-        settings, name = self._settings, lease_name(driver_name)
-        terms = ElectionConfig(
-            namespace,
-            name,
-            identity,
-            settings.leader_election_lease_duration,
-            settings.leader_election_renew_deadline,
-            settings.leader_election_retry_period,
-            settings.leader_election_labels,
-        )
-        client = await self.resources.enter_async_context(Client(self._cluster, connections=2, fence=None))
-        election = Election(client, terms)
-        metrics.LEADER.labels(name).set_function(lambda: election.leading)
-        await election.acquire()
-        return election
+    def _provisioner_identity(self) -> str:
+        """Names this run in the PVs that it writes, in the Go sidecar's form."""
+        identity = f"{int(time.time() * 1000)}-{random.randrange(10_000)}-{self._driver.identity.name}"
+        return f"{identity}-{os.environ['NODE_NAME']}" if self._settings.node_deployment else identity
+
+    async def _finish_work(self) -> None:
+        if self._running is None:
+            return
+        try:
+            await asyncio.wait_for(self._running.service.finish(), FINISH_SECONDS)
+        except TimeoutError:
+            log.warning("Leaving the calls that are still in flight to the next run")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._running.events.flush(), FAREWELL_SECONDS)
+
+    async def _after_work(self) -> None:
+        if self._leadership:
+            try:
+                await asyncio.wait_for(self._leadership.step_down(), FAREWELL_SECONDS)
+            except (ApiError, TimeoutError) as error:
+                log.warning("The Lease is left to expire: %s", str(error) or "no answer in time")

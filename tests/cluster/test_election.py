@@ -51,6 +51,7 @@ def test_a_successor_finishes_the_call_of_a_leader_that_died(api, driver, start_
     lease = api.get("Lease", LEASE, CSI)
     assert lease["metadata"]["labels"] == {"team": "storage"}
     assert [each.http("/healthz/leader-election") for each in (first, second)] == [(200, "ok")] * 2
+    eventually(lambda: [each.http("/readyz") for each in (first, second)] == [(200, "ok")] * 2)
     assert [each.metric("leader_election_master_status", name=LEASE) for each in (first, second)] == [1, 0]
     assert len(driver.calls("CreateVolume")) == 1
 

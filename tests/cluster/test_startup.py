@@ -22,7 +22,8 @@ import json, os, pathlib
 file = pathlib.Path(os.environ["TOKENS"])
 first, *rest = file.read_text().split()
 file.write_text("\\n".join(rest or [first]))
-print(json.dumps({"kind": "ExecCredential", "status": {"token": first}}))
+version = "client.authentication.k8s.io/v1"
+print(json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": {"token": first}}))
 """
 
 
@@ -105,6 +106,8 @@ def test_health_is_served_before_the_driver_is_there_and_metrics_and_json_logs_f
     eventually(lambda: sidecar.http("/healthz") == (200, "ok"))
     sidecar.wait_for_log(f"Waiting for the driver at {driver.socket}")
     assert (sidecar.http("/healthz/leader-election")[0], sidecar.http("/other")[0]) == (200, 404)
+    assert sidecar.http("/readyz") == (503, f"No driver is ready at {driver.socket}")
+    assert sidecar.metric("csi_provisioner_driver_connected") == 0
 
     driver.start()
     claim = claim_with_class(api, "fast")
@@ -112,6 +115,7 @@ def test_health_is_served_before_the_driver_is_there_and_metrics_and_json_logs_f
     refusal(api, claim_with_class(api, "broken", parameters={"scope": 'two\nlines "quoted"'}), "INVALID_ARGUMENT")
     eventually(lambda: sidecar.metric("controller_persistentvolume_delete_total", **{"class": "fast"}) == 1)
 
+    assert sidecar.http("/readyz") == (200, "ok")
     calls = {"driver_name": DRIVER, "method_name": "/csi.v1.Controller/CreateVolume"}
     for name, labels in [
         ("csi_sidecar_operations_seconds_count", {**calls, "grpc_status_code": "OK"}),
@@ -119,6 +123,7 @@ def test_health_is_served_before_the_driver_is_there_and_metrics_and_json_logs_f
         ("controller_persistentvolumeclaim_provision_total", {"class": "fast"}),
         ("controller_persistentvolumeclaim_provision_duration_seconds_count", {"class": "fast"}),
         ("controller_persistentvolumeclaim_provision_failed_total", {"class": "broken"}),
+        ("csi_provisioner_driver_connected", {}),
         ("workqueue_adds_total", {"name": "claims"}),
         ("leader_election_master_status", {"name": "mock-csi-example-com"}),
     ]:

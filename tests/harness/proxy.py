@@ -212,7 +212,8 @@ class _Connection(BaseHTTPRequestHandler):
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _serve
 
     def _forward(self, call, body):
-        self._upstream.request(self.command, self.path, body or None, dict(self.headers))
+        headers = {name: value for name, value in self.headers.items() if name.lower() != "connection"}
+        self._upstream.request(self.command, self.path, body or None, headers)
         reply = self._upstream.getresponse()
         call.status = reply.status
         return reply
