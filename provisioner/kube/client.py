@@ -95,6 +95,7 @@ class Client:
         page_size: int = PAGE_SIZE,
         page_bytes: int = PAGE_BYTES,
         watch_silence: float = WATCH_SILENCE_SECONDS,
+        transport: Transport | None = None,
     ) -> None:
         self._credentials = config.credentials
         self._fence = fence
@@ -102,7 +103,7 @@ class Client:
         self._page_bytes = page_bytes
         self._rate_limiter = RateLimiter(qps, burst)
         self._connections = FairSemaphore(connections, reserved=connections // 4)
-        self._transport = Transport(config, timeout, watch_silence)
+        self._transport = transport or Transport(config, timeout, watch_silence)
 
     async def __aenter__(self) -> Self:
         return self

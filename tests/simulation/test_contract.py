@@ -1,0 +1,129 @@
+"""What the sidecar relies on an API server for. Each test runs on the simulation's store and on the real server."""
+
+import asyncio
+from contextlib import aclosing
+
+import pytest
+
+from provisioner.devcluster import objects
+from provisioner.devcluster.objects import APPS, CSI
+from provisioner.kube.api.resources import LEASES, VOLUMES
+from provisioner.kube.client import JSON_PATCH, STRATEGIC_PATCH, Client, Json
+from provisioner.kube.config import from_files
+from provisioner.kube.errors import Conflict, Invalid, NotFound
+from tests.simulation.rest import StoreTransport, client_of
+from tests.simulation.store import MAX_ANNOTATION_BYTES, Store
+
+OURS = "example.com/ours"
+THEIRS = "example.com/theirs"
+OTHER_UID = "00000000-0000-4000-8000-000000000000"
+
+
+@pytest.fixture(params=["in-memory", "real"])
+def connect(request):
+    if request.param == "real":
+        config = from_files([request.getfixturevalue("cluster").kubeconfig("admin")])
+        return lambda: Client(config, fence=None)
+    return lambda: client_of(StoreTransport(Store(lambda: "2026-01-01T00:00:00Z")))
+
+
+@pytest.fixture
+async def client(connect):
+    async with connect() as connected:
+        yield connected
+
+
+def changed(obj, **metadata):
+    return obj | {"metadata": obj["metadata"] | metadata}
+
+
+def version(obj):
+    return obj["metadata"]["resourceVersion"]
+
+
+async def create_lease(client, name, namespace=CSI, **metadata):
+    return await client.create(LEASES, Json, {"metadata": {"name": name, **metadata}, "spec": {}}, namespace)
+
+
+async def test_writes_are_guarded_by_names_versions_and_uids(client):
+    first = await create_lease(client, "page")
+    with pytest.raises(Conflict):
+        await create_lease(client, "page")
+    assert version(await client.update(LEASES, Json, first)) == version(first)
+
+    second = await client.update(LEASES, Json, changed(first, annotations={"a": "1"}))
+    assert version(second) != version(first) and second["metadata"]["uid"] == first["metadata"]["uid"]
+    with pytest.raises(Conflict):
+        await client.update(LEASES, Json, changed(first, annotations={"a": "2"}))
+    with pytest.raises(Invalid):
+        await client.update(LEASES, Json, changed(second, annotations={"a": "x" * MAX_ANNOTATION_BYTES}))
+    with pytest.raises(Conflict):
+        await client.delete(LEASES, "page", CSI, uid=OTHER_UID)
+
+    await client.delete(LEASES, "page", CSI, uid=first["metadata"]["uid"])
+    assert await client.get(LEASES, Json, "page", CSI) is None
+    with pytest.raises(NotFound):
+        await client.patch(LEASES, "page", {}, CSI)
+    with pytest.raises(Conflict):  # An update would create a Lease, but for its UID.
+        await client.update(LEASES, Json, second)
+    assert (await create_lease(client, "page"))["metadata"]["uid"] != first["metadata"]["uid"]
+
+
+async def test_finalizers_keep_a_volume_and_patches_change_only_what_they_name(client):
+    spec = {
+        "capacity": {"storage": "1Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "csi": {"driver": objects.DRIVER, "volumeHandle": "disk"},
+    }
+    body = {"metadata": {"name": "pv", "finalizers": [THEIRS]}, "spec": spec, "status": {"phase": "Bound"}}
+    made = await client.create(VOLUMES, Json, body)
+    assert made["status"]["phase"] == "Pending"
+    uid = made["metadata"]["uid"]
+
+    async def finalizers():
+        found = await client.get(VOLUMES, Json, "pv")
+        return found["metadata"]["finalizers"]
+
+    async def patch_metadata(**metadata):
+        await client.patch(VOLUMES, "pv", {"metadata": metadata}, kind=STRATEGIC_PATCH)
+
+    with pytest.raises(Invalid):
+        await patch_metadata(uid=OTHER_UID, finalizers=[OURS])
+    await patch_metadata(uid=uid, finalizers=[OURS])
+    assert {OURS, THEIRS} <= set(await finalizers())
+
+    await client.delete(VOLUMES, "pv", uid=uid)
+    assert (await client.get(VOLUMES, Json, "pv"))["metadata"]["deletionTimestamp"]
+    path = f"/metadata/finalizers/{(await finalizers()).index(THEIRS)}"
+    remove = {"op": "remove", "path": path}
+    with pytest.raises(Invalid):
+        await client.patch(VOLUMES, "pv", [{"op": "test", "path": path, "value": OURS}, remove], kind=JSON_PATCH)
+    await client.patch(VOLUMES, "pv", [{"op": "test", "path": path, "value": THEIRS}, remove], kind=JSON_PATCH)
+    assert OURS in await finalizers() and THEIRS not in await finalizers()
+
+    await patch_metadata(**{"$deleteFromPrimitiveList/finalizers": await finalizers()})
+    assert await client.get(VOLUMES, Json, "pv") is None
+
+
+async def test_a_watch_from_a_lists_version_shows_each_later_change_of_what_is_selected(client):
+    query = {"labelSelector": "team=storage"}
+    old = await create_lease(client, "old", labels={"team": "storage"})
+    await create_lease(client, "unlabelled")
+    await create_lease(client, "elsewhere", APPS, labels={"team": "storage"})
+    [(listed, listed_at)] = [page async for page in client.pages(LEASES, Json, CSI, query)]
+    assert [lease["metadata"]["name"] for lease in listed] == ["old"]
+
+    await create_lease(client, "new", labels={"team": "storage"})
+    await client.patch(LEASES, "new", {"metadata": {"annotations": {"a": "1"}}}, CSI)
+    await client.patch(LEASES, "unlabelled", {"metadata": {"annotations": {"a": "1"}}}, CSI)
+    await client.update(LEASES, Json, changed(old, labels={}))
+    await client.delete(LEASES, "new", CSI)
+    seen = []
+    async with asyncio.timeout(30), aclosing(client.watch(LEASES, Json, listed_at, CSI, query)) as watch:
+        while len(seen) < 4:
+            seen += [change for change in await anext(watch) if change.type != "BOOKMARK"]
+
+    names = [(change.type, change.object["metadata"]["name"]) for change in seen]
+    assert names == [("ADDED", "new"), ("MODIFIED", "new"), ("DELETED", "old"), ("DELETED", "new")]
+    versions = [int(version(change.object)) for change in seen]
+    assert versions == sorted(set(versions))
