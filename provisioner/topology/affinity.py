@@ -49,7 +49,8 @@ def place_labels(affinity: Affinity) -> dict[str, str]:
     for label in (ZONE, REGION):
         named = [dict(term).get(label, ()) for term in affinity]
         values = sorted({value for values in named for value in values})
-        if values and all(named) and all(values) and is_label_value(joined := ZONE_JOINT.join(values)):
+        joined = ZONE_JOINT.join(values)
+        if values and all(named) and all(values) and is_label_value(joined):
             labels[label] = joined
     return labels
 

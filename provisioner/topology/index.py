@@ -1,7 +1,14 @@
-"""The cluster's nodes as one driver sees them, grouped so that no question costs time in the number of nodes."""
+"""The cluster's nodes as one driver sees them, grouped so that a claim costs no time in the number of nodes.
+
+A grouping sorts all nodes by their values for some labels and by the keys that they registered. Thousands of nodes
+usually fall into a few groups, and questions are answered from those. A grouping is built when it is first asked for,
+and from then on each node event moves one name. Only the most recently used groupings are kept.
+
+An answer that depends only on which groups exist is remembered until a group appears or vanishes.
+"""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from sys import intern
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,8 +66,6 @@ def registration(csi_node: types.CSINode, driver: str) -> Registration:
 
 
 class NodeIndex:
-    """A grouping is built when first asked for, and from then on changed by each event."""
-
     def __init__(self, driver: str) -> None:
         self.driver = driver
         self.nodes: dict[str, NodeFacts] = {}
@@ -96,15 +101,13 @@ class NodeIndex:
         self._groupings.move_to_end(labels)
         return grouping
 
-    def kinds(self, labels: Iterable[str], selector: Sequence[types.Expression] = ()) -> list[NodeKind]:
+    def kinds(self, labels: Iterable[str], selector: Sequence[types.Expression] = ()) -> Iterator[NodeKind]:
         """The nodes that the selector admits, grouped by these labels and by the selector's."""
         grouped_by = tuple(sorted({*labels, *(each.key for each in selector)}))
-        found = []
         for group, names in self.groups(grouped_by).items():
             own = {key: value for key, value in zip(grouped_by, group.values, strict=True) if value is not None}
             if all_hold(selector, own):
-                found.append(NodeKind(own, names, grouped_by, group))
-        return found
+                yield NodeKind(own, names, grouped_by, group)
 
     def oldest_first(self, kind: NodeKind) -> Sequence[str]:
         def sort() -> list[str]:
@@ -138,8 +141,12 @@ class NodeIndex:
         return found
 
     def _memberships(self, name: str) -> list[Group | None]:
-        facts, keys = self.nodes.get(name), self.keys_of(name)
-        return [facts and Group(keys, tuple(map(facts.labels.get, labels))) for labels in self._groupings]
+        """The node's group in each grouping."""
+        facts = self.nodes.get(name)
+        if facts is None:
+            return [None] * len(self._groupings)
+        keys = self.keys_of(name)
+        return [Group(keys, tuple(map(facts.labels.get, labels))) for labels in self._groupings]
 
     def _set(self, table: dict[str, T], name: str, value: T | None) -> bool:
         if table.get(name) == value:

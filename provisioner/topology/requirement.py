@@ -224,7 +224,7 @@ def _for_any_node(index: NodeIndex, policy: Policy, placement: Placement) -> tup
 
 
 def _nowhere(index: NodeIndex, policy: Policy, placement: Placement) -> NodeTrouble:
-    kinds = index.kinds((), policy.node_selector)
+    kinds = list(index.kinds((), policy.node_selector))
     nodes = "nodes that --topology-node-selector admits" if policy.node_selector else "nodes"
     total = sum(len(kind.names) for kind in kinds)
     with_driver = sum(len(kind.names) for kind in kinds if kind.has_driver)

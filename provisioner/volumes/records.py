@@ -53,10 +53,10 @@ def handle_if_readable(volume: Volume, driver: str) -> str:
 
 def is_ours(volume: Volume, driver: str) -> bool:
     """Whether this driver's provisioner deletes it."""
-    notes = volume.metadata.annotations
-    if PROVISIONED_BY in notes:
-        return serves(driver, notes[PROVISIONED_BY]) or serves(driver, notes.get(MIGRATED_TO, ""))
-    return serves(driver, volume.spec.csi.driver if volume.spec.csi else notes.get(MIGRATED_TO, ""))
+    annotations = volume.metadata.annotations
+    if PROVISIONED_BY in annotations:
+        return serves(driver, annotations[PROVISIONED_BY]) or serves(driver, annotations.get(MIGRATED_TO, ""))
+    return serves(driver, volume.spec.csi.driver if volume.spec.csi else annotations.get(MIGRATED_TO, ""))
 
 
 def reachable(volume: Volume, node_labels: Mapping[str, str] | None) -> bool:
@@ -70,31 +70,37 @@ def reachable(volume: Volume, node_labels: Mapping[str, str] | None) -> bool:
 
 
 def pending_action_of(volume: Volume, driver: str) -> PendingAction | None:
-    meta, policy, phase = volume.metadata, volume.spec.reclaim_policy, volume.status.phase
-    protected, terminating = FINALIZER in meta.finalizers, meta.deletion_timestamp is not None
-    if policy != "Delete":
-        task = Action.UNPROTECT if protected else None
-    elif phase == "Released":
-        # Whoever took our finalizer off a PV that is being deleted wants the disk left alone.
-        task = Action.DELETE if protected or not terminating else None
-    else:
-        task = Action.PROTECT if phase == "Bound" and not protected and not terminating else None
+    task = _task_for(volume)
     if task is None or not is_ours(volume, driver):
         return None
+    meta = volume.metadata
     changed = volume.status.last_phase_transition_time
     return PendingAction(
         task=task,
         uid=meta.uid,
-        policy=policy,
-        finalizer_at=meta.finalizers.index(FINALIZER) if protected else -1,
-        terminating=terminating,
+        policy=volume.spec.reclaim_policy,
+        finalizer_at=meta.finalizers.index(FINALIZER) if FINALIZER in meta.finalizers else -1,
+        terminating=meta.deletion_timestamp is not None,
         class_name=volume.spec.storage_class_name,
         phase_since=changed.timestamp() if changed else None,
     )
 
 
+def _task_for(volume: Volume) -> Action | None:
+    protected = FINALIZER in volume.metadata.finalizers
+    terminating = volume.metadata.deletion_timestamp is not None
+    if volume.spec.reclaim_policy != "Delete":
+        return Action.UNPROTECT if protected else None
+    if volume.status.phase == "Released":
+        # Whoever took our finalizer off a PV that is being deleted wants the disk left alone.
+        return Action.DELETE if protected or not terminating else None
+    return Action.PROTECT if volume.status.phase == "Bound" and not protected and not terminating else None
+
+
 def record_of(volume: Volume, driver: str) -> VolumeRecord | None:
-    handle, action, claim = handle_if_readable(volume, driver), pending_action_of(volume, driver), volume.spec.claim_ref
+    handle = handle_if_readable(volume, driver)
+    action = pending_action_of(volume, driver)
+    claim = volume.spec.claim_ref
     return VolumeRecord(handle, claim.uid if claim else "", action) if handle or action else None
 
 

@@ -1,4 +1,4 @@
-"""Claims, classes and orders for the tests of the pure steps."""
+"""Claims, classes and requests for the tests of the pure steps."""
 
 import msgspec
 
@@ -20,6 +20,6 @@ def claim(name="data", metadata=None, status=None, **spec):
     return msgspec.convert(made | {"status": status or {}}, Claim)
 
 
-def order(parameters=None, given=None, **spec):
+def volume_request(parameters=None, given=None, **spec):
     fast = objects.storage_class("fast", parameters=parameters or {}, mountOptions=["noatime"])
     return build_request(claim(**spec), msgspec.convert(fast, StorageClass), given or options())

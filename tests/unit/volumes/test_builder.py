@@ -11,7 +11,7 @@ from provisioner.volumes.builder import build_request
 from provisioner.volumes.options import RequestOptions
 from provisioner.volumes.volume_request import SecretRef
 from provisioner.volumes.wire import create_request
-from tests.unit.volumes.samples import CAPABILITIES, UID, claim, options, order
+from tests.unit.volumes.samples import CAPABILITIES, UID, claim, options, volume_request
 
 OURS = "csi.storage.k8s.io/"
 RESTORE = {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "nightly"}
@@ -36,7 +36,7 @@ def secret(use, name, namespace="csi"):
 )
 def test_access_modes_follow_the_drivers_capability(mode, plain, with_multi_writer):
     for extra, wanted in ((set(), plain), ({"SINGLE_NODE_MULTI_WRITER"}, with_multi_writer)):
-        [capability] = sent(order(given=options(CAPABILITIES | extra), accessModes=[mode])).volume_capabilities
+        [capability] = sent(volume_request(given=options(CAPABILITIES | extra), accessModes=[mode])).volume_capabilities
         assert pb.VolumeCapability.AccessMode.Mode.Name(capability.access_mode.mode) == wanted
 
 
@@ -50,20 +50,20 @@ def test_access_modes_follow_the_drivers_capability(mode, plain, with_multi_writ
     ],
 )
 def test_the_classs_file_system_wins_and_only_its_old_spelling_is_passed_on(parameters, fs_type, passed):
-    request = sent(order(parameters, options(default_fs_type="ext4")))
+    request = sent(volume_request(parameters, options(default_fs_type="ext4")))
     assert (request.volume_capabilities[0].mount.fs_type, dict(request.parameters)) == (fs_type, passed)
 
 
 def test_a_block_volume_has_no_file_system():
-    made = order({f"{OURS}fstype": "xfs"}, volumeMode="Block")
+    made = volume_request({f"{OURS}fstype": "xfs"}, volumeMode="Block")
     assert (made.fs_type, sent(made).volume_capabilities[0].WhichOneof("access_type")) == ("", "block")
 
 
 def test_only_a_claim_that_is_nothing_but_read_only_is_published_so():
     given = options(publish_read_only=True)
-    assert order(given=given, accessModes=["ReadOnlyMany"]).read_only
-    assert not order(given=given, accessModes=["ReadOnlyMany", "ReadWriteOnce"]).read_only
-    assert not order(accessModes=["ReadOnlyMany"]).read_only
+    assert volume_request(given=given, accessModes=["ReadOnlyMany"]).read_only
+    assert not volume_request(given=given, accessModes=["ReadOnlyMany", "ReadWriteOnce"]).read_only
+    assert not volume_request(accessModes=["ReadOnlyMany"]).read_only
 
 
 def test_a_uses_own_secret_wins_over_the_default():
@@ -73,7 +73,7 @@ def test_a_uses_own_secret_wins_over_the_default():
         "csiProvisionerSecretName": "${pv.name}",
         "csiProvisionerSecretNamespace": "old",
     }
-    made = order(parameters, metadata={"annotations": {"team": "db"}})
+    made = volume_request(parameters, metadata={"annotations": {"team": "db"}})
     others = ("controller-publish", "controller-expand", "controller-modify", "node-publish", "node-expand")
     assert made.secrets == dict.fromkeys(others, SecretRef("csi", "shared")) | {
         "node-stage": SecretRef("apps", "data-db"),
@@ -99,7 +99,7 @@ def test_a_uses_own_secret_wins_over_the_default():
 )
 def test_a_faulty_class_is_refused(parameters, text):
     with pytest.raises(Refusal, match=text):
-        order(parameters, metadata={"annotations": {"team": "db", "nested": "${pvc.name}"}})
+        volume_request(parameters, metadata={"annotations": {"team": "db", "nested": "${pvc.name}"}})
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_faulty_class_is_refused(parameters, text):
 )
 def test_a_claim_that_the_driver_cannot_serve_is_refused(spec, lacking, text):
     with pytest.raises(Refusal, match=text):
-        order(given=options(CAPABILITIES - {lacking}), **spec)
+        volume_request(given=options(CAPABILITIES - {lacking}), **spec)
 
 
 def test_of_the_in_tree_plugins_only_portworx_takes_a_source():
@@ -136,30 +136,32 @@ def test_of_the_in_tree_plugins_only_portworx_takes_a_source():
 
 
 def test_an_attributes_class_is_ignored_while_its_gate_is_off():
-    assert not order(given=options(attributes_classes=False), volumeAttributesClassName="gold").attributes_class
+    assert not volume_request(
+        given=options(attributes_classes=False), volumeAttributesClassName="gold"
+    ).attributes_class
 
 
 def test_a_claims_owner_can_replace_neither_a_parameter_nor_the_metadata():
     given = options(annotation_prefixes=("t", "csi"), label_prefixes=("t",), extra_metadata=True)
     hostile = {"type": "dear", f"{OURS}pv": "x", "csiProvisionerSecretName": "admin"}
-    plain = order({"type": "cheap"}, given).parameters
-    passed = order({"type": "cheap"}, given, metadata={"annotations": hostile, "labels": hostile}).parameters
+    plain = volume_request({"type": "cheap"}, given).parameters
+    passed = volume_request({"type": "cheap"}, given, metadata={"annotations": hostile, "labels": hostile}).parameters
     assert plain.items() < passed.items()
     assert all(key.startswith((f"{OURS}pvc/annotations/", f"{OURS}pvc/labels/")) for key in passed.keys() - plain)
-    assert order(metadata={"annotations": hostile, "labels": hostile}).parameters == {}
+    assert volume_request(metadata={"annotations": hostile, "labels": hostile}).parameters == {}
 
 
 def test_passed_annotations_are_limited_in_bytes():
     with pytest.raises(Refusal, match="the limit is 4,096"):
-        order(given=options(annotation_prefixes=("a",)), metadata={"annotations": {"a": "é" * 2048}})
+        volume_request(given=options(annotation_prefixes=("a",)), metadata={"annotations": {"a": "é" * 2048}})
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 400, 20_000])
 def test_the_spliced_requirement_is_what_protobuf_would_write(count):
     requisite = tuple((("rack", str(number)), ("zone", "a")) for number in range(count))
     requirement = Requirement(requisite, random.Random(count).randrange(count))
-    wanted = sent(order())
+    wanted = sent(volume_request())
     for field in ("requisite", "preferred"):
         for place in getattr(requirement, field):
             getattr(wanted.accessibility_requirements, field).add(segments=dict(place))
-    assert sent(order(), requirement) == wanted
+    assert sent(volume_request(), requirement) == wanted

@@ -12,7 +12,7 @@ from provisioner.topology.policy import Policy
 from provisioner.topology.segments import REGION, ZONE, segment
 from provisioner.volumes import pv
 from provisioner.volumes.records import reachable, segments_of
-from tests.unit.volumes.samples import UID, options, order
+from tests.unit.volumes.samples import UID, options, volume_request
 
 MAPPED = Policy(key_map={"zone": ZONE})
 
@@ -25,12 +25,12 @@ def stored(made, *segments, **fields):
 
 @pytest.mark.parametrize(("reported", "size"), [(0, "1Gi"), (3 << 30, "3Gi"), ((1 << 30) + 1, "1073741825")])
 def test_a_pv_has_the_size_that_the_driver_gave(reported, size):
-    assert stored(order(), capacity_bytes=reported)["spec"]["capacity"] == {"storage": size}
+    assert stored(volume_request(), capacity_bytes=reported)["spec"]["capacity"] == {"storage": size}
 
 
 def test_a_pv_names_its_claim_its_secrets_and_the_drivers_context():
     default = {"csi.storage.k8s.io/secret-name": "key", "csi.storage.k8s.io/secret-namespace": "csi"}
-    made = stored(order(default), volume_context={"pool": "7"})
+    made = stored(volume_request(default), volume_context={"pool": "7"})
     source, reference = made["spec"]["csi"], {"name": "key", "namespace": "csi"}
 
     assert made["spec"]["claimRef"].uid == UID
@@ -45,16 +45,19 @@ def test_a_pv_names_its_claim_its_secrets_and_the_drivers_context():
 
 
 def test_empty_and_repeated_segments_add_no_term():
-    assert "nodeAffinity" not in stored(order(), {})["spec"]
-    assert affinity(stored(order(), {}, {"rack": "1"}, {"rack": "1"})) == [{"rack": ["1"]}]
+    assert "nodeAffinity" not in stored(volume_request(), {})["spec"]
+    assert affinity(stored(volume_request(), {}, {"rack": "1"}, {"rack": "1"})) == [{"rack": ["1"]}]
 
 
 def test_topology_in_a_reply_is_ignored_while_topology_is_off():
-    assert "nodeAffinity" not in stored(order(given=options(topology=False)), {"not a key": "a"})["spec"]
+    assert "nodeAffinity" not in stored(volume_request(given=options(topology=False)), {"not a key": "a"})["spec"]
 
 
 def test_a_volume_is_translated_only_if_the_drivers_words_fit_an_annotation():
-    small, huge = stored(order(), {"zone": "a"}), stored(order(), *({"zone": f"{n:063}"} for n in range(3000)))
+    small, huge = (
+        stored(volume_request(), {"zone": "a"}),
+        stored(volume_request(), *({"zone": f"{n:063}"} for n in range(3000))),
+    )
     assert (affinity(small), small["metadata"]["annotations"][ORIGINAL_TOPOLOGY]) == ([{ZONE: ["a"]}], '[{"zone":"a"}]')
     assert set(affinity(huge)[0]) == {"zone"} and ORIGINAL_TOPOLOGY not in huge["metadata"]["annotations"]
 
@@ -66,13 +69,15 @@ def with_selector(request, driver, segments, **policy):
 
 
 def test_an_in_tree_pv_gets_the_node_selector_beside_its_plugins_labels():
-    request = replace(order(), provisioner="kubernetes.io/aws-ebs")
+    request = replace(volume_request(), provisioner="kubernetes.io/aws-ebs")
     made = with_selector(request, "ebs.csi.aws.com", [{"topology.ebs.csi.aws.com/zone": "us-east-1a"}])
     assert affinity(made) == [{ZONE: ["us-east-1a"], REGION: ["us-east-1"], "pool": ["storage"]}]
 
 
 def test_a_per_node_sidecar_knows_its_pv_in_spite_of_the_node_selector():
-    made = msgspec.convert(msgspec.to_builtins(with_selector(order(), DRIVER, [{"node": "a"}], per_node=True)), Volume)
+    made = msgspec.convert(
+        msgspec.to_builtins(with_selector(volume_request(), DRIVER, [{"node": "a"}], per_node=True)), Volume
+    )
     assert [node for node in "ab" if reachable(made, {"node": node})] == ["a"]
     assert segments_of(made) == [(("node", "a"),)]
 
@@ -84,7 +89,9 @@ def test_a_volume_in_a_storage_zone_is_told_the_maps_that_reach_it():
         index.set_registration(zone, Registration(("zone",)))
 
     def warnings(policy):
-        return pv.place_warnings(order(), pv.locate(order(), [(("zone", "nova"),)], index, policy, 0), index, policy)
+        return pv.place_warnings(
+            volume_request(), pv.locate(volume_request(), [(("zone", "nova"),)], index, policy, 0), index, policy
+        )
 
     [(reason, message)] = warnings(Policy())
     assert reason == "VolumeUnreachable"

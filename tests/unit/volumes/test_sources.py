@@ -6,7 +6,7 @@ from provisioner.errors import Refusal
 from provisioner.kube.api.types import Volume
 from provisioner.volumes import sources
 from provisioner.volumes.volume_request import CLAIM, SNAPSHOT, Source
-from tests.unit.volumes.samples import claim, options, order
+from tests.unit.volumes.samples import claim, options, volume_request
 
 GROUP = "snapshot.storage.k8s.io"
 DELETED = {"deletionTimestamp": "2025-01-01T00:00:00Z"}
@@ -22,7 +22,7 @@ def restored(meta=None, status=None, spec=None, notes=None, given=None):
         "status": {"snapshotHandle": "snap-1", "restoreSize": 1 << 30},
     }
     return sources.check_snapshot(
-        order(dataSource={"apiGroup": GROUP, "kind": SNAPSHOT, "name": "nightly"}),
+        volume_request(dataSource={"apiGroup": GROUP, "kind": SNAPSHOT, "name": "nightly"}),
         msgspec.convert(snapshot, sources.Snapshot),
         msgspec.convert(content, sources.Content),
         given or options(),
@@ -33,7 +33,9 @@ def cloned(meta=None, size="1Gi", phase="Bound", **spec):
     original = claim("original", {"uid": "1"} | (meta or {}), {"phase": "Bound"}, size=size)
     spec = {"claimRef": {"uid": "1"}, "csi": {"driver": DRIVER, "volumeHandle": "vol-1"}} | spec
     volume = msgspec.convert({"spec": spec, "status": {"phase": phase}}, Volume)
-    return sources.check_clone(order(dataSource={"kind": CLAIM, "name": "original"}), original, volume, options())
+    return sources.check_clone(
+        volume_request(dataSource={"kind": CLAIM, "name": "original"}), original, volume, options()
+    )
 
 
 @pytest.mark.parametrize(
