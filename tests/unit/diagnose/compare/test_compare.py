@@ -1,0 +1,208 @@
+"""The PVs here are written out as the Go sidecar writes them, and not built by the code under test."""
+
+import uuid
+
+import pytest
+
+from provisioner.devcluster import objects
+from provisioner.devcluster.objects import APPS, CSI, ZONE, named, storage_class
+from tests.unit.diagnose.running import run, saved
+from tests.unit.diagnose.scenes import EBS, EBS_ZONE, controller, expression, in_place, volume
+
+FINALIZER = "external-provisioner.volume.kubernetes.io/finalizer"
+PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
+IN_TREE = "kubernetes.io/aws-ebs"
+MONDAY, TUESDAY, FRIDAY = "2025-06-02T12:00:00Z", "2025-06-03T12:00:00Z", "2025-06-06T12:00:00Z"
+NODES = objects.zonal_nodes("ab", 1, EBS_ZONE, EBS)
+LIKE_GO = ("compare", "--driver", EBS, "--topology-translation=off")
+
+
+def gp3(driver=EBS, created=MONDAY, version="1", **fields):
+    return storage_class("gp3", driver, metadata={"creationTimestamp": created, "resourceVersion": version}, **fields)
+
+
+def provisioned(name="data", phase="Bound", **claim_spec):
+    uid = str(uuid.uuid5(uuid.NAMESPACE_URL, name))
+    claim = objects.claim(name, "gp3", driver=EBS, metadata={"uid": uid}, volumeName=f"pvc-{uid}", **claim_spec)
+    secret = "volume.kubernetes.io/provisioner-deletion-secret-"
+    metadata = {
+        "annotations": {PROVISIONED_BY: EBS, f"{secret}name": "", f"{secret}namespace": ""},
+        "finalizers": [FINALIZER, "kubernetes.io/pv-protection"],
+        "creationTimestamp": TUESDAY,
+        "resourceVersion": "20",
+    }
+    attributes = {"storage.kubernetes.io/csiProvisionerIdentity": f"1748952000-8081-{EBS}"}
+    spec = {
+        "accessModes": claim["spec"]["accessModes"],
+        "capacity": {"storage": "1Gi"},
+        "claimRef": {"kind": "PersistentVolumeClaim", "namespace": APPS, "name": name, "uid": uid},
+        "csi": {"driver": EBS, "volumeHandle": f"vol-{name}", "volumeAttributes": attributes},
+        "nodeAffinity": {"required": in_place(EBS_ZONE, "a")},
+        "persistentVolumeReclaimPolicy": "Delete",
+        "storageClassName": "gp3",
+        "volumeMode": "Filesystem",
+    }
+    return claim, named("PersistentVolume", f"pvc-{uid}", metadata=metadata, spec=spec, status={"phase": phase})
+
+
+def name_of(obj):
+    return obj["metadata"]["name"]
+
+
+def differences(ran):
+    return [(one["field"], one["theirs"], one["ours"], one["intended"]) for one in ran.json["differences"]]
+
+
+def test_with_translation_off_nothing_differs(ask):
+    scene = [*NODES, gp3(), *provisioned("one"), *provisioned("two"), volume("foreign", driver="other.example.com")]
+    ran = ask(scene, *LIKE_GO)
+    assert (ran.status, ran.json["compared"], differences(ran), ran.json["atStart"]) == (0, 2, [], [])
+    assert ran.json["summary"] == "2 volumes compared, no unintended difference, and nothing would be deleted."
+
+
+@pytest.mark.parametrize(
+    ("flags", "ours", "switch"),
+    [
+        ([], f"{ZONE}=a", "--topology-translation=off"),
+        ([LIKE_GO[-1], "--topology-node-selector=!metal"], f"metal DoesNotExist,{EBS_ZONE}=a", "-node-selector"),
+    ],
+)
+def test_our_topology_features_are_intended_and_named_with_their_flag(ask, flags, ours, switch):
+    scene = [*NODES, gp3(), *provisioned()]
+    ran = ask(scene, "compare", "--driver", EBS, *flags)
+    assert ran.status == 0 and ("spec.nodeAffinity", f"{EBS_ZONE}=a", ours, True) in differences(ran)
+    assert switch in ask(scene, "compare", "--driver", EBS, *flags, output="text").out
+
+
+@pytest.mark.parametrize(
+    ("flag", "field"),
+    [
+        ("--default-fstype=xfs", "spec.csi.fsType"),
+        ("--volume-name-prefix=vol", "metadata.name"),
+        ("--volume-name-uuid-length=6", "metadata.name"),
+        ("--controller-publish-readonly", "spec.csi.readOnly"),
+        ("--feature-gates=Topology=false", "spec.nodeAffinity"),
+        ("--feature-gates=VolumeAttributesClass=false", "spec.volumeAttributesClassName"),
+    ],
+)
+def test_a_changed_flag_is_an_unintended_difference_beside_translation(ask, flag, field):
+    claim, pv = provisioned(accessModes=["ReadOnlyMany"], volumeAttributesClassName="gold")
+    pv["spec"]["volumeAttributesClassName"] = "gold"
+    scene = [*NODES, gp3(), claim, pv]
+    assert ask(scene, "compare", "--driver", EBS).status == 0
+    ran = ask(scene, "compare", "--driver", EBS, flag)
+    assert ran.status == 1
+    assert [one["field"] for one in ran.json["differences"] if not one["intended"]] == [field]
+    assert field in ask(scene, "compare", "--driver", EBS, flag, output="text").out
+
+
+def test_a_claim_that_we_would_refuse_is_a_difference(ask):
+    source = {"kind": "PersistentVolumeClaim", "name": "long-gone", "namespace": "other"}
+    scene = [*NODES, gp3(), *provisioned(dataSourceRef=source)]
+    ran = ask(scene, *LIKE_GO)
+    [(field, _, ours, intended)] = differences(ran)
+    assert (ran.status, field, intended) == (1, "request", False) and "CrossNamespaceVolumeDataSource" in ours
+    assert ask(scene, *LIKE_GO, "--feature-gates=CrossNamespaceVolumeDataSource=true").status == 0
+
+
+def test_drift_since_provisioning_is_no_difference(ask):
+    claim, pv = provisioned(size="9Gi", volumeAttributesClassName="gold")
+    pv["spec"] |= {"capacity": {"storage": "5Gi"}, "persistentVolumeReclaimPolicy": "Retain", "mountOptions": ["ro"]}
+    pv["metadata"]["labels"] = {"team": "shop", ZONE: "a"}
+    pv["metadata"]["annotations"]["backup.example.com/last"] = FRIDAY
+    ran = ask([*NODES, gp3(), claim, pv], *LIKE_GO)
+    assert (ran.status, ran.json["compared"], differences(ran), len(ran.json["drift"])) == (0, 1, [], 3)
+
+
+@pytest.mark.parametrize(
+    ("created", "version", "replaced"),
+    [(FRIDAY, "1", True), (TUESDAY, "100", True), (TUESDAY, "3", False), (MONDAY, "100", False)],
+)
+def test_a_class_explains_a_difference_only_if_it_is_younger_than_the_pv(ask, created, version, replaced):
+    xfs = gp3(created=created, version=version, parameters={"csi.storage.k8s.io/fstype": "xfs"})
+    scene = [*NODES, xfs, *provisioned()]
+    assert ask(scene, *LIKE_GO).status == (0 if replaced else 1)
+    assert ask(scene, *LIKE_GO, "--volume-name-prefix=vol").status == 1
+
+
+def test_the_spelling_of_an_affinity_does_not_matter(ask):
+    claim, pv = provisioned()
+    pv["spec"]["nodeAffinity"] = {"required": in_place(EBS_ZONE, "b", "a")}
+    assert differences(ask([*NODES, gp3(), claim, pv], *LIKE_GO)) == []
+
+
+def test_an_in_tree_pv_is_compared_in_its_stored_form(ask):
+    claim, pv = provisioned()
+    places = {ZONE: "us-east-1a", "topology.kubernetes.io/region": "us-east-1"}
+    term = {"matchExpressions": [expression(key, value) for key, value in places.items()]}
+    del pv["spec"]["csi"]
+    pv["spec"]["awsElasticBlockStore"] = {"volumeID": "vol-1", "partition": 2}
+    pv["spec"]["nodeAffinity"] = {"required": {"nodeSelectorTerms": [term]}}
+    pv["metadata"]["labels"] = places
+    pv["metadata"]["annotations"][PROVISIONED_BY] = IN_TREE
+    ran = ask([gp3(IN_TREE), claim, pv], *LIKE_GO)
+    assert (ran.json["compared"], differences(ran)) == (1, [])
+    ran = ask([gp3(IN_TREE), claim, pv], *LIKE_GO, "--default-fstype=xfs")
+    assert differences(ran) == [("spec.awsElasticBlockStore.fsType", None, "xfs", False)]
+
+
+def test_it_says_what_it_could_not_compare_and_gives_no_tick_without_evidence(ask):
+    _, orphan = provisioned("orphan")
+    reusing, reused = provisioned("reused")
+    reused["metadata"]["name"] = f"pvc-{uuid.UUID(int=2**127)}"
+    classless, of_classless = provisioned("classless", storageClassName="gone")
+    scene = [gp3(), orphan, reusing, reused, classless, of_classless, volume("by-hand", driver=EBS)]
+    ran = ask(scene, *LIKE_GO)
+    reasons = {name: group["reason"] for group in ran.json["notCompared"] for name in group["volumes"]}
+    assert ran.json["compared"] == 0
+    assert "claim is gone" in reasons[name_of(orphan)] and "reused" in reasons[name_of(reused)]
+    assert "class gone" in reasons[name_of(of_classless)] and "by hand" in reasons["by-hand"]
+    assert "! No volume could be compared" in ask(scene, *LIKE_GO, output="text").out
+
+
+def test_it_lists_what_a_sidecar_would_do_at_its_start(ask):
+    released, attached, shared, retained = (provisioned(name, "Released")[1] for name in "wxyz")
+    retained["spec"]["persistentVolumeReclaimPolicy"] = "Retain"
+    claim, unprotected = provisioned("old")
+    unprotected["metadata"]["finalizers"] = []
+    shared["spec"]["csi"]["volumeHandle"] = "vol-old"
+    attachment = {"attacher": EBS, "nodeName": "a-1", "source": {"persistentVolumeName": name_of(attached)}}
+    waiting = [
+        objects.claim("ready", "gp3", driver=EBS, node="a-1"),
+        objects.claim("no-pod-yet", "gp3", driver=EBS),
+        objects.claim("lost-node", "gp3", driver=EBS, node="gone"),
+    ]
+    scene = [*NODES, gp3(), released, attached, shared, retained, claim, unprotected, *waiting]
+    ran = ask([*scene, named("VolumeAttachment", "va", spec=attachment)], *LIKE_GO)
+    assert {(one["action"], one["object"]) for one in ran.json["atStart"]} == {
+        ("create", "pvc/apps/ready"),
+        ("delete", f"pv/{name_of(released)}"),
+        ("addFinalizer", f"pv/{name_of(unprotected)}"),
+        ("removeFinalizer", f"pv/{name_of(retained)}"),
+    }
+    held_back = {one["object"] for one in ran.json["heldBack"]}
+    assert held_back == {"pvc/apps/lost-node", f"pv/{name_of(attached)}", f"pv/{name_of(shared)}"}
+    assert ran.status == 0 and "1 volume would be deleted" in ran.json["summary"]
+
+
+def test_flags_come_from_the_workload_and_the_command_line_wins(tmp_path):
+    idle = storage_class("files", "files.example.com")
+    file = saved(tmp_path, [*NODES, gp3(), idle, *provisioned(), controller("--default-fstype=xfs")])
+    for operands in (["-n", CSI, "deployment/controller"], []):
+        ran = run("compare", *operands, "-f", file, "-o", "json")
+        assert (ran.status, ran.json["driver"], ran.json["sidecar"]) == (1, EBS, "deployment/controller")
+        assert run("compare", *operands, "-f", file, "--default-fstype=").status == 0
+
+
+@pytest.mark.parametrize(
+    ("more", "args", "words"),
+    [
+        ([], ["--driver=ebs"], f"The drivers are {EBS}"),
+        ([], [], "No sidecar was found"),
+        ([controller(), controller(name="other")], [], "-n csi deployment/other"),
+        ([controller("--nope")], [], "would not start"),
+    ],
+)
+def test_what_cannot_be_compared_at_all_is_an_error(ask, more, args, words):
+    ran = ask([gp3(), *provisioned(), *more], "compare", *args)
+    assert ran.status == 2 and words in ran.err
