@@ -51,6 +51,7 @@ _CONTEXT_KEYS = {
     "volumePath": "initialvolumefilepath",
 }
 _MOST_SEGMENTS = 100_000
+_LIKE_GO = Policy(translate=False)
 
 Fields = dict[str, Any]
 
@@ -73,9 +74,10 @@ def compare_volume(
 ) -> list[Difference]:
     """`request` is ours for the PV's claim. Raises Refusal if the driver's reply cannot be read back from the PV."""
     reply = reply_behind(theirs, index.driver)
+    segments = pv.reported_segments(request, reply)
 
     def our_fields(under: Policy) -> Fields:
-        location = pv.locate(request, pv.reported_segments(request, reply), index, under, now)
+        location = pv.locate(request, segments, index, under, now)
         built = pv.build_volume(request, reply, location, index.driver, identity="")
         return _fields_of(msgspec.convert(built, Volume, from_attributes=True))
 
@@ -84,7 +86,7 @@ def compare_volume(
     differing = [field for field in sorted(ours.keys() | stored.keys()) if _differs(field, stored, ours)]
     if not differing:
         return []
-    like_go = our_fields(Policy(translate=False))
+    like_go = our_fields(_LIKE_GO)
     differences = []
     for field in differing:
         intention = _intention(field, stored, like_go, policy, request_has_topology=request.topology)
@@ -194,10 +196,21 @@ def _fields_of(volume: Volume) -> Fields:
 
 def _flattened(path: str, fields: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
     for name, value in fields.items():
+        if not value:
+            continue
         if isinstance(value, dict):
             yield from _flattened(f"{path}.{name}", value)
-        elif value:
-            yield f"{path}.{name}", value
+        elif typed := _typed(name, value):
+            yield f"{path}.{name}", typed
+
+
+def _typed(name: str, value: object) -> object:
+    """In-tree sources have no model, so their scalars are text if they were read from YAML."""
+    if name == "readOnly" and isinstance(value, str):
+        return value.lower() == "true"
+    if name == "partition" and isinstance(value, str) and value.isdecimal():
+        return int(value)
+    return value
 
 
 def _spelled(requirements: tuple[Expression, ...]) -> str:

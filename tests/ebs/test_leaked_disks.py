@@ -37,5 +37,5 @@ def test_only_this_clusters_disks_without_a_pv_are_listed_and_none_is_deleted(mo
     aged = {one.objects[0]: one for one in ebs_disk_findings(later, list_ebs_disks("prod"))}[f"disk/{leaked}"]
     assert aged.severity == "problem" and "made 3 days ago" in aged.message
 
-    mistyped = run("doctor", "--ebs-cluster-id=prdo", "-f", file, "-o", "json")
-    assert mistyped.status == 1 and any("--k8s-tag-cluster-id" in note for note in mistyped.json["notes"])
+    [mistyped] = run("doctor", "--ebs-cluster-id=prdo", "-f", file, "-o", "json").json["findings"]
+    assert "none is checked" in mistyped["message"]

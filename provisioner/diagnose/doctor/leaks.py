@@ -39,9 +39,12 @@ def ebs_disk_findings(snapshot: Snapshot, disks: EbsDisks) -> Iterator[Finding]:
     """Nodes' root disks carry the cluster's tag too, so only those that were made for a claim or a PV count."""
     made_for_claims = [disk for disk in disks.volumes if disk.by_csi_driver or disk.volume_name or disk.claim]
     if not made_for_claims:
-        snapshot.note(
-            f"EC2 has no claim's volume with the tag kubernetes.io/cluster/{disks.cluster_id}=owned, so none is "
-            "checked. AWS's driver sets that tag only with --k8s-tag-cluster-id. Check that id and AWS_REGION."
+        yield Finding(
+            check="disk",
+            severity="warning",
+            objects=[],
+            message=f"No claim's volume has the tag kubernetes.io/cluster/{disks.cluster_id}=owned, so none is checked.",
+            way_out="AWS's driver sets that tag only with --k8s-tag-cluster-id. Check that id, and AWS_REGION.",
         )
         return
     handles = _handles_in_use(snapshot, Ec2Disks.driver)

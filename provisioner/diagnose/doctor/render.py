@@ -75,7 +75,7 @@ def _findings(page: Terminal, findings: list[Finding], only_sidecar: str) -> Non
     rows = []
     for finding, following in zip(shown, [*shown[1:], None], strict=True):
         lines = [text(finding.message)]
-        if finding.objects != [only_sidecar]:
+        if finding.objects and finding.objects != [only_sidecar]:
             lines.insert(0, text(page.names(finding.objects, _MOST_OBJECTS), "cyan"))
         if finding.way_out and not (following and following.way_out == finding.way_out):
             lines.append(text(finding.way_out, FAINT))

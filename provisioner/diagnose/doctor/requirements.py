@@ -85,9 +85,10 @@ def _asks_the_sidecar(sidecar: InstalledSidecar, probe: Probe) -> bool:
     """A pod's containers share their ports, so a probe may be answered by another container."""
     if probe.http_get is None or sidecar.settings.http_endpoint is None:
         return False
-    named_ports: dict[str | int, int] = {port.name: port.container_port for port in sidecar.container.ports}
+    named_ports = {port.name: str(port.container_port) for port in sidecar.container.ports}
     _, own_port = sidecar.settings.http_endpoint
-    return named_ports.get(probe.http_get.port, probe.http_get.port) == own_port
+    probed = str(probe.http_get.port)
+    return named_ports.get(probed, probed) == str(own_port)
 
 
 def _probe_targets(sidecar: InstalledSidecar) -> Iterator[Finding]:
