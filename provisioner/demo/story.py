@@ -36,6 +36,7 @@ class Story:
         self.view.done(self.stage.driver.title)
         self.view.done("the sidecar, with the permissions that drivers' own manifests give it")
         self.provision()
+        self.compare()
         self.delete()
         self.crash()
         self.explain()
@@ -67,6 +68,17 @@ class Story:
             )
         )
         self.view.show(picture(self.stage))
+
+    def compare(self) -> None:
+        self.view.chapter(
+            "A swap is tried on paper",
+            "compare builds the PV that this sidecar would write for each claim, and holds it against the one that "
+            "exists. You would run it on the Go sidecar's PVs. Here it catches a flag that would change them.",
+        )
+        args = ["compare", f"--driver={self.stage.driver.name}", *self.stage.driver.flags]
+        if f"{REPLICAS} volumes compared" not in self._run(args, expected_status=0):
+            raise Failed(f"compare should have compared {REPLICAS} volumes.")
+        self._run([*args, "--default-fstype=xfs"], expected_status=1)
 
     def delete(self) -> None:
         self.view.chapter("Disks go with their claims", "The StatefulSet is deleted, and then each of its claims.")
@@ -118,18 +130,7 @@ class Story:
         self.api.wait("Pod", "backup", _unschedulable)
         self.view.show(picture(self.stage))
         self.view.say("It stays Pending. Why?")
-        self.view.console.print()
-        args = ["explain", "pod/backup", "--kubeconfig", str(self.stage.kubeconfig), "-n", objects.APPS]
-        self.view.command(shlex.join(["csi-provisioner", *args]))
-        console = self.view.console
-        env = (
-            environment() | {"COLUMNS": str(console.width - 2)} | ({"FORCE_COLOR": "1"} if console.is_terminal else {})
-        )
-        run = subprocess.run(COMMAND + args, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-        self.view.show(Text.from_ansi(run.stdout.rstrip()))
-        # A crash also ends with status 1, but with nothing on standard output.
-        if run.returncode != 1 or not run.stdout:
-            raise Failed(f"explain should report a problem, but ended with status {run.returncode}.\n{run.stderr}")
+        self._run(["explain", "pod/backup", "-n", objects.APPS], expected_status=1)
 
     def keep(self) -> None:
         self.view.chapter("Your turn", "Everything keeps running until you press Ctrl-C. In another terminal:")
@@ -141,6 +142,22 @@ class Story:
             self.view.command(shlex.join(["tail", "-f", str(self.stage.sidecar.log_file)]))
             while True:
                 signal.pause()
+
+    def _run(self, args: list[str], *, expected_status: int) -> str:
+        """Shows a read-only command and its output, which is also returned."""
+        args = [*args, "--kubeconfig", str(self.stage.kubeconfig)]
+        console = self.view.console
+        console.print()
+        self.view.command(shlex.join(["csi-provisioner", *args]))
+        env = environment() | {"COLUMNS": str(console.width - 2)}
+        if console.is_terminal:
+            env["FORCE_COLOR"] = "1"
+        run = subprocess.run(COMMAND + args, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        self.view.show(Text.from_ansi(run.stdout.rstrip()))
+        # A crash also ends with status 1, but with nothing on standard output.
+        if run.returncode != expected_status or not run.stdout:
+            raise Failed(f"{args[0]} ended with status {run.returncode}, not {expected_status}.\n{run.stderr}")
+        return run.stdout
 
     def _zone_of(self, pod: str) -> str:
         """Waits until the pod is placed, which the scheduler does only once its claims are bound."""

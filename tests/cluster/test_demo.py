@@ -48,6 +48,7 @@ def assert_the_story_is_told(output, zone_key):
     assert sorted(re.findall(rf"driver says +{zone_key} = (\S+)", output)) == ZONES
     assert sorted(re.findall(r"PV says +topology.kubernetes.io/zone = (\S+)", output)) == ZONES
     assert len(re.findall(r"is gone, and so is vol-", output)) == 3
+    assert "3 volumes compared, no unintended difference" in output and "spec.csi.fsType" in output
     assert "no claim, no PV" in output
     assert "anti-affinity" in output.partition("$ csi-provisioner explain pod/backup")[2]
 

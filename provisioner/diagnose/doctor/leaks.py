@@ -43,7 +43,7 @@ def ebs_disk_findings(snapshot: Snapshot, disks: EbsDisks) -> Iterator[Finding]:
             check="disk",
             severity="warning",
             objects=[],
-            message=f"No claim's volume has the tag kubernetes.io/cluster/{disks.cluster_id}=owned, so none is checked.",
+            message=f"No claim's disk has the tag kubernetes.io/cluster/{disks.cluster_id}=owned, so none is checked.",
             way_out="AWS's driver sets that tag only with --k8s-tag-cluster-id. Check that id, and AWS_REGION.",
         )
         return
