@@ -31,7 +31,7 @@ CONTROL_PLANE = Bundle(
 )
 KUSTOMIZE = Bundle("kustomize-5", ("kustomize 5.*",), ("kustomize",))
 KUBECTL = Bundle("kubectl-1.34", ("kubernetes-client 1.34.*",), ("kubectl",))
-PROMTOOL = Bundle("prometheus-3", ("prometheus 3.*",), ("promtool",))
+PROMTOOL = Bundle("prometheus-2", ("prometheus 2.*",), ("promtool",))
 
 
 def cache_home() -> Path:
