@@ -1,8 +1,7 @@
 """`csi-provisioner label-nodes`: labels nodes with their physical host and rack."""
 
 import argparse
-import asyncio
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from provisioner import logs
@@ -17,14 +16,13 @@ from provisioner.labelling import lifetime
 from provisioner.labelling.ec2 import Ec2Placements
 from provisioner.labelling.nodes.inventory import Inventory
 from provisioner.labelling.nodes.labels import HOST, RACK, Keys, MachineSource
-from provisioner.labelling.nodes.relabelling import Relabelling
-from provisioner.labelling.zone_labels import PLACE_LABELS
-
-_FLUSH_SECONDS = 10
+from provisioner.labelling.nodes.relabelling import Relabelling, recording
+from provisioner.topology.segments import HOSTNAME
+from provisioner.topology.zone_labels import PLACE_LABELS
 
 
 def _label_key(text: str) -> str:
-    if not is_label_key(text) or text in (*PLACE_LABELS, "kubernetes.io/hostname"):
+    if not is_label_key(text) or text in (*PLACE_LABELS, HOSTNAME):
         raise ValueError("a label key such as example.com/rack, other than those for zone, region and hostname")
     return text
 
@@ -56,20 +54,11 @@ def build_parser() -> Parser:
 
 
 async def _run(options: argparse.Namespace, source: MachineSource, keys: Keys) -> int:
-    async with Client(config_from(options), fence=None) as client:
-        recorder = events.Recorder(client, "csi-provisioner-label-nodes")
-        sending = asyncio.create_task(recorder.run())
-        relabelling = Relabelling(
-            client, source, keys, recorder if options.apply else None, lambda line: print(line, flush=True)
-        )
-        try:
-            if options.watch:
-                await relabelling.watch(options.interval or (30 if options.ec2 else 1))
-            return 0 if await relabelling.once() else 1
-        finally:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(recorder.flush(), _FLUSH_SECONDS)
-            sending.cancel()
+    async with Client(config_from(options), fence=None) as client, recording(client) as recorder:
+        relabelling = Relabelling(client, source, keys, recorder if options.apply else None, partial(print, flush=True))
+        if options.watch:
+            await relabelling.watch(options.interval or (30 if options.ec2 else 1))
+        return 0 if await relabelling.once() else 1
 
 
 def main(argv: list[str]) -> int:
@@ -80,5 +69,5 @@ def main(argv: list[str]) -> int:
     logs.configure()
     # The recorder logs each Warning, which the report has already printed.
     events.log.addFilter(lambda record: record.funcName != events.Recorder.warning.__name__)
-    source = Ec2Placements(keys) if options.ec2 else Inventory(options.inventory, options.watch)
+    source = Ec2Placements(keys) if options.ec2 else Inventory(options.inventory, watched=options.watch)
     return lifetime.run(_run(options, source, keys), stopped=0 if options.watch else 143)

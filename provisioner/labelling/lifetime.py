@@ -9,13 +9,13 @@ from provisioner.errors import UsageError
 from provisioner.kube.errors import ApiError
 
 
-def run(main: Coroutine[Any, Any, int], stopped: int = 0) -> int:
+def run(main: Coroutine[Any, Any, int | None], *, stopped: int = 0) -> int:
     """SIGTERM cancels `main`, with the status `stopped`. An API error that nothing handled is the user's to mend."""
 
     async def supervised() -> int:
         task = asyncio.create_task(main)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        return await task
+        return await task or 0
 
     try:
         return asyncio.run(supervised())

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from provisioner.kube.api.pods import Pod, PodTerm
-from provisioner.kube.api.selectors import matches, selects
+from provisioner.kube.api.selectors import keys_of, matches, volume_admits
 from provisioner.kube.api.types import Meta, Object, Reference, Volume
 from provisioner.labelling.nodes.labels import Machine, Relabel
 from provisioner.topology.segments import some
@@ -40,7 +40,8 @@ class Move:
 
     def broken_pods(self, pods: Sequence[Pod], namespaces: Sequence[Object]) -> Iterator[Broken]:
         entered = {(key, value) for change in self._changes for key, value in change.labels.items() if value}
-        keys, spaces = {key for key, _ in entered}, {each.metadata.name: each.metadata for each in namespaces}
+        keys = {key for key, _ in entered}
+        spaces = {each.metadata.name: each.metadata for each in namespaces}
         neighbours: dict[tuple[str, str], list[Pod]] = defaultdict(list)
         for pod in pods:
             for key in keys:
@@ -86,20 +87,19 @@ class Move:
                 users[pod.metadata.namespace, name].append(pod)
         keys = {key for change in self._changes for key in change.labels}
         for volume in volumes:
-            selector, claim = volume.spec.node_affinity and volume.spec.node_affinity.required, volume.spec.claim_ref
-            if not selector or keys.isdisjoint(
-                e.key for t in selector.node_selector_terms for e in t.match_expressions
-            ):
+            required = volume.spec.node_affinity.required if volume.spec.node_affinity else None
+            if keys.isdisjoint(keys_of(required)):
                 continue
             lost = [
-                node
-                for node, _, _ in self._changes
-                if selects(selector, self._before[node], node) and not selects(selector, self._after[node], node)
+                change.node
+                for change in self._changes
+                if volume_admits(required, change.before.labels) and not volume_admits(required, change.after.labels)
             ]
+            claim = volume.spec.claim_ref
             using = users.get((claim.namespace, claim.name), []) if claim else []
             if stranded := [_key(pod) for pod in using if pod.spec.node_name in lost]:
                 effect = f"where pod {some(stranded)} uses it"
-            elif lost and not any(selects(selector, labels, node) for node, labels in self._after.items()):
+            elif lost and not any(volume_admits(required, labels) for labels in self._after.values()):
                 effect = "nor any other"
             else:
                 continue

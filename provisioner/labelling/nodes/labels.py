@@ -4,22 +4,12 @@ from collections.abc import Callable, Mapping
 from sys import intern
 from typing import NamedTuple
 
-from msgspec import field
-
-from provisioner.kube.api.types import Node, Slim
+from provisioner.kube.api.types import NodeWithSpec
 
 HOST, RACK = "physical-host", "rack"
 Keys = Mapping[str, str]  # The label for each of the two fields.
 # By field. One that the source does not know is missing; None says that its label is out of date and must go.
 Placement = dict[str, str | None]
-
-
-class _Spec(Slim, frozen=True):
-    provider_id: str = field(default="", name="providerID")
-
-
-class CloudNode(Node, frozen=True):
-    spec: _Spec = _Spec()
 
 
 class Machine(NamedTuple):
@@ -32,7 +22,7 @@ class Machine(NamedTuple):
 MachineSource = Callable[[Mapping[str, Machine]], Mapping[str, Placement]]
 
 
-def machine(node: CloudNode) -> Machine:
+def machine(node: NodeWithSpec) -> Machine:
     labels = {intern(key): intern(value) for key, value in node.metadata.labels.items()}
     return Machine(labels, node.metadata.uid, node.spec.provider_id)
 

@@ -2,20 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 
 from provisioner.errors import UsageError
 from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.resources import NAMESPACES, NODES, PODS, VOLUMES
-from provisioner.kube.api.types import Object, Reference, Volume
+from provisioner.kube.api.types import NodeWithSpec, Object, Reference, Volume
 from provisioner.kube.client import Client
 from provisioner.kube.errors import ApiError
 from provisioner.kube.events import Recorder
 from provisioner.kube.informer import Informer
 from provisioner.labelling.nodes.impact import Move
 from provisioner.labelling.nodes.labels import (
-    CloudNode,
     Keys,
     Machine,
     MachineSource,
@@ -29,6 +28,20 @@ from provisioner.topology.segments import some
 _RUNNING = {"fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"}
 _PAUSE_SECONDS = 0.5  # Nodes that join together are served together.
 _RETRY_SECONDS = 5
+_FLUSH_SECONDS = 10
+
+
+@asynccontextmanager
+async def recording(client: Client) -> AsyncIterator[Recorder]:
+    """A recorder that sends what is left of its events before the command ends."""
+    recorder = Recorder(client, "csi-provisioner-label-nodes")
+    sending = asyncio.create_task(recorder.run())
+    try:
+        yield recorder
+    finally:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(recorder.flush(), _FLUSH_SECONDS)
+        sending.cancel()
 
 
 class Relabelling:
@@ -37,13 +50,17 @@ class Relabelling:
     def __init__(
         self, client: Client, source: MachineSource, keys: Keys, recorder: Recorder | None, say: Callable[[str], None]
     ) -> None:
-        self._client, self._source, self._keys, self._recorder, self._say = client, source, keys, recorder, say
+        self._client = client
+        self._source = source
+        self._keys = keys
+        self._recorder = recorder
+        self._say = say
         self._shown: list[Relabel] = []
         self._trouble = ""
 
     async def once(self) -> bool:
         """Returns whether every write went through."""
-        nodes = {node.metadata.name: machine(node) for node in await self._client.list_all(NODES, CloudNode)}
+        nodes = {node.metadata.name: machine(node) for node in await self._client.list_all(NODES, NodeWithSpec)}
         placements = await asyncio.to_thread(self._source, nodes)
         planned = self._shown = relabels(nodes, placements, self._keys)
         done = await self._carry_out(nodes, planned, check=True)
@@ -52,16 +69,18 @@ class Relabelling:
 
     async def watch(self, interval: float) -> None:
         """Trouble at the start ends it. Later, it changes nothing while the source cannot tell."""
-        cache, changed = Informer(self._client, NODES, CloudNode, machine), asyncio.Event()
-        cache.listeners.append(lambda *_: changed.set())
+        informer = Informer(self._client, NODES, NodeWithSpec, machine)
+        changed = asyncio.Event()
+        informer.listeners.append(lambda *_: changed.set())
         await self.once()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(cache.run())
-            await cache.synced.wait()
+            tasks.create_task(informer.run())
+            await informer.synced.wait()
             self._say("Watching for moves.")
             while True:
                 changed.clear()
-                began, succeeded = time.monotonic(), await self._follow(cache.items)
+                began = time.monotonic()
+                succeeded = await self._follow(informer.items)
                 await asyncio.sleep(min(_PAUSE_SECONDS, interval) if succeeded else _RETRY_SECONDS)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), began + interval - time.monotonic())
@@ -76,9 +95,10 @@ class Relabelling:
                 self._say(str(error))
             self._trouble = str(error)
             return True
-        shown, self._shown, self._trouble = self._shown, planned, ""
-        if not self._recorder and planned == shown:
+        self._trouble = ""
+        if not self._recorder and planned == self._shown:
             return True
+        self._shown = planned
         done = await self._carry_out(nodes, planned, check=False)
         for change in done:
             # The watch may lag behind our write, and the move must not be reported twice.
@@ -86,8 +106,8 @@ class Relabelling:
                 cached[change.node] = change.after
         return len(done) == len(planned)
 
-    async def _carry_out(self, nodes: Mapping[str, Machine], planned: list[Relabel], check: bool) -> list[Relabel]:
-        """Listing every pod is dear, so without `check` only a move leads to it, and not a node that joins."""
+    async def _carry_out(self, nodes: Mapping[str, Machine], planned: list[Relabel], *, check: bool) -> list[Relabel]:
+        """Listing every pod is expensive, so without `check` only a move leads to it, and not a node that joins."""
         done = [change for change in planned if await self._relabel(change)]
         if done and (check or any(change.is_move for change in done)):
             await self._report(nodes, done)
@@ -125,7 +145,8 @@ class Relabelling:
     def _summarise(
         self, nodes: Mapping[str, Machine], placements: Mapping[str, Placement], planned: int, done: int
     ) -> None:
-        unknown, absent = sorted(nodes.keys() - placements.keys()), sorted(placements.keys() - nodes.keys())
+        unknown = sorted(nodes.keys() - placements.keys())
+        absent = sorted(placements.keys() - nodes.keys())
         if unknown:
             self._say(f"Not in the source, so left alone: {some(unknown)}.")
         if absent:

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from provisioner.errors import UsageError
-from provisioner.labelling.nodes import inventory
 from provisioner.labelling.nodes.inventory import MAX_BYTES, Inventory, parse
 
 CLEAN = "node,physical-host,rack\nn1,h1,010\nn2,h2,no\n"
@@ -14,6 +13,9 @@ SAME = {
     "spreadsheet": "\ufeffNodes, by rack;;\r\n;;\r\nNODE;Physical Host;Rack\r\n\r\nn1;h1;010\r\n;;\r\nn2;h2;no",
     "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "legacy code page": ("Räume\n" + CLEAN).encode("cp1252"),
+    "doubled carriage returns": CLEAN.replace("\n", "\r\r\n"),
+    "padded with NULs": CLEAN + "\x1a\0\0",
+    "many blank lines": "\n" * 100_000 + YAML + "\r" * 100_000,
     "old Mac": CLEAN.replace("\n", "\r"),
     "sep line": "sep=|\n" + CLEAN.replace(",", "|"),
     "quoted and padded": '"node", "physical_host", "rack"\n"N1", " h1 ", "010"\nn2\u00a0,h2,no,,\n',
@@ -75,9 +77,9 @@ def test_an_empty_cell_or_a_missing_column_says_nothing():
         ("- node: n1\n  physcal-host: h1\n", "line 1: there is a field 'physcal-host'"),
         ("- node: n1\n  rack: r1\n  node: n2\n", "line 1: this entry has a field twice"),
         ("- node: n1\n  rack: [a, b]\n", "line 2: the rack must be one value"),
-        ("- node: n1\n rack: r1\n", "line 2: this is not valid YAML"),
+        ("- node: n1\n rack: r1\n", "line 2: .*If it is YAML: did not find expected"),
         ("- n1\n", "line 1: expected an entry"),
-        ("- " * 3000, "nested too deeply"),
+        ("- " * 3000, "nested deeper than the limit"),
         ("n1,h1,r1\n", "found neither a header row"),
         ("", "found neither a header row"),
         (b"PK\x03\x04", "is a workbook"),
@@ -90,10 +92,9 @@ def test_a_mistake_is_named_with_its_line(content, message):
         read(content)
 
 
-def test_a_file_that_is_still_being_written_is_not_believed(tmp_path, monkeypatch):
+def test_a_file_that_is_still_being_written_is_not_believed(tmp_path):
     path = tmp_path / "nodes.csv"
     path.write_text("node,rack\nn1,r5\n")
-    source = Inventory(path, watched=True)
+    source = Inventory(path, watched=True, sleep=lambda _: path.write_text("node,rack\nn1,r12\n"))
     path.write_text("node,rack\nn1,r1")
-    monkeypatch.setattr(inventory.time, "sleep", lambda _: path.write_text("node,rack\nn1,r12\n"))
     assert [source({})["n1"]["rack"] for _ in range(2)] == ["r5", "r12"]
