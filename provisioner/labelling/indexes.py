@@ -1,17 +1,33 @@
 """The cluster's nodes as each driver sees them, for commands that meet more than one driver."""
 
-from provisioner.kube.api.types import CSINode
-from provisioner.topology.index import NodeFacts, NodeIndex, registration
+from provisioner.kube.api.resources import CSI_NODES, NODES
+from provisioner.kube.api.types import CSINode, Node
+from provisioner.kube.client import Client
+from provisioner.kube.informer import Informer
+from provisioner.topology.index import NodeFacts, NodeIndex, node_facts, registration
 from provisioner.topology.segments import ZONE
 
 
 class Indexes:
-    """The setters have the shape of a cache's listeners."""
+    """It is filled once by `read`, or kept current by `informers`, whose listeners are the two setters."""
 
     def __init__(self) -> None:
         self._nodes: dict[str, NodeFacts] = {}
         self._csi_nodes: dict[str, CSINode] = {}
         self._by_driver: dict[str, NodeIndex] = {}
+
+    async def read(self, client: Client) -> None:
+        for node in await client.list_all(NODES, Node):
+            self.set_node(node.metadata.name, None, node_facts(node))
+        for csi_node in await client.list_all(CSI_NODES, CSINode):
+            self.set_csi_node(csi_node.metadata.name, None, csi_node)
+
+    def informers(self, client: Client) -> list[Informer[Node, NodeFacts] | Informer[CSINode, CSINode]]:
+        nodes = Informer(client, NODES, Node, node_facts)
+        csi_nodes = Informer(client, CSI_NODES, CSINode, lambda found: CSINode(spec=found.spec))
+        nodes.listeners.append(self.set_node)
+        csi_nodes.listeners.append(self.set_csi_node)
+        return [nodes, csi_nodes]
 
     def of(self, driver: str) -> NodeIndex:
         if driver not in self._by_driver:

@@ -1,20 +1,19 @@
 """From what a provider says of a disk to the affinity and labels that it calls for. No I/O."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from provisioner.errors import Refusal
-from provisioner.kube.api.types import Volume
+from provisioner.kube.api.types import Expression, Volume
 from provisioner.labelling.providers import Disk
-from provisioner.labelling.zone_labels import BETA, kinds_of_node
-from provisioner.topology.affinity import Affinity, Term, admits, flaw, from_segments
+from provisioner.topology.affinity import Affinity, Term, admits, expressions_of_term, flaw, from_segments
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.intree import PLUGINS, Plugin, plugin_for
 from provisioner.topology.policy import Policy
 from provisioner.topology.segments import REGION, ZONE, Segment, segment
 from provisioner.topology.translation import translate
+from provisioner.topology.zone_labels import BETA, PLACE_LABELS
 
 Facts = dict[str, frozenset[str]]
 
@@ -25,11 +24,13 @@ class Spot(NamedTuple):
     original: Segment
     term: Term
     facts: Facts
+    conditions: tuple[Expression, ...]  # The node selector, and the exclusions without which `term` admits too much.
 
 
 class Place(NamedTuple):
     spots: tuple[Spot, ...]
     objections: tuple[str, ...] = ()
+    node_selector: tuple[Expression, ...] = ()
 
     @property
     def affinity(self) -> Affinity:
@@ -45,20 +46,27 @@ def owner_of(volume: Volume) -> tuple[str, Plugin | None]:
     """The driver that serves a PV, or "", and the plugin if its source is in-tree."""
     if volume.spec.csi:
         return volume.spec.csi.driver, None
-    return next(((each.driver, each) for each in PLUGINS if each.source.of(volume.spec) is not None), ("", None))
+    for plugin in PLUGINS:
+        if plugin.source.of(volume.spec) is not None:
+            return plugin.driver, plugin
+    return "", None
 
 
 def with_in_tree_keys(policy: Policy, driver: str) -> Policy:
     """For an in-tree PV, Kubernetes itself takes the standard labels for the driver's keys."""
     plugin = plugin_for(driver)
-    keys = {plugin.zone_key: ZONE, plugin.zoning.region_key if plugin.zoning else "": REGION} if plugin else {}
-    return replace(policy, key_map={**{key: label for key, label in keys.items() if key}, **policy.key_map})
+    key_map = {}
+    if plugin and plugin.zone_key:
+        key_map[plugin.zone_key] = ZONE
+    if plugin and plugin.zoning and plugin.zoning.region_key:
+        key_map[plugin.zoning.region_key] = REGION
+    return replace(policy, key_map={**key_map, **policy.key_map})
 
 
 def place_of(disk: Disk, index: NodeIndex, policy: Policy, now: float) -> Place:
     segments = list(dict.fromkeys(segment(each) for each in disk.segments if each))
     if wrong := flaw([*segments, ((REGION, disk.region),)]):
-        raise Refusal(f"The place of its disk cannot be written down: {wrong}. Report this to the driver's makers.")
+        raise Refusal(f"The place of its disk cannot be written down: {wrong}.", "Report this to the driver's makers.")
     policy = _before_the_driver_runs(policy, index)
     spots = []
     objections: dict[str, None] = {}
@@ -66,8 +74,10 @@ def place_of(disk: Disk, index: NodeIndex, policy: Policy, now: float) -> Place:
         translation = translate(index, policy, [original], now)
         objections |= dict.fromkeys(translation.objections)
         [term] = translation.affinity
-        spots.append(Spot(original, term, _facts(original, term, disk.region, index, policy)))
-    return Place(tuple(spots), tuple(objections))
+        written = translation.required.node_selector_terms[0].match_expressions if translation.required else ()
+        conditions = tuple(each for each in written if each not in expressions_of_term(term))
+        spots.append(Spot(original, term, _facts(original, term, conditions, disk.region, index, policy), conditions))
+    return Place(tuple(spots), tuple(objections), policy.node_selector)
 
 
 def _before_the_driver_runs(policy: Policy, index: NodeIndex) -> Policy:
@@ -76,15 +86,18 @@ def _before_the_driver_runs(policy: Policy, index: NodeIndex) -> Policy:
         return policy
     unopposed = {}
     for key, rule in policy.rules(index.driver).items():
-        groups = index.groups((key, rule.label))
-        if not any(group.values[0] for group in groups) and any(group.values[1] for group in groups):
+        nodes = [kind.labels for kind in index.kinds([key, rule.label])]
+        if not any(node.get(key) for node in nodes) and any(node.get(rule.label) for node in nodes):
             unopposed[key] = rule.label
     return replace(policy, key_map={**policy.key_map, **unopposed})
 
 
-def _facts(original: Segment, term: Term, region: str, index: NodeIndex, policy: Policy) -> Facts:
+def _facts(
+    original: Segment, term: Term, conditions: tuple[Expression, ...], region: str, index: NodeIndex, policy: Policy
+) -> Facts:
     facts = {key: frozenset(values) for key, values in (*from_segments([original])[0], *term)}
-    nodes = [labels for labels, _ in kinds_of_node(index, dict(term)) if admits((term,), labels)]
+    kinds = index.kinds([*dict(term), *PLACE_LABELS], conditions)
+    nodes = [kind.labels for kind in kinds if admits((term,), kind.labels)]
     rules = policy.rules(index.driver)
     # Even where it is not proved for all nodes, a mapped label is true of the disk if its own nodes do not deny it.
     for key, value in original:
@@ -110,7 +123,6 @@ def _shared(nodes: list[dict[str, str]], key: str) -> str:
 
 def _region_of_zones(driver: str, facts: Mapping[str, frozenset[str]]) -> str:
     plugin = plugin_for(driver)
-    with suppress(Refusal):
-        if plugin and plugin.zoning and plugin.zoning.names:
-            return plugin.zoning.names.region(facts.get(plugin.zone_key) or facts.get(ZONE, ()))
+    if plugin and plugin.zoning and plugin.zoning.names:
+        return plugin.zoning.names.region_if_known(facts.get(plugin.zone_key) or facts.get(ZONE, ()))
     return ""

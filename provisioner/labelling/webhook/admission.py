@@ -12,7 +12,7 @@ from provisioner.kube.api.types import PROVISIONED_BY, Volume
 from provisioner.kube.informer import Informer
 from provisioner.labelling.indexes import Indexes
 from provisioner.labelling.place import Place, owner_of, place_of, with_in_tree_keys
-from provisioner.labelling.providers import Disk, Provider
+from provisioner.labelling.providers import Disk, Provider, checked_disks
 from provisioner.labelling.webhook.csi_disks import CsiDisks
 from provisioner.labelling.webhook.mutation import Mutation, choose, mutate
 from provisioner.topology.affinity import describe_affinity
@@ -21,17 +21,20 @@ from provisioner.topology.policy import Policy
 
 
 class Admission:
-    """Where two know one driver, a socket wins over a provider. `caches` are those that feed `indexes`."""
+    """Where two know one driver, a socket wins over a provider. `informers` are those that feed `indexes`."""
 
     def __init__(
         self,
         sockets: Sequence[CsiDisks],
         providers: Sequence[Provider],
         indexes: Indexes,
-        caches: Sequence[Informer[Any, Any]],
+        informers: Sequence[Informer[Any, Any]],
         policy: Policy,
     ) -> None:
-        self._sockets, self._indexes, self._caches, self._policy = sockets, indexes, caches, policy
+        self._sockets = sockets
+        self._indexes = indexes
+        self._informers = informers
+        self._policy = policy
         self._providers: list[Provider] = [*sockets, *providers]
 
     def drivers(self) -> set[str] | None:
@@ -39,9 +42,12 @@ class Admission:
         names = {provider.driver for provider in self._providers}
         return None if "" in names else names
 
+    def ready(self) -> bool:
+        return all(informer.synced.is_set() for informer in self._informers)
+
     async def review(self, volume: Volume, seconds: float) -> Mutation:
         """Returns, or raises Refusal, within `seconds`."""
-        (driver, plugin), csi = owner_of(volume), volume.spec.csi
+        driver, plugin = owner_of(volume)
         if not driver or PROVISIONED_BY in volume.metadata.annotations:
             return Mutation()
         provider = next((each for each in self._providers if each.driver == driver), None)
@@ -49,17 +55,19 @@ class Admission:
             if silent := [socket.address for socket in self._sockets if not socket.driver]:
                 raise _down(driver, f"the CSI driver at {silent[0]} has not answered since the webhook started")
             return Mutation()
-        handle = csi.volume_handle if csi else plugin and plugin.handle(volume)
+        handle = volume.spec.csi.volume_handle if volume.spec.csi else plugin and plugin.handle(volume)
         if not handle:
             return Mutation()  # The API server's own validation says it better.
         try:
             async with asyncio.timeout(seconds):
-                for cache in self._caches:
-                    await cache.synced.wait()
+                for informer in self._informers:
+                    await informer.synced.wait()
                 place = await self._locate(provider, volume, handle, plugin)
         except TimeoutError:
-            if waiting := [cache for cache in self._caches if not cache.synced.is_set()]:
-                raise Refusal(f"The webhook has not read the nodes yet. {waiting[0].trouble or 'Try again.'}") from None
+            for informer in self._informers:
+                if not informer.synced.is_set():
+                    remedy = str(informer.trouble or "Try again.")
+                    raise Refusal("The webhook has not read the nodes yet.", remedy) from None
             raise _down(driver, f"it did not answer within {seconds:g} s") from None
         return mutate(volume, place, self._indexes.of(driver))
 
@@ -80,23 +88,25 @@ class Admission:
             where = "; ".join(describe_affinity(place.affinity) for place in elsewhere)
             raise Refusal(
                 f"Its zone label contradicts the place of its disk: {handle} does not exist, but that name is found "
-                f"in {where}. Correct the label."
+                f"in {where}.",
+                "Correct the label.",
             )
         raise Refusal(
-            f"The disk {handle[:300]} does not exist: it was not found among those of {driver}. "
-            "Check the id, and that the webhook looks in the disk's account and region."
+            f"The disk {handle[:300]} does not exist: it was not found among those of {driver}.",
+            "Check the id, and that the webhook looks in the disk's account and region.",
         )
 
 
 async def _find(provider: Provider, handle: str) -> Sequence[Disk]:
     try:
-        return await provider.find(handle)
+        answer = await provider.find(handle)
     except Exception as error:  # Other people's code, and their clouds' errors.
         raise _down(provider.driver, str(error)[:500] or type(error).__name__) from None
+    return checked_disks(answer, provider.driver)
 
 
 def _down(driver: str, cause: str) -> Refusal:
     return Refusal(
-        f"The provider for {driver} is down or unavailable, so the place of the disk is unknown: "
-        f"{cause.rstrip('.')}. Try again when it is back."
+        f"The provider for {driver} is down or unavailable, so the place of the disk is unknown: {cause.rstrip('.')}.",
+        "Try again when it is back.",
     )

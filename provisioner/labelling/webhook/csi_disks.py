@@ -4,19 +4,18 @@ import asyncio
 import logging
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import NamedTuple
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.connection import Driver
 from provisioner.csi.errors import CallFailed
-from provisioner.errors import Refusal, UsageError
+from provisioner.errors import UsageError
 from provisioner.labelling.providers import Disk
+from provisioner.labelling.webhook.shared_listing import SharedListing
 from provisioner.topology.intree.zones import GCE_ZONES
 from provisioner.topology.segments import REGION
 
 log = logging.getLogger(__name__)
-_PAGE_SIZE = 500
 _OPEN = "UNSPECIFIED"
 _GCE_ZONE_KEY = "topology.gke.io/zone"
 
@@ -48,8 +47,11 @@ class CsiDisks:
     """`driver` is empty until the driver has first answered. `zones` gives those in which it has nodes."""
 
     def __init__(self, connection: Driver, address: str, zones: Callable[[str, str], Iterable[str]]) -> None:
-        self.driver, self.address = "", address
-        self._connection, self._zones = connection, zones
+        self.driver = ""
+        self.address = address
+        self._connection = connection
+        self._zones = zones
+        self._listing = SharedListing(connection)
 
     async def run(self, identified: Callable[[str], None]) -> None:
         identity = await self._connection.connect()
@@ -69,12 +71,12 @@ class CsiDisks:
         if gce is None or _OPEN not in gce:
             volumes = await self._get(handle)
             if volumes is None:
-                volumes = await self._list(handle.__eq__, first_only=True)
+                volumes = await self._listing.with_id(handle)
         elif gce.place == _OPEN:
             # Asked for the bare name, a driver may pick one of several disks.
-            volumes = await self._list(gce.covers) if can_list else await self._get_in_each_zone(gce)
+            volumes = await self._listing.matching(gce.covers) if can_list else await self._get_in_each_zone(gce)
         else:
-            volumes = await self._get(handle) or (await self._list(gce.covers) if can_list else [])
+            volumes = await self._get(handle) or (await self._listing.matching(gce.covers) if can_list else [])
         return [_disk(volume) for volume in volumes]
 
     async def _get(self, handle: str) -> list[pb.Volume] | None:
@@ -98,28 +100,11 @@ class CsiDisks:
         places = set()
         for zone in self._zones(self.driver, _GCE_ZONE_KEY):
             places.add(gce._replace(scope="zones", place=zone))
-            with suppress(Refusal):
-                places.add(gce._replace(scope="regions", place=GCE_ZONES.region([zone])))
+            if region := GCE_ZONES.region_if_known([zone]):
+                places.add(gce._replace(scope="regions", place=region))
         answers = await asyncio.gather(*(self._get(str(place)) for place in sorted(places)))
         found = {volume.volume_id: volume for answer in answers for volume in answer or ()}
         return list(found.values()) or await self._get(str(gce)) or []
-
-    async def _list(self, wanted: Callable[[str], bool], first_only: bool = False) -> list[pb.Volume]:
-        found: dict[str, pb.Volume] = {}  # Pages may repeat a volume.
-        token, restarts = "", 2
-        while True:
-            request = pb.ListVolumesRequest(max_entries=_PAGE_SIZE, starting_token=token)
-            try:
-                page = await self._connection.call("ListVolumes", request, pb.ListVolumesResponse)
-            except CallFailed as failure:
-                if failure.code != "ABORTED" or not token or not restarts:
-                    raise
-                token, restarts = "", restarts - 1  # The specification's answer to a token that has expired.
-                continue
-            found |= {entry.volume.volume_id: entry.volume for entry in page.entries if wanted(entry.volume.volume_id)}
-            token = page.next_token
-            if not token or (found and first_only):
-                return list(found.values())
 
 
 def _disk(volume: pb.Volume) -> Disk:

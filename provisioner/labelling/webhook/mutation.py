@@ -1,25 +1,24 @@
 """What to change in a hand-made PV, given the place of its disk, or why to refuse it. No I/O."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from provisioner.errors import Refusal
 from provisioner.kube.api.names import is_label_value
-from provisioner.kube.api.selectors import expression_holds, selects
+from provisioner.kube.api.selectors import all_hold, expression_holds, keys_of, node_selector_json, volume_admits
 from provisioner.kube.api.types import Expression, NodeSelector, SelectorTerm, Volume
 from provisioner.labelling.place import Place, Spot
-from provisioner.labelling.zone_labels import BETA, PLACE_LABELS, kinds_of_node, labels_admit, values_of
-from provisioner.topology.affinity import ZONE_JOINT, Term, admits, describe_affinity, from_segments
+from provisioner.topology.affinity import Term, admits, describe_affinity, from_segments
 from provisioner.topology.index import NodeIndex
-from provisioner.topology.segments import BETA_ZONE, REGION, ZONE, some
-from provisioner.topology.translation import ORIGINAL_TOPOLOGY
+from provisioner.topology.original import original_annotation
+from provisioner.topology.segments import BETA_ZONE, HOSTNAME, REGION, ZONE, some
+from provisioner.topology.zone_labels import BETA, PLACE_LABELS, ZONE_JOINT, kinds_of_node, labels_admit, values_of
 
-_HOSTNAME = "kubernetes.io/hostname"
 _NO_PLACE = (
-    "The driver does not say where this disk is, so the PV gets no node affinity. "
+    "The driver does not say where this disk is, so the PV gets no node affinity for it. "
     "Unless every node reaches the disk, write the affinity yourself."
 )
+_FIELDS_IGNORED = f"Kubernetes ignores matchFields in a PV's node affinity. To name a node, use the label {HOSTNAME}."
 
 
 class Mutation(NamedTuple):
@@ -39,43 +38,62 @@ def choose(volume: Volume, handle: str, places: Sequence[Place]) -> Place:
         return fitting[0]
     raise Refusal(
         f"The name of disk {handle} is ambiguous: it is found in several zones "
-        f"({some(sorted(ZONE_JOINT.join(sorted(own)) for own in zones))}). Set the PV's label {ZONE} to one of them."
+        f"({some(sorted(ZONE_JOINT.join(sorted(own)) for own in zones))}).",
+        f"Set the PV's label {ZONE} to one of them.",
     )
 
 
 def mutate(volume: Volume, place: Place, index: NodeIndex) -> Mutation:
     existing = volume.spec.node_affinity.required if volume.spec.node_affinity else None
     if not place.spots:
-        # Topology is optional in a driver's answer, even if its disks have one.
-        unsaid = not existing and any(index.key_sets())
-        return Mutation(warnings=[_NO_PLACE] if unsaid else ())
+        return _without_a_place(existing, place, index)
+    own_labels = volume.metadata.labels
     near = _nodes_near(place, index)
-    _check_labels(volume.metadata.labels, place, near)
+    _check_labels(own_labels, place, near)
     narrowed = _narrowed(existing, place)
-    keys = {expression.key for term in narrowed.node_selector_terms for expression in term.match_expressions}
-    nodes = [
-        (labels, names)
-        for labels, names in kinds_of_node(index, keys)
-        if any(selects(narrowed, labels, name) for name in names)
-    ]
+    nodes = [(node, names) for node, names in kinds_of_node(index, keys_of(narrowed)) if volume_admits(narrowed, node)]
     if existing and not nodes:
         _check_zones(narrowed, place, near)
         _check_pinned(existing, place, index)
-    labels, warnings = _new_labels(volume.metadata.labels, place, nodes)
+    labels, warnings = _new_labels(own_labels, place, nodes)
+    warnings += _warnings_of_use(own_labels, narrowed, place, [node for node, _ in nodes])
+    patch = [_add("/metadata/labels", own_labels | labels)] if labels else []
+    if narrowed != existing:
+        patch.append(_set_affinity(narrowed))
+        warnings += place.objections
+        originals = [spot.original for spot in place.spots]
+        if place.affinity != from_segments(originals) or any(spot.conditions for spot in place.spots):
+            patch.append(_add("/metadata/annotations", volume.metadata.annotations | original_annotation(originals)))
+    return Mutation(patch, warnings)
+
+
+def _without_a_place(existing: NodeSelector | None, place: Place, index: NodeIndex) -> Mutation:
+    """Topology is optional in a driver's answer, even if its disks have one."""
+    warnings = [_NO_PLACE] if not existing and any(index.key_sets()) else []
+    if not place.node_selector:
+        return Mutation(warnings=warnings)
+    terms = filter(_selects_any, existing.node_selector_terms) if existing else [SelectorTerm()]
+    narrowed = NodeSelector(tuple(_with(term, place.node_selector) for term in terms))
+    changed = narrowed.node_selector_terms and narrowed != existing
+    return Mutation([_set_affinity(narrowed)] if changed else [], warnings)
+
+
+def _warnings_of_use(
+    labels: Mapping[str, str], affinity: NodeSelector, place: Place, nodes: list[dict[str, str]]
+) -> list[str]:
+    """`nodes` are the kinds of node that the affinity admits."""
+    warnings = [_FIELDS_IGNORED] if any(term.match_fields for term in affinity.node_selector_terms) else []
     if not nodes:
         warnings.append(f"No node can use this PV now: its disk is in {describe_affinity(place.affinity)}.")
-    elif not any(labels_admit(volume.metadata.labels, node) for node, _ in nodes):
+    elif not any(labels_admit(labels, node) for node in nodes):
         warnings.append(
             "No node can use this PV now: its zone and region labels shut out all that its affinity admits."
         )
-    patch = [_add("/metadata/labels", volume.metadata.labels | labels)] if labels else []
-    if narrowed != existing:
-        patch.append(_add("/spec/nodeAffinity", {"required": _selector_json(narrowed)}))
-        warnings += place.objections
-        if place.affinity != from_segments(spot.original for spot in place.spots):
-            note = json.dumps([dict(spot.original) for spot in place.spots], separators=(",", ":"))
-            patch.append(_add("/metadata/annotations", volume.metadata.annotations | {ORIGINAL_TOPOLOGY: note}))
-    return Mutation(patch, warnings)
+    return warnings
+
+
+def _set_affinity(required: NodeSelector) -> dict[str, Any]:
+    return _add("/spec/nodeAffinity", {"required": node_selector_json(required)})
 
 
 def _add(path: str, value: object) -> dict[str, Any]:
@@ -84,54 +102,79 @@ def _add(path: str, value: object) -> dict[str, Any]:
 
 def _nodes_near(place: Place, index: NodeIndex) -> list[dict[str, str]]:
     """The kinds of node that reach the disk. None while a part of its place has no node: the rest proves nothing."""
-    kinds = [node for node, _ in kinds_of_node(index, {key for term in place.affinity for key, _ in term})]
-    by_term = [[node for node in kinds if admits((term,), node)] for term in place.affinity]
+    by_term = [
+        [
+            kind.labels
+            for kind in index.kinds([*dict(spot.term), *PLACE_LABELS], spot.conditions)
+            if admits((spot.term,), kind.labels)
+        ]
+        for spot in place.spots
+    ]
     return [node for nodes in by_term for node in nodes] if all(by_term) else []
 
 
 def _check_labels(labels: Mapping[str, str], place: Place, nodes: list[dict[str, str]]) -> None:
     for key, label in sorted(labels.items()):
-        claimed, true = values_of(label), place.values(key)
-        if true:
-            wrong = not claimed <= true
+        claimed = values_of(label)
+        actual = place.values(key)
+        if actual:
+            wrong = not claimed <= actual
         else:  # The disk's nodes are the only evidence, and they show only some of the values that are right.
-            true = frozenset(node[key] for node in nodes if key in PLACE_LABELS and key in node)
-            wrong = bool(claimed and true) and claimed.isdisjoint(true)
+            actual = frozenset(node[key] for node in nodes if key in PLACE_LABELS and key in node)
+            wrong = bool(claimed and actual) and claimed.isdisjoint(actual)
         if wrong:
             raise Refusal(
-                f"Its label {key}={label} contradicts the place of its disk, which is in {some(sorted(true))}. "
-                "Correct the label, or leave it out."
+                f"Its label {key}={label} contradicts the place of its disk, which is in {some(sorted(actual))}.",
+                "Correct the label, or leave it out.",
             )
 
 
 def _narrowed(existing: NodeSelector | None, place: Place) -> NodeSelector:
-    """Admits the nodes that both admit. A term that already keeps to the disk stays as it is."""
+    """Admits the nodes that both admit."""
     if existing is None:
-        return NodeSelector(tuple(_both(SelectorTerm(), term) for term in place.affinity))
-    terms: list[SelectorTerm] = []
-    for term in existing.node_selector_terms:
-        spots = [spot for spot in place.spots if _compatible(term, spot)]
-        if any(_implies(term, own) for spot in spots for own in (spot.term, *from_segments([spot.original]))):
-            terms.append(term)
-        else:
-            terms += [_both(term, spot.term) for spot in spots]
+        terms = [_within(SelectorTerm(), spot) for spot in place.spots]
+    else:
+        terms = [narrow for term in existing.node_selector_terms for narrow in _narrowed_term(term, place)]
     if not terms:
         raise _contradiction(place)
     return NodeSelector(tuple(dict.fromkeys(terms)))
 
 
+def _narrowed_term(term: SelectorTerm, place: Place) -> list[SelectorTerm]:
+    """A term that already keeps to the disk, in the driver's keys or in labels, gains no other."""
+    spots = [spot for spot in place.spots if _compatible(term, spot)]
+    if any(_implies(term, own) for own in from_segments(spot.original for spot in spots)):
+        return [_with(term, place.node_selector)]
+    for spot in spots:
+        if _implies(term, spot.term):
+            return [_with(term, spot.conditions)]
+    return [_within(term, spot) for spot in spots]
+
+
+def _within(term: SelectorTerm, spot: Spot) -> SelectorTerm:
+    return _with(_both(term, spot.term), spot.conditions)
+
+
+def _with(term: SelectorTerm, expressions: Iterable[Expression]) -> SelectorTerm:
+    missing = [each for each in expressions if each not in term.match_expressions]
+    return SelectorTerm((*term.match_expressions, *missing), term.match_fields)
+
+
 def _contradiction(place: Place) -> Refusal:
     return Refusal(
-        f"Its node affinity contradicts the place of its disk, which is in {describe_affinity(place.affinity)}. "
-        "Correct the affinity, or leave it out."
+        f"Its node affinity contradicts the place of its disk, which is in {describe_affinity(place.affinity)}.",
+        "Correct the affinity, or leave it out.",
     )
 
 
-def _compatible(term: SelectorTerm, spot: Spot) -> bool:
+def _selects_any(term: SelectorTerm) -> bool:
     """An empty term selects no node, and would select some once we had added to it."""
-    return bool(term.match_expressions or term.match_fields) and all(
-        any(all(expression_holds(each, {key: value}) for each in _on(term, key)) for value in values)
-        for key, values in spot.facts.items()
+    return bool(term.match_expressions or term.match_fields)
+
+
+def _compatible(term: SelectorTerm, spot: Spot) -> bool:
+    return _selects_any(term) and all(
+        any(all_hold(_on(term, key), {key: value}) for value in values) for key, values in spot.facts.items()
     )
 
 
@@ -171,11 +214,8 @@ def _check_zones(selector: NodeSelector, place: Place, nodes: list[dict[str, str
 
 def _check_pinned(existing: NodeSelector, place: Place, index: NodeIndex) -> None:
     """Other labels may yet appear on a node near the disk, but a node that is named will not move there."""
-    pinned = all(
-        any(each.operator == "In" for each in (*_on(term, _HOSTNAME), *term.match_fields))
-        for term in existing.node_selector_terms
-    )
-    named = [facts.labels for name, facts in index.nodes.items() if pinned and selects(existing, facts.labels, name)]
+    pinned = all(any(each.operator == "In" for each in _on(term, HOSTNAME)) for term in existing.node_selector_terms)
+    named = [facts.labels for facts in index.nodes.values() if pinned and volume_admits(existing, facts.labels)]
     if named and not any(admits(place.affinity, labels) for labels in named):
         raise _contradiction(place)
 
@@ -184,7 +224,8 @@ def _new_labels(
     own: Mapping[str, str], place: Place, nodes: list[tuple[dict[str, str], set[str]]]
 ) -> tuple[dict[str, str], list[str]]:
     """The scheduler enforces these labels too, so one that would shut out a node of the disk is left off."""
-    labels, warnings = {}, []
+    labels = {}
+    warnings = []
     nodes = [(node, names) for node, names in nodes if labels_admit(own, node)]
     for key in (ZONE, REGION):
         values = place.values(key)
@@ -196,15 +237,3 @@ def _new_labels(
         else:
             labels[key] = label
     return labels, warnings
-
-
-def _selector_json(selector: NodeSelector) -> dict[str, Any]:
-    def listed(expressions: Iterable[Expression]) -> list[dict[str, Any]]:
-        return [{"key": each.key, "operator": each.operator, "values": list(each.values)} for each in expressions]
-
-    terms = [
-        {"matchExpressions": listed(term.match_expressions)}
-        | ({"matchFields": listed(term.match_fields)} if term.match_fields else {})
-        for term in selector.node_selector_terms
-    ]
-    return {"nodeSelectorTerms": terms}

@@ -16,7 +16,7 @@ from msgspec import Raw
 from provisioner.kube.api.resources import SECRETS, Resource
 from provisioner.kube.api.types import Object
 from provisioner.kube.client import Client, Json
-from provisioner.kube.errors import ApiError
+from provisioner.kube.errors import ApiError, Conflict
 from provisioner.kube.informer import Informer
 from provisioner.labelling.webhook.certificates import Issue, issue
 from provisioner.labelling.webhook.tls import ServerTls
@@ -77,7 +77,10 @@ class Registration:
     def __init__(
         self, client: Client, name: str, drivers: Callable[[], Collection[str] | None], own: OwnCertificate | None
     ) -> None:
-        self._client, self._name, self._drivers, self._own = client, name, drivers, own
+        self._client = client
+        self._name = name
+        self._drivers = drivers
+        self._own = own
         self._wake = asyncio.Event()
         self._served: Issue | None = None
         self._published: tuple[Issue, float] | None = None
@@ -91,19 +94,20 @@ class Registration:
         named = {"fieldSelector": f"metadata.name={self._name}"}
         async with asyncio.TaskGroup() as tasks:
             for resource, namespace in watched:
-                cache = Informer(
+                informer = Informer(
                     self._client, resource, Object, lambda o: o.metadata.resource_version, namespace, named
                 )
-                cache.listeners.append(self.refresh)
-                tasks.create_task(cache.run())
+                informer.listeners.append(self.refresh)
+                tasks.create_task(informer.run())
             while True:
                 self._wake.clear()
                 try:
                     delay = await self._reconcile()
+                except Conflict:  # Another replica was first.
+                    delay = 0
                 except ApiError as error:
-                    if error.status != 409:  # Another replica was first.
-                        self._complain(str(error))
-                    delay = 0 if error.status == 409 else _RETRY_SECONDS
+                    self._complain(str(error))
+                    delay = _RETRY_SECONDS
                 await asyncio.sleep(_PAUSE_SECONDS)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._wake.wait(), min(max(delay - _PAUSE_SECONDS, 0), _RESYNC_SECONDS))
@@ -131,7 +135,8 @@ class Registration:
             await self._client.patch(
                 _Applied(*SECRETS), self._name, empty, own.namespace, "application/apply-patch+yaml"
             )
-        data, now = secret.get("data") or {}, datetime.now(UTC)
+        data = secret.get("data") or {}
+        now = datetime.now(UTC)
         stored = Issue.read({field: base64.b64decode(value) for field, value in data.items()})
         if stored and stored.covers(hosts) and now < stored.renewal:
             return stored
@@ -143,7 +148,8 @@ class Registration:
         return made
 
     def _amend(self, configuration: Json, stored: Issue | None) -> bool:
-        before, drivers = json.dumps(configuration), self._drivers()
+        before = json.dumps(configuration)
+        drivers = self._drivers()
         for webhook in configuration.get("webhooks", ()):
             if stored:
                 webhook["clientConfig"]["caBundle"] = base64.b64encode(stored.bundle).decode()
@@ -154,7 +160,8 @@ class Registration:
 
     def _switch(self, own: OwnCertificate, stored: Issue, hosts: set[str]) -> float:
         """API servers need a moment to see a new caBundle, so a certificate that still works stays for a while."""
-        now, served = datetime.now(UTC), self._served
+        now = datetime.now(UTC)
+        served = self._served
         if self._published is None or self._published[0] != stored:
             self._published = stored, time.monotonic()
         if served != stored:

@@ -6,15 +6,15 @@ import msgspec
 import pytest
 
 from provisioner.errors import Refusal
-from provisioner.kube.api.selectors import selects
+from provisioner.kube.api.selectors import keys_of, parse_selector, volume_admits
 from provisioner.kube.api.types import Volume
 from provisioner.labelling.place import place_of
 from provisioner.labelling.providers import Disk
 from provisioner.labelling.webhook.mutation import mutate
-from provisioner.labelling.zone_labels import labels_admit
 from provisioner.topology.index import NodeFacts, NodeIndex, Registration
 from provisioner.topology.policy import Policy
 from provisioner.topology.segments import BETA_ZONE, REGION, ZONE
+from provisioner.topology.zone_labels import labels_admit
 from tests.harness import affinity
 from tests.harness.labelling import volume
 
@@ -40,7 +40,7 @@ def admit(pv, zones, index, policy=None, region=""):
 
 def admitted(pv, labels):
     own = msgspec.convert(pv, Volume).spec.node_affinity
-    return selects(own and own.required, labels) and labels_admit(pv["metadata"]["labels"], labels)
+    return volume_admits(own and own.required, labels) and labels_admit(pv["metadata"]["labels"], labels)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -148,7 +148,35 @@ def test_labels_that_shut_out_every_node_of_the_affinity_give_a_warning():
     assert "labels shut out" in mutation.warnings[0]
 
 
-def test_a_node_that_the_affinity_names_is_found_among_others_like_it():
+def test_match_fields_are_passed_over_as_the_scheduler_does():
     term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}]}
     pv = volume("pv", nodeAffinity={"required": {"nodeSelectorTerms": [term]}})
-    assert admit(pv, "a", cluster({ZONE: "a", KEY: "a"}, {ZONE: "a", KEY: "a"}))[1].warnings == []
+    nodes = [{ZONE: "a", KEY: "a"}, {ZONE: "b", KEY: "b"}]
+    result, mutation = admit(pv, "a", cluster(*nodes))
+    assert [admitted(pv, node) for node in nodes] == [True, True]
+    assert [admitted(result, node) for node in nodes] == [True, False]
+    assert "ignores matchFields" in mutation.warnings[0]
+
+
+@pytest.mark.parametrize("terms", [[], [{ZONE: ["a"]}], [{ZONE: ["a", "b"]}]])
+def test_a_translated_volume_admits_no_node_that_the_preset_excludes(terms):
+    worker, fargate = {ZONE: "a", KEY: "a"}, {ZONE: "a", "eks.amazonaws.com/compute-type": "fargate"}
+    index = cluster(worker, fargate)
+    result, mutation = admit(volume("pv", terms=terms), "a", index)
+    assert (admitted(result, worker), admitted(result, fargate), mutation.warnings) == (True, False, [])
+    assert KEY not in affinity_keys(result)
+    assert not admit(result, "a", index)[1].patch
+
+
+@pytest.mark.parametrize("zones", ["a", ""])
+@pytest.mark.parametrize("terms", [[], [{KEY: ["a"]}], [{ZONE: ["a"]}]])
+def test_the_node_selector_is_added_to_every_term(zones, terms):
+    worker, edge = {ZONE: "a", KEY: "a"}, {ZONE: "a", KEY: "a", "edge": "yes"}
+    index, policy = cluster(worker, edge), Policy(node_selector=parse_selector("!edge"))
+    result, _ = admit(volume("pv", terms=terms), zones, index, policy)
+    assert (admitted(result, worker), admitted(result, edge)) == (True, False)
+    assert not admit(result, zones, index, policy)[1].patch
+
+
+def affinity_keys(pv):
+    return keys_of(msgspec.convert(pv, Volume).spec.node_affinity.required)
