@@ -12,10 +12,10 @@ rules:
     resources: [persistentvolumes]
     verbs: [get, list, patch]
   - apiGroups: [""]
-    resources: [nodes]
+    resources: [nodes, pods]
     verbs: [list]
   - apiGroups: [storage.k8s.io]
-    resources: [csinodes]
+    resources: [csinodes, volumeattachments]
     verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,153 +1,115 @@
-"""`csi-provisioner upgrade-volumes`: node affinity for old PVs that have only zone and region labels."""
+"""`csi-provisioner upgrade-volumes`: gives existing PVs the node affinity that new ones get."""
 
 import argparse
-import json
-import time
-from collections import Counter
+from contextlib import closing
+from pathlib import Path
 
-import msgspec
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
+from provisioner import logs
 from provisioner.cli.cluster import config_from
-from provisioner.cli.parser import Parser
+from provisioner.cli.output import print_document
+from provisioner.cli.parser import Flag, Parser
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
-from provisioner.errors import Refusal, UsageError
-from provisioner.kube.api.resources import CSI_NODES, NODES, VOLUMES
-from provisioner.kube.api.types import CSINode, Node, Volume
-from provisioner.kube.client import Client, Json
-from provisioner.kube.errors import ApiError
+from provisioner.cli.upgrade_report import ProgressDisplay, print_report
+from provisioner.cli.values import integer
+from provisioner.errors import UsageError
+from provisioner.kube.api.selectors import parse_selector
+from provisioner.kube.api.types import Expression
+from provisioner.kube.client import Client
 from provisioner.labelling import lifetime
-from provisioner.labelling.indexes import Indexes
-from provisioner.labelling.upgrade.zonal import Upgrade, replacement_for, replacement_manifest, upgrade_for, vendor_keys
-from provisioner.topology.affinity import describe_affinity
-from provisioner.topology.index import NodeIndex, node_facts
-from provisioner.topology.policy import Policy
+from provisioner.labelling.upgrade.command import Selection, UpgradeVolumes
+from provisioner.labelling.upgrade.converter import Patience
 
-_TRIES = 5
+
+def _label_selector(text: str) -> tuple[Expression, ...]:
+    try:
+        return parse_selector(text)
+    except ValueError as mistake:
+        raise ValueError(f"a label selector, but {mistake}") from None
+
+
+_SELECTOR = Flag("selector", _label_selector, "", "Look only at the PVs whose labels match, as with kubectl.")
+_LIMIT = Flag("limit", integer(1), "", "Change at most this many PVs.")
 
 
 def build_parser() -> Parser:
     parser = Parser(
         "upgrade-volumes",
-        description="Gives node affinity and the standard labels to PVs that have only zone and region labels, and "
-        "lists PVs whose affinity names a vendor's key. Without --apply it only shows its plan.",
-        epilog="Exit status: 0, also with skipped PVs; 1 if a PV could not be written; 2 if it could not run.",
+        description="Gives node affinity to PVs that have only zone and region labels. With --vendor-keys, it converts "
+        "PVs whose affinity names a driver's own key instead. It never touches a disk, and without --apply it only "
+        "shows its plan.",
+        epilog="Exit status: 0, also with PVs that were skipped or in use; 1 if a PV could not be written, or is left "
+        "half converted; 2 if the command could not run.",
     )
+    add = parser.add_argument
     parser.add_cluster_flags()
-    action = parser.add_mutually_exclusive_group()
-    action.add_argument("--apply", action="store_true", help="Carry the plan out.")
-    action.add_argument(
-        "--replacement", metavar="PV", help="Only print the manifest with which to re-create this vendor-key PV."
-    )
+    action = parser.add_mutually_exclusive_group().add_argument
+    action("--apply", action="store_true", help="Carry the plan out.")
+    action("--replacement", metavar="PV", help="Only print the manifest with which to re-create this PV by hand.")
+    add("--vendor-keys", action="store_true", help="Convert the PVs whose affinity names a driver's own key.")
+    add("--backup-dir", type=Path, metavar="DIR", help="Where --vendor-keys --apply saves each old and new PV.")
+    add("--wait", action="store_true", help="With --vendor-keys: also convert each PV in use, when its pod restarts.")
+    add("-l", "--selector", type=_SELECTOR.read, default=(), metavar="SELECTOR", help=_SELECTOR.help)
+    add("--limit", type=_LIMIT.read, metavar="NUMBER", help=_LIMIT.help)
+    add("-o", "--output", choices=("text", "wide", "json", "yaml"), default="text", help="wide lists every PV.")
     add_topology_flags(parser)
     return parser
 
 
-async def _read_nodes(client: Client) -> Indexes:
-    indexes = Indexes()
-    for node in await client.list_all(NODES, Node):
-        indexes.set_node(node.metadata.name, None, node_facts(node))
-    for csi_node in await client.list_all(CSI_NODES, CSINode):
-        indexes.set_csi_node(csi_node.metadata.name, None, csi_node)
-    return indexes
+def _parse(argv: list[str]) -> argparse.Namespace:
+    options = build_parser().parse(argv)
+    if not options.vendor_keys and (options.wait or options.backup_dir):
+        raise UsageError("--wait and --backup-dir are for converting vendor keys. Add --vendor-keys.")
+    if options.vendor_keys and options.apply and not options.backup_dir:
+        raise UsageError(
+            "Converting deletes PVs and creates them again, so it needs a folder to save them in. "
+            "Add --backup-dir DIR, on storage that outlives this process."
+        )
+    return options
 
 
-def _describe(upgrade: Upgrade) -> str:
-    labels = ", ".join(f"{key}={value}" for key, value in upgrade.labels.items())
-    return f"affinity {describe_affinity(upgrade.affinity)}" + (f"; new labels {labels}" if labels else "")
+async def _carry_out(command: UpgradeVolumes, options: argparse.Namespace) -> None:
+    if options.vendor_keys and options.apply:
+        await command.convert(options.backup_dir, Patience(), wait=options.wait)
+    elif options.vendor_keys:
+        await command.plan_conversions(wait=options.wait)
+        if options.backup_dir:
+            command.note_unfinished(await command.backups_in(options.backup_dir))
+    elif options.apply:
+        await command.upgrade()
+    else:
+        await command.plan_upgrades()
 
 
-def _plan(console: Console, volumes: list[Volume], indexes: Indexes, policy: Policy) -> tuple[list[Volume], str]:
-    """Shows it, and returns the PVs to upgrade with a count of the others."""
-    planned, skipped, listed = [], 0, 0
-    for volume in volumes:
-        name = volume.metadata.name
-        try:
-            if upgrade := upgrade_for(volume, indexes.of("")):
-                console.print(f"upgrade    {name}: {_describe(upgrade)}", style="green")
-                planned.append(volume)
-        except Refusal as reason:
-            console.print(f"skip       {name}: {reason}", style="yellow")
-            skipped += 1
-        if keys := vendor_keys(volume, policy):
-            try:
-                better = describe_affinity(replacement_for(volume, indexes, policy, time.time()).affinity)
-                advice = f"Re-create it to get {better}."
-            except Refusal as reason:
-                advice = f"Keep it for now: {reason}"
-            console.print(f"vendor key {name}: its affinity on {', '.join(keys)} cannot be edited. {advice}")
-            listed += 1
-    if listed:
-        console.print("To re-create a PV without touching its disk, see --replacement and docs/upgrade-volumes.md.")
-    others = len(volumes) - len(planned) - skipped - listed
-    return planned, f"{skipped} skipped, {listed} with a vendor key, {others} with nothing to do"
-
-
-async def _write(client: Client, volume: Volume | None, index: NodeIndex) -> str:
-    """A PV that has changed since the plan is judged again."""
-    for tries_left in reversed(range(_TRIES)):
-        if volume is None or not (upgrade := upgrade_for(volume, index)):
-            break
-        try:
-            await client.patch(VOLUMES, volume.metadata.name, upgrade.patch(volume))
-            return "upgraded"
-        except ApiError as error:
-            if error.status not in (404, 409) or not tries_left:
-                raise
-        volume = await client.get(VOLUMES, Volume, volume.metadata.name)
-    raise Refusal("it was deleted or changed meanwhile, and needs nothing now.")
-
-
-async def _apply(console: Console, client: Client, planned: list[Volume], index: NodeIndex) -> Counter[str]:
-    outcomes: Counter[str] = Counter()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        for number, volume in enumerate(progress.track(planned, description="Upgrading"), 1):
-            try:
-                outcome, detail = await _write(client, volume, index), ""
-            except Refusal as reason:
-                outcome, detail = "skipped", f": {reason}"
-            except ApiError as error:
-                outcome, detail = "failed", f": {error}"
-            outcomes[outcome] += 1
-            if detail or not console.is_terminal:
-                console.print(f"[{number}/{len(planned)}] {outcome} {volume.metadata.name}{detail}")
-    return outcomes
-
-
-async def _replacement(client: Client, name: str, indexes: Indexes, policy: Policy) -> Json:
-    whole = await client.get(VOLUMES, Json, name)
-    if whole is None:
-        raise UsageError(f"There is no PV {name!r}. Run without --replacement to list those with a vendor key.")
-    volume = msgspec.convert(whole, Volume)
-    try:
-        if not vendor_keys(volume, policy):
-            raise Refusal("its affinity names no vendor key.")
-        return replacement_manifest(whole, replacement_for(volume, indexes, policy, time.time()), indexes.of(""))
-    except Refusal as reason:
-        raise UsageError(f"PV {name} has no replacement: {reason}") from None
+def _print(command: UpgradeVolumes, options: argparse.Namespace) -> None:
+    if options.output in ("json", "yaml"):
+        print_document(command.report(), options.output)
+    else:
+        needs_folder = options.vendor_keys and not options.backup_dir
+        to_apply = "--apply --backup-dir DIR" if needs_folder else "--apply"
+        print_report(command.report(), to_apply, wide=options.output == "wide")
 
 
 async def _run(options: argparse.Namespace) -> int:
     policy = policy_from(vars(options))
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    progress = ProgressDisplay(every_volume=options.wait)
     async with Client(config_from(options), fence=None) as client:
-        indexes = await _read_nodes(client)
+        command = UpgradeVolumes(client, policy, Selection(options.selector, options.limit), progress)
         if options.replacement is not None:
-            print(json.dumps(await _replacement(client, options.replacement, indexes, policy), indent=2))
+            manifest = await command.replacement_manifest(options.replacement)
+            print_document(manifest, "yaml" if options.output == "yaml" else "json")
             return 0
-        planned, rest = _plan(console, await client.list_all(VOLUMES, Volume), indexes, policy)
-        if not options.apply:
-            hint = " Nothing was changed: add --apply." if planned else ""
-            console.print(f"{len(planned)} to upgrade, {rest}.{hint}", style="bold")
-            return 0
-        outcomes = await _apply(console, client, planned, indexes.of(""))
-    failed = f" {outcomes['failed']} failed: run this again." if outcomes["failed"] else ""
-    overtaken = f" {outcomes['skipped']} changed meanwhile, and were left alone." if outcomes["skipped"] else ""
-    console.print(f"{outcomes['upgraded']} upgraded, {rest}.{overtaken}{failed}", style="bold")
-    return 1 if failed else 0
+        try:
+            with closing(progress):
+                await _carry_out(command, options)
+        except BaseException:
+            if progress.finished:  # What a run has done is reported even if it is interrupted.
+                _print(command, options)
+            raise
+    _print(command, options)
+    return 0 if command.report().ok else 1
 
 
 def main(argv: list[str]) -> int:
-    return lifetime.run(_run(build_parser().parse(argv)), stopped=143)
+    options = _parse(argv)
+    logs.configure()
+    return lifetime.run(_run(options), stopped=143)

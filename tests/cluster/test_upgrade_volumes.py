@@ -4,14 +4,8 @@ import json
 
 import pytest
 
-from provisioner.cli.upgrade_volumes import _write
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER_ZONE, ZONE
-from provisioner.kube import config
-from provisioner.kube.api.resources import VOLUMES
-from provisioner.kube.api.types import Volume
-from provisioner.kube.client import Client
-from provisioner.topology.index import NodeIndex
 from tests.harness import MAP_ZONE, affinity, eventually, run_cli, wait_for_volume
 from tests.harness.labelling import BETA_REGION, BETA_ZONE, REGION, Shipped, labels_of, node_of, volume
 
@@ -44,11 +38,10 @@ def test_it_plans_then_upgrades_once_and_skips_what_would_lose_a_node(cluster, a
     )
     before = stored(api)
     plan = command.run(*command.args[1:])
-    assert f"upgrade    beta: affinity {REGION}=r,{ZONE}=a; new labels {REGION}=r, {ZONE}=a" in plan
-    assert f"needs-beta: it would exclude nodes that it admits today (old-node): old-node lacks {ZONE}=c" in plan
-    assert "at-odds: its labels" in plan
-    assert "vendor key vendor:" in plan
-    assert "2 to upgrade, 2 skipped, 1 with a vendor key, 2 with nothing to do" in plan
+    assert f"New affinity {REGION}=r,{ZONE}=a, and new labels {REGION}=r, {ZONE}=a.\n  no claim: beta\n" in plan
+    assert f"admits today (old-node): old-node lacks {ZONE}=c.\n  no claim: needs-beta\n" in plan
+    assert "disagree.\n  no claim: at-odds\n" in plan
+    assert "2 to upgrade, 1 with a vendor key, 2 skipped, 2 with nothing to do. Nothing was changed" in plan
     assert (stored(api), command.writes()) == (before, [])
 
     assert "[1/2] upgraded beta\n[2/2] upgraded either\n" in command.run("--apply")
@@ -82,12 +75,15 @@ def test_the_scheduler_admits_the_same_nodes_before_and_after(api, command, cont
     assert placed(2) == ["standard", "beta"]
 
 
-async def test_a_volume_that_changed_since_the_plan_is_judged_again(api, command):
+def test_a_volume_that_changed_since_the_plan_is_judged_again(api, command, proxy, workspace):
     api.create(volume("moved", labels={ZONE: "a"}))
-    async with Client(config.for_command(str(command.kubeconfig)), fence=None) as client:
-        planned = await client.get(VOLUMES, Volume, "moved")
-        api.patch("PersistentVolume", "moved", {"metadata": {"labels": {ZONE: "b"}}})
-        await _write(client, planned, NodeIndex(""))
+    command.go_through(proxy)
+    write = proxy.hold("patch", "persistentvolumes")
+    running = command.child(workspace, "--apply")
+    write.wait()
+    api.patch("PersistentVolume", "moved", {"metadata": {"labels": {ZONE: "b"}}})
+    write.release()
+    assert running.wait() == 0
     assert affinity(api.get("PersistentVolume", "moved")) == [{ZONE: ["b"]}]
 
 
@@ -98,7 +94,7 @@ def test_one_volume_that_cannot_be_written_does_not_stop_the_others(cluster, api
     api.patch(
         "ClusterRole", "csi-provisioner-upgrade-volumes", [rule, {"op": "add", "path": "/rules/-", "value": named}]
     )
-    assert "failed first: No permission to patch persistentvolumes" in command.run("--apply", status=1)
+    assert "first (No permission to patch persistentvolumes" in command.run("--apply", status=1)
     assert [affinity(pv) for pv in stored(api).values()] == [[], [{ZONE: ["a"]}]]
     cluster.forget_requests()
 
@@ -117,7 +113,10 @@ def test_the_documented_steps_re_create_a_volume_and_keep_its_disk(
     old, disks = api.get("PersistentVolume", name), driver.disks()
     assert (affinity(old), old["spec"]["persistentVolumeReclaimPolicy"]) == ([{DRIVER_ZONE: ["b"]}], "Delete")
     assert "--topology-key-map" in command.run(f"--replacement={name}", status=2)
-    assert f"Re-create it to get {ZONE}=b" in command.run(MAP_ZONE)
+    assert f"{DRIVER_ZONE}=b becomes {ZONE}=b.\n  namespace apps: data (PV {name})" in command.run(MAP_ZONE)
+    api.create(objects.pod("first", ["data"], nodeName="b-1"))
+    assert "is in use (pod first)" in command.run(f"--replacement={name}", MAP_ZONE, status=2)
+    api.delete("Pod", "first")
 
     replacement = json.loads(command.run(f"--replacement={name}", MAP_ZONE))
     api.patch("PersistentVolume", name, {"spec": {"persistentVolumeReclaimPolicy": "Retain"}})

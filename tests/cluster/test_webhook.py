@@ -219,6 +219,8 @@ class Acme:
     async def find(self, handle):
         if handle == "broken":
             raise ConnectionError("the Acme API is on fire")
+        if handle == "odd":
+            return [{"zone": "a"}]
         zones = {"single": ["a"], "twin": ["a", "b"]}.get(handle, [])
         return [Disk([{"topology.kubernetes.io/zone": zone}], region="r1") for zone in zones]
 """
@@ -236,6 +238,7 @@ def test_another_cloud_plugs_in_through_an_entry_point(api, webhook, tmp_path):
     assert "several zones (a, b)" in refusal(api, volume("twin", driver=acme))
     assert affinity(api.create(volume("twin", driver=acme, labels={ZONE: "b"}))) == [{ZONE: ["b"]}]
     assert "the Acme API is on fire" in refusal(api, volume("broken", driver=acme))
+    assert "the result holds a dict, not a Disk" in refusal(api, volume("odd", driver=acme))
     assert "ebs" not in webhook.configuration()["matchConditions"][1]["expression"]
 
 
@@ -253,8 +256,8 @@ def test_a_webhook_that_could_not_work_says_why_and_ends(webhook, start_driver):
 def test_the_pods_of_all_three_commands_pass_the_restricted_standard(api):
     restricted = {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
     api.create(objects.named("Namespace", "restricted", metadata=restricted))
-    for command in ("webhook", "upgrade-volumes", "label-nodes"):
-        [pod] = [obj["spec"]["template"]["spec"] for obj in build(command) if obj["kind"] in ("Deployment", "Job")]
-        [container] = api.create(objects.named("Pod", command, "restricted", spec=pod))["spec"]["containers"]
-        assert container["args"][0] == command
+    for folder in ("webhook", "upgrade-volumes", "upgrade-volumes-vendor-keys", "label-nodes"):
+        [pod] = [obj["spec"]["template"]["spec"] for obj in build(folder) if obj["kind"] in ("Deployment", "Job")]
+        [container] = api.create(objects.named("Pod", folder, "restricted", spec=pod))["spec"]["containers"]
+        assert folder.startswith(container["args"][0])
         assert container["securityContext"]["readOnlyRootFilesystem"]

@@ -47,20 +47,24 @@ def node_of(api, pod):
 
 
 class Shipped:
-    """One subcommand, installed from its folder of deploy/."""
+    """One subcommand, installed from its folder of deploy/, or from another `folder` that builds on that."""
 
-    def __init__(self, cluster, command):
+    def __init__(self, cluster, command, folder=None):
         self.cluster, self.command, name = cluster, command, f"csi-provisioner-{command}"
         api = cluster.api
-        stored = [api.apply(obj) for obj in build(command)]
+        stored = [api.apply(obj) for obj in build(folder or command)]
         [self.pod] = [obj["spec"]["template"]["spec"] for obj in stored if obj["kind"] in ("Deployment", "Job")]
         self.args = self.pod["containers"][0]["args"]
-        self.kubeconfig = cluster.kubeconfig({"token": cluster.service_account_token(name, name)}, namespace=name)
+        self._user = {"token": cluster.service_account_token(name, name)}
+        self.kubeconfig = cluster.kubeconfig(self._user, namespace=name)
         asked = {"resourceAttributes": {"verb": "list", "resource": "nodes"}}
         spec = {"user": f"system:serviceaccount:{name}:{self.pod['serviceAccountName']}", **asked}
         eventually(
             lambda: api.create({"kind": "SubjectAccessReview", "metadata": {}, "spec": spec})["status"]["allowed"]
         )
+
+    def go_through(self, proxy):
+        self.kubeconfig = self.cluster.kubeconfig(self._user, server=proxy.url)
 
     def run(self, *args, status=0):
         done = run_cli(self.command, f"--kubeconfig={self.kubeconfig}", *args)

@@ -1,0 +1,296 @@
+"""upgrade-volumes --vendor-keys, under its shipped permissions, beside the real PV controller and a running sidecar.
+
+The sidecar gets no flag of ours, so these tests also run beside the Go sidecar: see TEST_SIDECAR in the harness.
+"""
+
+import itertools
+import json
+import signal
+
+import pytest
+
+from provisioner.devcluster import objects
+from provisioner.devcluster.objects import DRIVER_ZONE, ZONE
+from provisioner.labelling.upgrade.manifests import CONVERSION, HOLD_REGION
+from tests.harness import MAP_ZONE, affinity, eventually, stays
+from tests.harness.labelling import REGION, Shipped, labels_of, node_of, volume
+
+PV, CLAIM = "PersistentVolume", "PersistentVolumeClaim"
+FINALIZERS = {"kubernetes.io/pv-protection", "external-provisioner.volume.kubernetes.io/finalizer"}
+FOREIGN_FINALIZER = "external-attacher/mock-csi-example-com"
+
+# Each write of a conversion: its verb, what its body holds, and which such request it is. A create and a write without
+# the mark each come twice: first as the dry run, and as the try to change the affinity in place.
+WRITES = {
+    "hold": ("update", lambda body: "Held" in body, 1),
+    "retain": ("update", lambda body: "Retained" in body, 1),
+    "delete": ("delete", lambda body: "uid" in body, 1),
+    "remove": ("update", lambda body: "deletionTimestamp" in body, 1),
+    "create": ("create", lambda body: True, 2),
+    "restore": ("update", lambda body: CONVERSION not in body, 2),
+}
+# Where a run is killed, and what the cluster shows then. Before the delete, the backup has been written.
+KILL_POINTS = {
+    "before-hold": None,
+    "after-hold": "Held",
+    "after-retain": "Retained",
+    "before-delete": "Retained",
+    "after-delete": "Terminating",
+    "after-remove": "Missing",
+    "after-create": "Recreated",
+    "before-restore": "Recreated",
+    "after-restore": None,
+}
+
+
+@pytest.fixture
+def command(cluster):
+    made = Shipped(cluster, "upgrade-volumes", "upgrade-volumes-vendor-keys")
+    yield made
+    assert made.forbidden() == []
+
+
+@pytest.fixture
+def convert(command, tmp_path):
+    """The flags that carry a conversion out."""
+    assert command.args[1:] == ["--vendor-keys", "--backup-dir=/backups"]
+    return ["--vendor-keys", "--apply", f"--backup-dir={tmp_path}/backups", MAP_ZONE]
+
+
+@pytest.fixture
+def provision(api, driver, start_sidecar, controller_manager):
+    """Makes Bound claims of these names in zone b, and returns their PVs by the claims' names."""
+    api.create_all([*objects.zonal_nodes(["a", "b"]), objects.storage_class("fast")])
+    start_sidecar(driver)
+
+    def make(*names):
+        api.create_all(objects.claim(name, "fast", node="b-1", driver=objects.DRIVER) for name in names)
+        volumes = {}
+        for name in names:
+            pv_name = api.wait(CLAIM, name, lambda claim: claim["status"]["phase"] == "Bound")["spec"]["volumeName"]
+            pv = api.wait(PV, pv_name, lambda pv: set(pv["metadata"].get("finalizers", ())) == FINALIZERS)
+            finalizers = [*pv["metadata"]["finalizers"], FOREIGN_FINALIZER]
+            volumes[name] = api.patch(PV, pv_name, {"metadata": {"finalizers": finalizers, "labels": {"for": name}}})
+        return volumes
+
+    return make
+
+
+def name_of(pv):
+    return pv["metadata"]["name"]
+
+
+def state_of(api, old):
+    pv = api.get(PV, name_of(old))
+    if pv is None:
+        return "Missing"
+    if "deletionTimestamp" in pv["metadata"]:
+        return "Terminating"
+    return json.loads(pv["metadata"]["annotations"].get(CONVERSION, "{}")).get("stage")
+
+
+def is_write(pv, write):
+    """For the proxy: matches that one request of this PV's conversion, and any repeat of it."""
+    _, fits, position = WRITES[write]
+    seen = itertools.count(1)
+    return lambda call: name_of(pv) in call.name + call.body and fits(call.body) and next(seen) >= position
+
+
+def essentials(pv):
+    metadata = pv["metadata"]
+    return pv["spec"], labels_of(pv), metadata["annotations"], set(metadata["finalizers"])
+
+
+def assert_unchanged(api, old):
+    now = api.get(PV, name_of(old))
+    assert (now["metadata"]["uid"], essentials(now)) == (old["metadata"]["uid"], essentials(old))
+
+
+def assert_converted(api, old):
+    new = api.get(PV, name_of(old))
+    spec, labels, annotations, finalizers = essentials(old)
+    assert (affinity(old), affinity(new)) == ([{DRIVER_ZONE: ["b"]}], [{ZONE: ["b"]}])
+    assert essentials(new) == (
+        spec | {"nodeAffinity": new["spec"]["nodeAffinity"]},
+        labels | {ZONE: "b"},
+        annotations | {"csi-provisioner/accessible-topology": f'[{{"{DRIVER_ZONE}":"b"}}]'},
+        finalizers,
+    )
+    assert api.get(CLAIM, spec["claimRef"]["name"])["status"]["phase"] == new["status"]["phase"] == "Bound"
+
+
+def assert_only_a_deleted_claim_loses_its_disk(api, driver, pv):
+    """That this disk goes shows that the sidecar was there to delete the others."""
+    disks = len(driver.disks())
+    api.delete(CLAIM, pv["spec"]["claimRef"]["name"])
+    api.wait_gone(PV, name_of(pv))
+    assert {call.volume_id for call in driver.calls("DeleteVolume")} == {pv["spec"]["csi"]["volumeHandle"]}
+    assert len(driver.disks()) == disks - 1
+
+
+def attachment(pv):
+    spec = {"attacher": objects.DRIVER, "nodeName": "b-1", "source": {"persistentVolumeName": name_of(pv)}}
+    return objects.named("VolumeAttachment", name_of(pv), spec=spec)
+
+
+def kill_at_each_point(api, command, proxy, workspace, flags, volumes):
+    """One run, in which each PV gets as far as the point that its claim is named after."""
+    command.go_through(proxy)
+    rules = []
+    for point, pv in volumes.items():
+        side, write = point.split("-")
+        rules.append(proxy.hold(WRITES[write][0], "persistentvolumes", when=is_write(pv, write), after=side == "after"))
+    running = command.child(workspace, *flags)
+    for rule in rules:
+        rule.wait()
+    running.kill()
+    for rule in rules:
+        rule.drop()
+    assert {point: state_of(api, pv) for point, pv in volumes.items()} == {
+        point: KILL_POINTS[point] for point in volumes
+    }
+
+
+def groups_of(output):
+    report, _ = json.JSONDecoder().raw_decode(output)
+    found = {}
+    for group in report["groups"]:
+        found.setdefault(group["status"], []).extend(each.get("claim", each["name"]) for each in group["volumes"])
+    return found
+
+
+def test_it_plans_then_converts_what_is_free_and_selected(cluster, api, command, convert, provision, driver, tmp_path):
+    volumes = provision("one", "two", "three", "mounted", "attached")
+    api.create_all([objects.pod("db", ["mounted"], nodeName="b-1"), attachment(volumes["attached"])])
+    api.create(objects.pod("done", ["one"], nodeName="b-1") | {"status": {"phase": "Succeeded"}})
+    api.create(volume("spare", terms=[{DRIVER_ZONE: ["a"]}]))
+
+    plan = command.run("--vendor-keys", MAP_ZONE)
+    assert f"3 PVs to convert: {DRIVER_ZONE}=b becomes {ZONE}=b.\n  namespace apps: one (PV pvc-" in plan
+    assert "; attached to b-1), mounted (PV" in plan
+    assert "4 to convert, 2 in use, 0 with nothing to do. Nothing was changed: add --apply --backup-dir DIR." in plan
+    assert command.writes() == []
+
+    first = groups_of(command.run(*convert, "-o", "json", "--selector=for in (one, two)", "--limit=1"))
+    assert sorted(first["converted"] + first["postponed"]) == ["one", "two"]
+    assert_unchanged(api, volumes["three"])
+    assert "3 converted, 2 in use, 1 with nothing to do." in command.run(*convert)
+    for name in ("one", "two", "three"):
+        assert_converted(api, volumes[name])
+    for name in ("mounted", "attached"):
+        assert_unchanged(api, volumes[name])
+    assert affinity(api.get(PV, "spare")) == [{ZONE: ["a"]}]
+
+    [folder] = (tmp_path / "backups").glob(f"{name_of(volumes['one'])}_*")
+    saved = {path.name: essentials(json.loads(path.read_text())) for path in folder.iterdir()}
+    now = api.get(PV, name_of(volumes["one"]))
+    assert saved == {"old.json": essentials(volumes["one"]), "new.json": essentials(now)}
+    assert_only_a_deleted_claim_loses_its_disk(api, driver, volumes["one"])
+
+
+def test_killed_between_any_two_writes_it_finishes_when_run_again(
+    api, command, convert, provision, driver, proxy, workspace
+):
+    volumes = provision(*KILL_POINTS)
+    kill_at_each_point(api, command, proxy, workspace, convert, volumes)
+    api.wait(CLAIM, "after-remove", lambda claim: claim["status"]["phase"] == "Lost")
+    plan = groups_of(command.run(*(flag for flag in convert if flag != "--apply"), "-o", "json", status=1))
+    assert sorted(plan["unfinished"]) == sorted(point for point, state in KILL_POINTS.items() if state)
+
+    assert "4 converted, 4 resumed, 1 with nothing to do." in command.run(*convert)
+    for pv in volumes.values():
+        assert_converted(api, pv)
+    assert_only_a_deleted_claim_loses_its_disk(api, driver, volumes["after-remove"])
+
+
+def test_a_claim_that_is_deleted_in_mid_conversion_leaves_its_disk(
+    api, command, convert, provision, driver, proxy, workspace
+):
+    volumes = provision(*(point for point, state in KILL_POINTS.items() if state not in (None, "Held")))
+    kill_at_each_point(api, command, proxy, workspace, convert, volumes)
+    for name in volumes:
+        api.delete(CLAIM, name)
+    for name in volumes:
+        api.wait_gone(CLAIM, name)
+
+    output = command.run(*convert, status=1)
+    assert f"{len(volumes)} PVs failed: The claim was deleted during the conversion" in output
+    for pv in volumes.values():
+        kept = api.wait(PV, name_of(pv), lambda pv: pv["status"]["phase"] == "Released")
+        assert (kept["spec"]["persistentVolumeReclaimPolicy"], state_of(api, pv)) == ("Retain", None)
+    assert_only_a_deleted_claim_loses_its_disk(api, driver, provision("witness")["witness"])
+
+
+def test_lost_answers_and_refusals_leave_every_claim_its_volume(api, command, convert, provision, driver, proxy):
+    volumes = provision(*WRITES, "refused-at-once", "refused-late")
+    command.go_through(proxy)
+    for write, (verb, _, _) in WRITES.items():
+        proxy.drop(verb, "persistentvolumes", when=is_write(volumes[write], write), after=True, times=1)
+    proxy.refuse("create", "persistentvolumes", 403, when=lambda call: "refused-at-once" in call.body)
+    outcome = groups_of(command.run(*convert, "-o", "json", "--selector=for!=refused-late", status=1))
+    assert outcome == {"converted": sorted(WRITES), "failed": ["refused-at-once"]}
+    for write in WRITES:
+        assert_converted(api, volumes[write])
+    assert_unchanged(api, volumes["refused-at-once"])
+
+    late = volumes["refused-late"]
+    proxy.refuse("create", "persistentvolumes", 403, when=is_write(late, "create"), times=1)
+    assert "1 unfinished" in command.run(*convert, "--selector=for=refused-late", status=1)
+    assert affinity(api.get(PV, name_of(late))) == affinity(late)
+    command.run(*convert, "--selector=for=refused-late")
+    assert_converted(api, late)
+    assert_only_a_deleted_claim_loses_its_disk(api, driver, late)
+
+
+def test_a_pod_that_comes_after_the_plan_is_noticed(api, command, convert, provision, proxy, workspace):
+    pv = provision("data")["data"]
+    command.go_through(proxy)
+    hold = proxy.hold("update", "persistentvolumes")
+    running = command.child(workspace, *convert)
+    hold.wait()
+    api.create(objects.pod("late", ["data"], nodeName="b-1"))
+    hold.release()
+    assert (running.wait(), "1 in use" in running.log) == (0, True)
+    assert_unchanged(api, pv)
+
+
+def test_with_wait_a_rolling_restart_converts_a_stateful_set(api, command, convert, provision, scheduler, workspace):
+    """The test plays the kubelet and the attach-detach controller."""
+    volumes = provision("data-db-0", "data-db-1")
+    api.create_all([objects.stateful_set("db", "fast", 2, terminationGracePeriodSeconds=30)])
+    assert [node_of(api, pod) for pod in ("db-0", "db-1")] == ["b-1", "b-1"]
+    api.create_all(map(attachment, volumes.values()))
+    running = command.child(workspace, *convert, "--wait")
+    eventually(lambda: "Working on 2 PVs" in running.log)
+
+    def restart(pod):
+        pv = volumes[f"data-{pod}"]
+        api.delete("Pod", pod)
+        api.wait(PV, name_of(pv), lambda pv: labels_of(pv).get(REGION) == HOLD_REGION)
+        api.delete("Pod", pod, force=True)
+        api.wait("Pod", pod, lambda pod: "Unschedulable" in str(pod["status"]))
+        return pv
+
+    pv = restart("db-1")
+    stays(lambda: state_of(api, pv) == "Held", 0.3)
+    assert_unchanged(api, volumes["data-db-0"])
+    api.delete("VolumeAttachment", name_of(pv))
+    assert node_of(api, "db-1") == "b-1"
+    eventually(lambda: f"converted {name_of(pv)}" in running.log)
+    assert_converted(api, pv)
+
+    pv = restart("db-0")
+    running.signal(signal.SIGTERM)
+    assert (running.wait(), "1 converted, 1 in use" in running.log) == (143, True)
+    assert_unchanged(api, pv)
+    assert node_of(api, "db-0") == "b-1"
+
+
+def test_affinity_is_changed_in_place_where_the_api_server_allows_it(api, command, convert):
+    """Without the gate MutablePVNodeAffinity, it still lets a beta label be replaced by its successor."""
+    beta, stable = "beta.kubernetes.io/instance-type", "node.kubernetes.io/instance-type"
+    old = api.create(volume("pv", terms=[{beta: ["large"]}], labels={REGION: "r"}))
+    assert "1 converted" in command.run(*convert, f"--topology-key-map={beta}={stable}")
+    new = api.get(PV, "pv")
+    assert (new["metadata"]["uid"], affinity(new)) == (old["metadata"]["uid"], [{stable: ["large"]}])
+    assert (labels_of(new), state_of(api, old)) == ({REGION: "r"}, None)
