@@ -25,9 +25,16 @@ DRIVER_CONNECTED = Gauge("csi_provisioner_driver_connected", "1 while the driver
 LEADER = Gauge("leader_election_master_status", "1 on the leader, 0 on a replica that waits.", ["name"])
 
 EVENTS_DROPPED = Counter("csi_provisioner_events_dropped_total", "Events that could not be sent.")
+UNTRANSLATED = Counter(
+    "csi_provisioner_volumes_untranslated_total", "PVs that kept the driver's topology keys for lack of proof."
+)
 JOURNAL_ENTRIES = Gauge("csi_provisioner_journal_entries", "Entries in the journal.", ["state"])
 JOURNAL_OLDEST = Gauge("csi_provisioner_journal_oldest_entry_age_seconds", "Age of the journal's oldest entry.")
-JOURNAL_DURABLE = Gauge("csi_provisioner_journal_durable", "1 while the journal is stored, 0 while it is in memory.")
+JOURNAL_DURABLE = Gauge("csi_provisioner_journal_durable", "1 while every entry is stored and the next can be.")
+JOURNAL_UNPROTECTED = Gauge("csi_provisioner_journal_unprotected_entries", "Entries that a restart would lose.")
+UNPROTECTED_CALLS = Counter(
+    "csi_provisioner_journal_unprotected_calls_total", "CreateVolume calls that were sent without a stored entry."
+)
 JOURNAL_WRITES = Counter("csi_provisioner_journal_writes_total", "API writes of the journal.")
 RECOVERIES = Counter("csi_provisioner_journal_recoveries_total", "Entries of an earlier run settled.", ["outcome"])
 ABANDONED = Counter("csi_provisioner_journal_abandoned_total", "Entries that ended with their outcome unknown.")

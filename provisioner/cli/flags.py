@@ -96,7 +96,13 @@ FLAGS = (
     Flag(
         "leader-election-retry-period", positive_duration, "5s", "The time between tries to renew or acquire the Lease."
     ),
-    Flag("leader-election-labels", _labels, "", "Labels for the Lease, as KEY:VALUE,….", repeatable=True),
+    Flag("leader-election-labels", _labels, "", "Labels for all Leases, as KEY:VALUE,….", repeatable=True),
+    Flag(
+        "journal",
+        one_of("best-effort", "required"),
+        "best-effort",
+        "If a claim's journal entry cannot be stored: best-effort goes ahead without it, and required waits.",
+    ),
     Flag("http-endpoint", address, "", "Where to serve metrics and health checks, such as :8080."),
     Flag("metrics-address", address, "", "The old spelling of --http-endpoint."),
     Flag("metrics-path", str, "/metrics", "The path of the metrics."),

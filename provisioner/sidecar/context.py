@@ -7,7 +7,7 @@ from provisioner.csi.connection import Driver
 from provisioner.kube.client import Client
 from provisioner.kube.events import Recorder
 from provisioner.sidecar.informers import Informers
-from provisioner.sidecar.journal.entries import Journal
+from provisioner.sidecar.journal.journal import Journal
 from provisioner.topology.policy import Policy
 from provisioner.topology.segments import Segment
 from provisioner.volumes.options import RequestOptions

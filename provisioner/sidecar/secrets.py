@@ -21,13 +21,14 @@ async def read_secret(client: Client, reference: SecretRef | None) -> dict[str, 
     except ApiError as error:
         if error.transient:
             raise
-        raise Refusal(f"The Secret {reference} cannot be read. {error}.") from None
+        raise Refusal(f"The Secret {reference} cannot be read. {error}.", "Let the sidecar get that Secret.") from None
     if secret is None:
-        raise Refusal(f"The Secret {reference}, which the driver's calls need, does not exist. Create it.")
+        raise Refusal(f"The Secret {reference}, which the driver's calls need, does not exist.", "Create it.")
     values = {}
     for key, value in (secret.data or {}).items():
         try:
             values[key] = (value or b"").decode()
         except UnicodeDecodeError:
-            raise Refusal(f"The key {key} of Secret {reference} is not UTF-8, which CSI demands. Encode it.") from None
+            cause = f"The key {key} of Secret {reference} is not UTF-8, which CSI demands."
+            raise Refusal(cause, "Encode it.") from None
     return values

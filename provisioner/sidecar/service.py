@@ -3,22 +3,21 @@
 import asyncio
 from contextlib import suppress
 
+from provisioner.kube.errors import Forbidden
 from provisioner.sidecar.claims.advice import with_pointer
 from provisioner.sidecar.claims.node_election import NodeElection
 from provisioner.sidecar.claims.protection import Protection
 from provisioner.sidecar.claims.reconcile import Provisioning
 from provisioner.sidecar.context import Context
 from provisioner.sidecar.deletion import Deletion
-from provisioner.sidecar.journal.pages import Pages
 
 _TELL_SECONDS = 1
 
 
 class Service:
-    def __init__(
-        self, context: Context, pages: Pages, protection: Protection, node_election: NodeElection | None
-    ) -> None:
-        self._context, self._pages, self._protection = context, pages, protection
+    def __init__(self, context: Context, protection: Protection, node_election: NodeElection | None) -> None:
+        self._context = context
+        self._protection = protection
         self._queues = (
             Provisioning(context, protection, node_election).queue,
             Deletion(context).queue,
@@ -26,22 +25,21 @@ class Service:
         )
 
     async def run(self) -> None:
-        """Nothing is made or deleted until the journal is read and every cache has synced."""
+        """Nothing is made or deleted until the journal is read and the caches have synced."""
         context = self._context
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(context.informers.run())
-            tasks.create_task(self._pages.run())
             # The caches come first: an API server that is starting refuses everyone, and would pass for one that
             # grants no Leases.
             await self._wait_for_caches()
-            await self._pages.open(probe=context.informers.own_node is None)
+            await context.journal.open()
             tasks.create_task(context.journal.run())
             for queue in self._queues:
                 tasks.create_task(queue.run())
             tasks.create_task(self._protection.sweep_forever())
 
     async def finish(self) -> None:
-        """Starts nothing new, and returns when the work in hand is done and its entries are struck."""
+        """Starts nothing new, and returns when the work in hand is done and its entries are removed."""
         await asyncio.gather(*(queue.drain() for queue in self._queues))
         await self._context.journal.flush()
 
@@ -51,15 +49,18 @@ class Service:
         while True:
             with suppress(TimeoutError):
                 return await asyncio.wait_for(informers.synced(), _TELL_SECONDS)
-            troubles = [cache.trouble for cache in informers.caches if not cache.synced.is_set()]
             missing = [
-                f"{error.verb} {error.resource.qualified}" for error in troubles if error and error.status == 403
+                f"{cache.trouble.verb} {cache.trouble.resource.qualified}"
+                for cache in informers.caches
+                if isinstance(cache.trouble, Forbidden) and not cache.synced.is_set()
             ]
+            if not missing:
+                continue
             message = (
                 f"The sidecar of {self._context.options.driver} cannot start: it has no permission to "
                 f"{', or to '.join(missing)}. Grant get, list and watch in its ClusterRole."
             )
-            for uid, claim in informers.pending.items() if missing else ():
+            for uid, claim in informers.pending.items():
                 if told.get(uid) != message:
                     told[uid] = message
                     about = claim.reference

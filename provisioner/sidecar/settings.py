@@ -37,6 +37,7 @@ class Settings:
     leader_election_renew_deadline: float
     leader_election_retry_period: float
     leader_election_labels: dict[str, str]
+    journal: str
     http_endpoint: tuple[str, int] | None
     metrics_path: str
     enable_capacity: bool

@@ -10,8 +10,8 @@ from grpc import StatusCode
 from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import CSI, DRIVER_ZONE, SELECTED_NODE
-from provisioner.sidecar.journal.entries import OPEN_BYTES, PARKED_BYTES, PARKED_SECONDS, TRUSTED_SECONDS
 from provisioner.sidecar.journal.format import ENTRY, TABLE
+from provisioner.sidecar.journal.options import Timing
 from provisioner.volumes.pv import FINALIZER
 from provisioner.volumes.volume_request import SecretRef
 from tests.harness import eventually, handed_claim, journal, release, wait_for_event, wait_for_volume
@@ -20,7 +20,7 @@ ENTRIES = "csi_provisioner_journal_entries"
 DURABLE = "csi_provisioner_journal_durable"
 RECOVERIES = "csi_provisioner_journal_recoveries_total"
 ABANDONED = "csi_provisioner_journal_abandoned_total"
-BULK = {"padding": "x" * 90_000}
+UNPROTECTED = "csi_provisioner_journal_unprotected_calls_total"
 
 
 @pytest.fixture(autouse=True)
@@ -106,13 +106,16 @@ def test_each_kind_of_entry_that_a_run_can_inherit_meets_its_own_end(api, driver
     live = submit(api, "live")
     names = ("fresh", "old", "written", "small", "old-and-small", "expired", "newer")
     fresh, old, written, small, old_and_small, expired, newer = map(journal.order, names)
-    wanted = journal.order("live", live["metadata"]["uid"], node="a-1")
+    class_uid = api.get("StorageClass", "fast")["metadata"]["uid"]
+    wanted = journal.order("live", live["metadata"]["uid"], node="a-1", class_uid=class_uid)
     locked = journal.order("locked", secrets={"provisioner": SecretRef(CSI, "missing")})
     [(newer_key, text)] = journal.entry(newer).items()
     unreadable = {newer_key: json.dumps(json.loads(text) | {"version": 2}), f"{ENTRY}cut": text[:40]}
     unreadable[f"{ENTRY}deep"] = '{"x":' + "[" * 50_000
     ages = [(each, 0) for each in (fresh, written, small, locked)]
-    ages += [(each, TRUSTED_SECONDS + 60) for each in (old, wanted, old_and_small)] + [(expired, PARKED_SECONDS + 60)]
+    ages += [(each, Timing().trusted + 60) for each in (old, wanted, old_and_small)] + [
+        (expired, Timing().other_entry + 60)
+    ]
     api.create(journal.page({key: text for each, age in ages for key, text in journal.entry(each, age).items()}))
     api.create(journal.page(unreadable | {"example.com/note": "theirs"}, number=3))
     source = {"driver": objects.DRIVER, "volumeHandle": driver.add_disk("vol-written", name=written.name).id}
@@ -153,7 +156,7 @@ def test_each_kind_of_entry_that_a_run_can_inherit_meets_its_own_end(api, driver
     assert not {written.name, newer.name} & {request.name for request in driver.calls("CreateVolume")}
 
 
-def test_a_final_error_strikes_an_entry_only_if_no_unknown_outcome_came_before(api, driver, start_sidecar):
+def test_a_refusal_ends_an_entry_only_if_no_unknown_outcome_came_before(api, driver, start_sidecar):
     sidecar = start_sidecar(driver, "--retry-interval-max=1s")
     driver.config.faults.append(Fault("CreateVolume", StatusCode.INVALID_ARGUMENT))
     refused = submit(api, "refused")
@@ -166,7 +169,7 @@ def test_a_final_error_strikes_an_entry_only_if_no_unknown_outcome_came_before(a
         Fault("CreateVolume", StatusCode.INTERNAL),
     ]
     claim = submit(api, "doubted")
-    wait_for_event(api, claim, "ProvisioningFailed", "stays in the journal")
+    wait_for_event(api, claim, "ProvisioningFailed", "INTERNAL")
     api.delete(*identity(claim))
     driver.wait_for("CreateVolume", len(driver.calls("CreateVolume")) + 2)
     assert len(journal.entries(api, claim)) == sidecar.metric(ENTRIES, state="parked") == 1
@@ -210,27 +213,27 @@ def test_an_entry_that_is_removed_by_hand_ends_with_a_warning(api, driver, start
     assert (sidecar.metric(ENTRIES), sidecar.metric(ABANDONED)) == (0, 1)
 
 
-def test_new_claims_wait_for_a_full_journal_but_never_for_parked_entries(api, driver, start_sidecar):
-    inherited = [journal.order(f"bulky-{n}", parameters=BULK) for n in range(OPEN_BYTES // 90_000)]
-    api.create_all(
-        journal.page(journal.entry(inherited[n], age=100 - n) | journal.entry(inherited[n + 1], age=99 - n), n // 2)
-        for n in range(0, len(inherited), 2)
-    )
-    api.create(objects.storage_class("bulky", parameters=BULK))
-    names = {each.name for each in inherited}
-    driver.hook = failing(StatusCode.UNAVAILABLE, lambda request: request.name in names)
-    claim = submit(api, "data", "bulky")
-    sidecar = start_sidecar(driver, "--retry-interval-start=500ms", "--retry-interval-max=1s")
-    wait_for_event(api, claim, "ProvisioningFailed", "The journal is full")
-    assert not driver.disks()
+def test_pages_carry_the_election_labels_and_a_refused_journal_stops_claims_only_if_it_is_required(
+    api, driver, proxy, start_sidecar
+):
+    refusal = proxy.refuse("create update", "leases", 422)
+    strict = start_sidecar(driver, "--journal=required", kubeconfig=proxy.kubeconfig)
+    claim = submit(api, "first")
+    wait_for_event(api, claim, "ProvisioningFailed", "--journal=required")
+    assert not driver.calls("CreateVolume")
+    assert strict.metric("csi_provisioner_claims_waiting", reason="journal") == 1
+    strict.kill()
 
-    driver.hook = failing(StatusCode.INTERNAL, lambda request: request.name in names)
+    sidecar = start_sidecar(driver, "--leader-election-labels=team:storage", kubeconfig=proxy.kubeconfig)
     wait_for_volume(api, claim)
-    room = PARKED_BYTES // (len(next(iter(journal.entry(inherited[0]).values()))) + 100)
-    eventually(lambda: sidecar.metric(ABANDONED) == len(inherited) - room)
-    eventually(lambda: len(journal.entries(api)) == room)
-    wait_for_event(api, journal.claim_of(inherited[0]), "VolumeAbandoned", "too many calls")
-    assert journal.entries(api, journal.claim_of(inherited[-1]))
+    wait_for_volume(api, submit(api, "second"))
+    warning = wait_for_event(api, journal.page({}), "JournalUnavailable", "can leak a disk")
+    assert (warning["count"], sidecar.metric(UNPROTECTED), sidecar.metric(DURABLE)) == (1, 2, 0)
+
+    refusal.lift()
+    eventually(lambda: sidecar.metric(DURABLE) == 1)
+    assert [page["metadata"]["labels"]["team"] for page in journal.pages(api)] == ["storage"]
+    assert sidecar.metric("csi_provisioner_claims_waiting") == 0
 
 
 def test_without_permission_it_works_from_memory_until_the_permission_comes(api, driver, permissions, start_sidecar):
@@ -282,23 +285,23 @@ def test_no_call_is_made_while_the_journal_cannot_be_written(api, driver, proxy,
     eventually(lambda: journal.balanced(api, driver, 2))
 
 
-def test_neither_disk_nor_finalizer_goes_before_the_strike_is_stored(api, driver, proxy, start_sidecar):
+def test_neither_disk_nor_finalizer_goes_before_the_entrys_removal_is_stored(api, driver, proxy, start_sidecar):
     api.create(objects.storage_class("kept", reclaimPolicy="Retain"))
     sidecar = start_sidecar(driver, kubeconfig=proxy.kubeconfig)
     held = driver.hold("CreateVolume")
     doomed, kept = submit(api, "doomed"), submit(api, "kept", "kept")
     held.wait(2)
-    strikes = proxy.hold("update", "leases")
+    removals = proxy.hold("update", "leases")
     held.release()
     release(api, doomed, wait_for_volume(api, doomed))
     pv = wait_for_volume(api, kept)
     api.delete(*identity(kept))
     api.delete(*identity(pv))
-    strikes.wait()
+    removals.wait()
 
     eventually(lambda: sidecar.metric("workqueue_unfinished_work_seconds", name="volumes") > 1)
     assert not driver.calls("DeleteVolume")
     assert api.get(*identity(pv))["metadata"]["finalizers"] == [FINALIZER]
-    strikes.release()
+    removals.release()
     eventually(lambda: not api.list("PersistentVolume"))
     assert [disk.name for disk in driver.disks()] == [pv["metadata"]["name"]]

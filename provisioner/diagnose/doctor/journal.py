@@ -41,7 +41,7 @@ def journal_findings(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _open_entry(snapshot: Snapshot, record: journal.Record, page: str, where: str) -> Finding:
-    request = record.order
+    request = record.request
     age = max(snapshot.now - record.created, 0)
     claim = snapshot.claims.get((request.claim.namespace, request.claim.name))
     claim_is_gone = snapshot.knows("PersistentVolumeClaim") and not (claim and claim.metadata.uid == request.claim.uid)

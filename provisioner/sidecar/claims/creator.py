@@ -1,4 +1,11 @@
-"""From a journal entry to its PV. A first try, a retry and a recovery all take this one path."""
+"""Takes a journal entry to its PV. A first try, a retry and a recovery all go this one way.
+
+`verify` finds out what became of the PV and the claim, where that is in doubt. `create` sends the stored request and
+writes the PV. Both only report what they learn to the journal, which decides the entry's state.
+
+A disk that is of no use is deleted only if nothing can be using it: no PV names it, no claim is bound to its name, and
+no other sidecar can have served its claim. Every other disk gets a PV, and Kubernetes decides from there.
+"""
 
 import asyncio
 import logging
@@ -6,22 +13,24 @@ import time
 from collections.abc import Mapping
 
 import msgspec
+from google.protobuf import text_format
 from msgspec.structs import replace
 
 from provisioner import metrics
 from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.errors import CallFailed
 from provisioner.errors import Refusal
-from provisioner.kube.api.resources import VOLUMES
-from provisioner.kube.api.types import Object, Reference, Volume
+from provisioner.kube.api.resources import CLAIMS, VOLUMES
+from provisioner.kube.api.types import Claim, Object, Reference, Volume
 from provisioner.kube.client import Json
-from provisioner.kube.errors import ApiError
+from provisioner.kube.errors import ApiError, Conflict
+from provisioner.kube.fairness import FairSemaphore
 from provisioner.logs import EACH_VOLUME
 from provisioner.sidecar.claims.handles import LiveHandles
 from provisioner.sidecar.context import Context
-from provisioner.sidecar.journal.entries import Entry
+from provisioner.sidecar.journal.entry import Outcome, State
+from provisioner.sidecar.journal.journal import Entry
 from provisioner.sidecar.secrets import read_secret
-from provisioner.topology import affinity
 from provisioner.volumes import pv
 from provisioner.volumes.parameters import PROVISIONER
 from provisioner.volumes.records import handle_if_readable
@@ -29,190 +38,272 @@ from provisioner.volumes.volume_request import VolumeRequest
 from provisioner.volumes.wire import create_request
 
 log = logging.getLogger(__name__)
+_SLOW_CALL_SECONDS = 1
+# Many drivers answer so when a step after the disk's creation fails, such as tagging it or waiting for it.
+_INTERNAL_ERRORS = ("INTERNAL", "UNKNOWN", "DATA_LOSS")
+
+
+class Displaced(Refusal):
+    def __init__(self, volume_name: str) -> None:
+        super().__init__(
+            f"A PV named {volume_name} exists, but is for another disk or is being deleted.",
+            "The volume gets its PV once that one is gone.",
+        )
+
+
+def outcome_of(failure: CallFailed) -> Outcome:
+    if not failure.sent:
+        return Outcome.NOT_SENT
+    if not failure.final:
+        return Outcome.UNKNOWN
+    return Outcome.INTERNAL_ERROR if failure.code in _INTERNAL_ERRORS else Outcome.REFUSED
 
 
 class VolumeCreator:
     def __init__(self, context: Context) -> None:
-        self._context, self._journal = context, context.journal
-        self._calls = asyncio.Semaphore(context.retry_policy.calls)
+        self._context = context
+        self._journal = context.journal
+        self._informers = context.informers
+        self._call_slots = FairSemaphore(context.retry_policy.calls)
         self._handles = LiveHandles(context.client, context.options.driver)
 
-    async def fulfil(self, entry: Entry, secrets: Mapping[str, str] | None = None) -> bool:
-        """Returns with the entry struck, and whether it has a PV.
+    async def verify(self, entry: Entry) -> bool:
+        """Returns whether the entry turned out to have its PV, and so has ended. Raises ApiError."""
+        if not self._is_in_doubt(entry):
+            return False
+        request = entry.request
+        claim = await self._live_claim(request)
+        volume = await self._context.client.get(VOLUMES, Volume, request.name)
+        outcome = self._judge(entry, claim, volume)
+        if outcome is Outcome.PV_EXISTS:
+            self._journal.report_to_all(entry, outcome)
+            self._recovered(entry, "already_written", "already has its PV")
+            return True
+        self._journal.report(entry, outcome)
+        if volume:
+            self._note_foreign_volume(entry, volume)
+        elif claim is None:
+            self._journal.claim_went_without_volume(entry)
+        elif not claim.spec.volume_name:
+            # A claim that has never been bound has given nobody a disk to put data on.
+            self._journal.set_trusted(entry, trusted=True)
+        return False
 
-        Raises CallFailed, Refusal or ApiError, and leaves the entry open, parked, or struck if there can be no disk.
-        """
+    async def create(self, entry: Entry, secrets: Mapping[str, str] | None = None) -> bool:
+        """Returns whether the PV is written. Raises CallFailed, Refusal or ApiError."""
         try:
-            if entry.outcome_unknown and await self._has_volume(entry):
-                self._journal.remove(entry)
-                self._recovered(entry, "already_written", "already has its PV")
-                return True
-            if entry.withdrawn:
-                self._journal.abandon(entry, "its entry was removed by hand")
-                return False
             if secrets is None:
-                secrets = await read_secret(self._context.client, entry.order.secrets.get(PROVISIONER))
-            volume = await self._create(entry, secrets)
+                secrets = await read_secret(self._context.client, entry.request.secrets.get(PROVISIONER))
+            volume = await self._call(entry, secrets)
             if volume is None:
                 return False
             await self._check(entry, volume, secrets)
             await self._write(entry, volume)
-        except (Refusal, CallFailed, ApiError) as failure:
-            if is_permanent(failure):
-                self._journal.park(entry)
+        except (Refusal, ApiError) as failure:
+            if isinstance(failure, Refusal) or not failure.transient:
+                self._journal.report(entry, Outcome.REFUSED)
             raise
         return True
 
-    async def _has_volume(self, entry: Entry) -> bool:
-        order, informers = entry.order, self._context.informers
-        if not (entry.may_have_pv or entry.withdrawn or order.name in informers.volumes.items):
+    def _is_in_doubt(self, entry: Entry) -> bool:
+        if entry.state is State.ENDED:
             return False
-        found = await self._context.client.get(VOLUMES, Volume, order.name)
-        if found is None:
-            entry.may_have_pv = entry.displaced = False
-            return False
-        # In per-node mode the claim may have moved on, and got a disk of the same name from another node.
-        if (entry.displaced or not informers.reaches(found)) and not entry.withdrawn:
-            raise self._displaced(entry)
-        return True
+        left_unseen = entry.request.claim.uid not in self._informers.pending and not entry.claim_gone
+        return (
+            entry.state in (State.UNVERIFIED, State.DISPLACED, State.WITHDRAWN)
+            or entry.request.name in self._informers.volumes.items
+            or left_unseen
+        )
 
-    async def _create(self, entry: Entry, secrets: Mapping[str, str]) -> pb.Volume | None:
-        order, context = entry.order, self._context
-        async with self._calls:
-            claim = context.informers.pending.get(order.claim.uid)
-            if not entry.outcome_unknown and (claim is None or claim.selected_node != order.node):
-                self._journal.remove(entry)
+    async def _live_claim(self, request: VolumeRequest) -> Claim | None:
+        claim = await self._context.client.get(CLAIMS, Claim, request.claim.name, request.claim.namespace)
+        return claim if claim and claim.metadata.uid == request.claim.uid else None
+
+    def _judge(self, entry: Entry, claim: Claim | None, volume: Volume | None) -> Outcome:
+        if volume:
+            # In per-node mode the claim may have moved on, and got a disk of the same name from another node.
+            foreign = entry.state is State.DISPLACED or not self._informers.reaches(volume)
+            return Outcome.FOREIGN_PV if foreign else Outcome.PV_EXISTS
+        if claim and claim.spec.volume_name == entry.request.name:
+            # The claim has had its PV, which somebody has taken away or is making again. Its disk is in use.
+            foreign = entry.state is State.DISPLACED or self._informers.own_node is not None
+            return Outcome.FOREIGN_PV if foreign else Outcome.PV_EXISTS
+        return Outcome.NO_PV
+
+    def _note_foreign_volume(self, entry: Entry, volume: Volume) -> None:
+        """Should it be the same disk after all, its owner's wish to keep it must outlast that PV."""
+        if volume.spec.reclaim_policy != "Delete":
+            self._journal.set_trusted(entry, trusted=False)
+
+    async def _call(self, entry: Entry, secrets: Mapping[str, str]) -> pb.Volume | None:
+        """None if the entry has ended while it waited for its turn."""
+        async with self._call_slots.slot():
+            if self._is_unwanted(entry):
+                self._journal.report(entry, Outcome.UNWANTED)
+            if entry.state is State.ENDED:
                 return None
-            doubted, entry.outcome_unknown = entry.outcome_unknown, True
-            request = create_request(order, entry.requirement, secrets)
-            in_tree = order.provisioner != context.options.driver
+            self._journal.call_begins(entry)
             try:
-                reply = await context.driver.call(
-                    "CreateVolume", request, pb.CreateVolumeResponse, secrets.values(), in_tree
-                )
+                volume = await self._send(entry, secrets)
             except CallFailed as failure:
-                # After an unknown outcome a final error proves nothing: the earlier call may have made the disk.
-                if not doubted and (failure.final or not failure.sent):
-                    self._journal.remove(entry)
+                self._journal.call_failed(entry, outcome_of(failure))
                 raise
+            except BaseException:
+                self._journal.report(entry, Outcome.UNKNOWN)
+                raise
+        self._journal.disk_made(entry, volume.volume_id)
+        return volume
+
+    def _is_unwanted(self, entry: Entry) -> bool:
+        request = entry.request
+        claim = self._informers.pending.get(request.claim.uid)
+        if entry.state is State.NEW:
+            return claim is None or claim.selected_node != request.node
+        # A repeat would most likely make a new disk, which this policy would then keep for ever.
+        return claim is None and request.reclaim_policy != "Delete"
+
+    async def _send(self, entry: Entry, secrets: Mapping[str, str]) -> pb.Volume:
+        """The Provisioning event would add nothing to a quick success, so only a slow or failed first call gets one."""
+        request, context = entry.request, self._context
+        announced = entry.state is not State.NEW
+
+        def announce() -> None:
+            nonlocal announced
+            if not announced:
+                announced = True
+                message = f"Asking {context.options.driver} for volume {request.name}"
+                context.events.normal(request.claim, "Provisioning", message)
+
+        _log_request(entry)
+        timer = asyncio.get_running_loop().call_later(_SLOW_CALL_SECONDS, announce)
+        try:
+            reply = await context.driver.call(
+                "CreateVolume",
+                create_request(request, entry.requirement, secrets),
+                pb.CreateVolumeResponse,
+                secrets.values(),
+                migrated=request.provisioner != context.options.driver,
+            )
+        except CallFailed:
+            announce()
+            raise
+        finally:
+            timer.cancel()
         return reply.volume
 
     async def _check(self, entry: Entry, volume: pb.Volume, secrets: Mapping[str, str]) -> None:
-        order, context, handle = entry.order, self._context, volume.volume_id
+        """Raises Refusal if the volume must not get a PV."""
+        name, handle = entry.request.name, volume.volume_id
         if not handle:
-            raise Refusal(f"The driver's reply for {order.name} has no volume id. Report that to the driver's makers.")
-        defect = pv.defect(order, volume)
-        user = next((name for name in context.informers.volumes_by_handle.get(handle, ()) if name != order.name), None)
+            raise Refusal(f"The driver's reply for {name} has no volume id.", "Report that to the driver's makers.")
+        defect = pv.defect(entry.request, volume)
+        user = next((other for other in self._informers.volumes_by_handle.get(handle, ()) if other != name), None)
         if defect and not user:
             user = await self._handles.user_of(handle)
         if user:
-            self._journal.remove(entry)
+            self._journal.report(entry, Outcome.DISK_DISPOSED)
             self._recovered(entry, "already_written", f"is in use by the PV {user}")
             raise Refusal(
-                f"The driver answered with volume {handle}, which the PV {user} already uses. It is left alone. "
-                "Check that the driver makes a new volume for each name."
+                f"The driver answered with volume {handle}, which the PV {user} already uses. It is left alone.",
+                "Check that the driver makes a new volume for each name.",
             )
-        if defect and self._may_be_kept(entry):
-            self._journal.abandon(entry, f"the driver's volume {handle} may be in use, though {defect}")
-            raise Refusal(f"The driver's volume {handle} gets no PV, because {defect}. It is left alone.")
         if defect:
-            request = pb.DeleteVolumeRequest(volume_id=handle, secrets=secrets)
-            try:
-                await context.driver.call("DeleteVolume", request, pb.DeleteVolumeResponse, secrets.values())
-            except CallFailed as failure:
-                raise Refusal(f"The driver's volume {handle} is of no use: {defect}. Its {failure}") from None
-            self._journal.remove(entry)
-            self._recovered(entry, "cleaned_up", "was faulty, and is deleted")
-            raise Refusal(f"The driver's volume {handle} was deleted again, because {defect}. Check the driver's log.")
+            await self._dispose_of(entry, handle, defect, secrets)
+
+    async def _dispose_of(self, entry: Entry, handle: str, defect: str, secrets: Mapping[str, str]) -> None:
+        """Always raises: Refusal says what became of the faulty volume."""
+        claim = await self._live_claim(entry.request)
+        if not entry.trusted or (claim and claim.spec.volume_name == entry.request.name):
+            self._journal.report(
+                entry, Outcome.GIVEN_UP, f"the driver's volume {handle} may be in use, though {defect}"
+            )
+            raise Refusal(
+                f"The driver's volume {handle} gets no PV, because {defect}. It is left alone.",
+                "Delete it in the storage system if nobody needs it.",
+            )
+        request = pb.DeleteVolumeRequest(volume_id=handle, secrets=secrets)
+        try:
+            await self._context.driver.call("DeleteVolume", request, pb.DeleteVolumeResponse, secrets.values())
+        except CallFailed as failure:
+            cause = f"The driver's volume {handle} is of no use: {defect}. Its {str(failure).rstrip('.')}."
+            raise Refusal(cause, "Check the driver's log.") from None
+        self._journal.report(entry, Outcome.DISK_DISPOSED)
+        self._recovered(entry, "cleaned_up", "was faulty, and is deleted")
+        raise Refusal(f"The driver's volume {handle} was deleted again, because {defect}.", "Check the driver's log.")
 
     async def _write(self, entry: Entry, volume: pb.Volume) -> None:
-        order, context = entry.order, self._context
-        segments = pv.reported_segments(order, volume)
-        context.space_changed(order.class_name, segments)
-        place = pv.locate(order, segments, context.informers.index, context.policy, time.time())
-        orphan = order.claim.uid not in context.informers.pending
-        retained = self._may_be_kept(entry) and order.reclaim_policy == "Delete"
+        request, context = entry.request, self._context
+        segments = pv.reported_segments(request, volume)
+        context.space_changed(request.class_name, segments)
+        location = pv.locate(request, segments, self._informers.index, context.policy, time.time())
+        claim_waits = request.claim.uid in self._informers.pending
+        retained = not entry.trusted and request.reclaim_policy == "Delete"
         if retained:
-            order = replace(order, reclaim_policy="Retain")
-        body = pv.build_volume(order, volume, place, context.options.driver, context.identity)
-        entry.may_have_pv = True
+            request = replace(request, reclaim_policy="Retain")
+        body = pv.build_volume(request, volume, location, context.options.driver, context.identity)
         try:
             written = await context.client.create(VOLUMES, Object, body)
-        except ApiError as error:
-            if error.status != 409:
-                raise
-            written = await self._twin(entry, body, error)
-        self._journal.remove(entry)
-        log.log(EACH_VOLUME, "Provisioned %s (%s) for claim %s", order.name, volume.volume_id, order.claim.name)
+        except Conflict as conflict:
+            written = await self._existing_volume(entry, body, conflict)
+        self._journal.report_to_all(entry, Outcome.PV_EXISTS)
+        claim = request.claim
+        log.log(
+            EACH_VOLUME, "Provisioned %s (%s) for claim %s/%s", request.name, entry.handle, claim.namespace, claim.name
+        )
         if retained:
-            self._warn_retained(order, written.metadata.uid, volume.volume_id)
+            self._warn_retained(request, written.metadata.uid, volume.volume_id)
         self._recovered(entry, "retained" if retained else "written", f"({volume.volume_id}) has its PV now")
-        if not orphan:
-            context.events.normal(order.claim, "ProvisioningSucceeded", f"Successfully provisioned volume {order.name}")
-            self._warn_of_place(order, place)
+        if location.translation.objections:
+            metrics.UNTRANSLATED.inc()
+        if claim_waits:
+            context.events.normal(claim, "ProvisioningSucceeded", f"Successfully provisioned volume {request.name}")
+            for reason, message in pv.place_warnings(request, location, self._informers.index, context.policy):
+                context.events.warning(claim, reason, message)
 
-    def _may_be_kept(self, entry: Entry) -> bool:
-        """Another sidecar may have served this claim meanwhile, and its owner may have chosen to keep the disk."""
-        return entry.untrusted and entry.order.claim.uid not in self._context.informers.pending
-
-    async def _twin(self, entry: Entry, ours: Json, conflict: ApiError) -> Object:
+    async def _existing_volume(self, entry: Entry, body: Json, conflict: Conflict) -> Object:
         """A PV that is already there counts as ours only if it is for the same disk, and is staying."""
-        found = await self._context.client.get(VOLUMES, Volume, entry.order.name)
+        found = await self._context.client.get(VOLUMES, Volume, entry.request.name)
         if found is None:
             raise conflict
-        # An in-tree source spells the disk's id in its own way, so the PVs are compared, not the reply with one.
-        driver = self._context.options.driver
-        handle = handle_if_readable(msgspec.json.decode(msgspec.json.encode(ours), type=Volume), driver)
-        if found.metadata.deletion_timestamp or not handle or handle_if_readable(found, driver) != handle:
-            raise self._displaced(entry, f" ({handle})")
+        ours = msgspec.json.decode(msgspec.json.encode(body), type=Volume)
+        if found.metadata.deletion_timestamp or not self._same_disk(ours, found):
+            self._journal.report(entry, Outcome.FOREIGN_PV)
+            self._note_foreign_volume(entry, found)
+            raise Displaced(entry.request.name)
         return found
 
-    def _displaced(self, entry: Entry, handle: str = "") -> Refusal:
-        self._journal.displace(entry)
-        return Refusal(
-            f"A PV named {entry.order.name} exists, but is for another disk or is being deleted. The volume of that "
-            f"name{handle} stays in the journal, and gets its PV once that one is gone."
-        )
+    def _same_disk(self, ours: Volume, found: Volume) -> bool:
+        # An in-tree source spells the disk's id in its own way, so two PVs are compared, and not the reply with one.
+        driver = self._context.options.driver
+        handle = handle_if_readable(ours, driver)
+        # Per-node drivers often use the name as the id, so two nodes' disks can have the same.
+        same_place = self._informers.reaches(found) or found.spec.node_affinity == ours.spec.node_affinity
+        return bool(handle) and handle_if_readable(found, driver) == handle and same_place
 
     def _recovered(self, entry: Entry, outcome: str, result: str) -> None:
         if entry.recovered:
             metrics.RECOVERIES.labels(outcome).inc()
-            message = f"Volume {entry.order.name}, which an earlier run of the sidecar asked for, {result}."
+            message = f"Volume {entry.request.name}, which an earlier run of the sidecar asked for, {result}."
             log.info("%s", message)
-            self._context.events.normal(entry.order.claim, "VolumeRecovered", message)
+            self._context.events.normal(entry.request.claim, "VolumeRecovered", message)
 
-    def _warn_retained(self, order: VolumeRequest, uid: str, handle: str) -> None:
+    def _warn_retained(self, request: VolumeRequest, uid: str, handle: str) -> None:
         message = (
-            f"Volume {order.name} ({handle}) was recovered with the policy Retain: its claim is gone, and another "
+            f"Volume {request.name} ({handle}) was recovered with the policy Retain: its claim is gone, and another "
             "sidecar may have run since it was asked for. If nobody needs it, set the PV's policy to Delete."
         )
-        for about in (Reference("v1", VOLUMES.kind, "", order.name, uid), order.claim):
+        for about in (Reference("v1", VOLUMES.kind, "", request.name, uid), request.claim):
             self._context.events.warning(about, "VolumeRetained", message)
 
-    def _warn_of_place(self, order: VolumeRequest, place: pv.VolumeLocation) -> None:
-        events, index, where = self._context.events, self._context.informers.index, place.translation.affinity
-        if objections := place.translation.objections:
-            events.warning(
-                order.claim,
-                "TopologyNotTranslated",
-                f"The PV keeps the driver's key, and works. {' '.join(objections[:3])} Make the labels agree for "
-                "later volumes, or give --topology-key-map or --topology-value-map.",
-            )
-        selected = index.nodes.get(order.node)
-        if not where or (selected and affinity.admits(where, selected.labels)):
-            return
-        described = f"The driver put volume {order.name} in {affinity.describe_affinity(where)}"
-        if not affinity.admits_any_node(where, index):
-            way_out = "Add a node there, or if storage zones are not compute zones, give --topology-value-map."
-            events.warning(order.claim, "VolumeUnreachable", f"{described}, which no node can reach. {way_out}")
-        elif selected:
-            way_out = "The pod must run on a node there."
-            message = f"{described}, which the selected node {order.node} cannot reach. {way_out}"
-            events.warning(order.claim, "VolumeUnreachable", message)
 
-
-def is_permanent(failure: Exception) -> bool:
-    """Whether the failure is an answer, and not merely the lack of one."""
-    if isinstance(failure, CallFailed):
-        return failure.final
-    return not (isinstance(failure, ApiError) and failure.transient)
+def _log_request(entry: Entry) -> None:
+    """The request is built again without its secrets, so that none can reach the log."""
+    if log.isEnabledFor(logging.DEBUG):
+        request = pb.CreateVolumeRequest.FromString(create_request(entry.request, entry.requirement, {}))
+        # The CSI specification warns that mount flags may be sensitive too.
+        for capability in request.volume_capabilities:
+            if capability.mount.mount_flags:
+                capability.mount.mount_flags[:] = ["[hidden]"]
+        claim = entry.request.claim
+        text = text_format.MessageToString(request, as_one_line=True)
+        log.debug("CreateVolume for claim %s/%s: %s", claim.namespace, claim.name, text)

@@ -20,7 +20,8 @@ class LiveHandles:
     """One list of all PVs answers everyone who asked before it began."""
 
     def __init__(self, client: Client, driver: str) -> None:
-        self._client, self._driver = client, driver
+        self._client = client
+        self._driver = driver
         self._listing = asyncio.Lock()
         self._open: list[_Question] = []
 
@@ -30,15 +31,19 @@ class LiveHandles:
         self._open.append(question)
         async with self._listing:
             if not question.answered:
-                questions, self._open = list({*self._open, question}), []
+                questions = list({*self._open, question})
+                self._open = []
                 await self._answer(questions)
         return question.volume
 
     async def _answer(self, questions: list[_Question]) -> None:
-        wanted, found = {question.handle for question in questions}, {}
+        wanted = {question.handle for question in questions}
+        users = {}
         async for volumes, _ in self._client.pages(VOLUMES, Volume):
             for volume in volumes:
-                if (handle := handle_if_readable(volume, self._driver)) in wanted:
-                    found[handle] = volume.metadata.name
+                handle = handle_if_readable(volume, self._driver)
+                if handle in wanted:
+                    users[handle] = volume.metadata.name
         for question in questions:
-            question.volume, question.answered = found.get(question.handle), True
+            question.volume = users.get(question.handle)
+            question.answered = True

@@ -2,8 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.errors import CallFailed
@@ -12,13 +12,15 @@ from provisioner.kube.api.resources import CLAIMS
 from provisioner.kube.api.types import SELECTED_NODE, Claim, StorageClass
 from provisioner.kube.client import Json
 from provisioner.kube.workqueue import Requeue
+from provisioner.sidecar.claims.lookups import LiveLookups
 from provisioner.sidecar.context import Context, RetryPolicy
 from provisioner.sidecar.informers import OwnNode
-from provisioner.topology.requirement import NodeTrouble, requirement
-from provisioner.volumes.builder import as_csi, build_request, placement
+from provisioner.volumes.builder import as_csi, build_request
+from provisioner.volumes.preparation import may_take_claim
 from provisioner.volumes.wire import capabilities
 
 _MAX_WINS_KEPT = 1000
+_TIMER_SLACK_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -34,68 +36,81 @@ class ElectionDelays:
         return delay
 
 
+class _Bid(NamedTuple):
+    due: float
+    rounds: int  # How often we have waited for this claim.
+
+
 class NodeElection:
     """The first to write its name on the claim wins. Random delays keep most nodes from even trying."""
 
     def __init__(self, context: Context, node: OwnNode, delays: ElectionDelays) -> None:
-        self._context, self._node, self._delays = context, node, delays
-        self._due: dict[str, tuple[float, int]] = {}  # By UID: when to bid, and how often we have waited.
+        self._context = context
+        self._node = node
+        self._delays = delays
+        self._lookups = LiveLookups(context.client)
+        self._bids: dict[str, _Bid] = {}  # By the claim's UID.
         # By UID, the round that we won. A claim comes back if CreateVolume finds no room, perhaps via other nodes.
         self._won: dict[str, int] = {}
 
     def forget(self, uid: str) -> None:
-        self._due.pop(uid, None)
+        self._bids.pop(uid, None)
 
     async def bid(self, claim: Claim, storage_class: StorageClass) -> Requeue | None:
-        uid, now = claim.metadata.uid, asyncio.get_running_loop().time()
-        if not self._allowed(claim, storage_class):
+        """Returns a planned wait, or None if this node cannot serve the claim. Raises Refusal or ApiError."""
+        uid = claim.metadata.uid
+        bid = self._bids.get(uid)
+        if bid is None:
+            return self._wait(uid, self._won.get(uid, 0))
+        remaining = bid.due - asyncio.get_running_loop().time()
+        if remaining > _TIMER_SLACK_SECONDS:
+            return Requeue(remaining)
+        if not await self._may_take(claim, storage_class):
             return None
-        due, rounds = self._due.get(uid, (None, self._won.get(uid, 0)))
-        if due is not None and now < due - 0.01:
-            return Requeue(due - now)
-        if due is not None and await self._has_room(claim, storage_class):
-            if await self._context.client.edit(CLAIMS, claim.metadata.name, claim.metadata.namespace, self._taker(uid)):
-                self._won[uid] = rounds
-                if len(self._won) > _MAX_WINS_KEPT:
-                    del self._won[next(iter(self._won))]
-            self.forget(uid)
-            return Requeue()
+        if not await self._has_room(claim, storage_class):
+            return self._wait(uid, bid.rounds)
+        if await self._take(claim):
+            self._won[uid] = bid.rounds
+            if len(self._won) > _MAX_WINS_KEPT:
+                del self._won[next(iter(self._won))]
+        self.forget(uid)
+        # The watch will show who has won. This is for a claim that is given back before it does.
+        return Requeue(self._context.retry_policy.first_delay)
+
+    def _wait(self, uid: str, rounds: int) -> Requeue:
         delay = self._delays.draw(rounds, self._context.retry_policy)
-        self._due[uid] = now + delay, rounds + 1
+        if uid in self._context.informers.pending:
+            self._bids[uid] = _Bid(asyncio.get_running_loop().time() + delay, rounds + 1)
         return Requeue(delay)
 
-    def _taker(self, uid: str) -> Callable[[Json], bool]:
-        def take(whole: Json) -> bool:
-            notes = whole["metadata"].setdefault("annotations", {})
-            if whole["metadata"]["uid"] != uid or notes.get(SELECTED_NODE) or whole["spec"].get("volumeName"):
+    async def _take(self, claim: Claim) -> bool:
+        def select(whole: Json) -> bool:
+            annotations = whole["metadata"].setdefault("annotations", {})
+            taken = annotations.get(SELECTED_NODE) or whole["spec"].get("volumeName")
+            if taken or whole["metadata"]["uid"] != claim.metadata.uid:
                 return False
-            notes[SELECTED_NODE] = self._node.name
+            annotations[SELECTED_NODE] = self._node.name
             return True
 
-        return take
+        return await self._context.client.edit(CLAIMS, claim.metadata.name, claim.metadata.namespace, select)
 
-    def _allowed(self, claim: Claim, storage_class: StorageClass) -> bool:
+    async def _may_take(self, claim: Claim, storage_class: StorageClass) -> bool:
         context = self._context
-        if context.options.topology and storage_class.allowed_topologies:
-            try:
-                here = placement(claim, storage_class)._replace(node=self._node.name)
-                requirement(context.informers.index, context.policy, here)
-            except NodeTrouble:
-                return False
-            except Refusal:
-                pass  # The winner tells the claim what is wrong.
-        return True
+        index = context.informers.index
+        return await may_take_claim(
+            self._node.name, claim, storage_class, context.options, context.policy, index, self._lookups
+        )
 
     async def _has_room(self, claim: Claim, storage_class: StorageClass) -> bool:
         """True when in doubt: CreateVolume has the last word. A driver may answer without GET_CAPACITY."""
         options = self._context.options
         try:
-            order = build_request(claim, as_csi(storage_class, options.driver), options)
-            request = pb.GetCapacityRequest(volume_capabilities=capabilities(order), parameters=order.parameters)
+            volume = build_request(claim, as_csi(storage_class, options.driver), options)
+            request = pb.GetCapacityRequest(volume_capabilities=capabilities(volume), parameters=volume.parameters)
             if options.topology:
                 request.accessible_topology.segments.update(self._node.topology)
             reply = await self._context.driver.call("GetCapacity", request, pb.GetCapacityResponse)
         except (Refusal, CallFailed):
             return True
-        largest = reply.maximum_volume_size.value if reply.HasField("maximum_volume_size") else order.size
-        return order.size <= min(reply.available_capacity, largest)
+        largest = reply.maximum_volume_size.value if reply.HasField("maximum_volume_size") else volume.size
+        return volume.size <= min(reply.available_capacity, largest)

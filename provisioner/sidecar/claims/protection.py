@@ -8,12 +8,14 @@ from provisioner.errors import Refusal
 from provisioner.kube.api.resources import CLAIMS, SNAPSHOTS
 from provisioner.kube.api.types import Claim, Object
 from provisioner.kube.client import Json
-from provisioner.kube.errors import ApiError
+from provisioner.kube.errors import ApiError, Forbidden
+from provisioner.kube.informer import key_of
 from provisioner.kube.workqueue import Requeue, WorkQueue
+from provisioner.sidecar.claims.lookups import LiveLookups
 from provisioner.sidecar.context import Context
 from provisioner.volumes.builder import source_of
 from provisioner.volumes.records import VolumeRecord
-from provisioner.volumes.sources import FINALIZERS
+from provisioner.volumes.sources import FINALIZERS, data_of_snapshot
 from provisioner.volumes.volume_request import CLAIM, SNAPSHOT, Source
 
 log = logging.getLogger(__name__)
@@ -23,11 +25,15 @@ _RESOURCES = {CLAIM: CLAIMS, SNAPSHOT: SNAPSHOTS}
 class Protection:
     """A source is needed by every claim that waits for a copy of it, and by every copy that may still be running.
 
-    A parked entry has had its answer, and may stay for days: it does not keep a source, or its namespace, from going.
+    A parked entry may stay for days: it does not keep a source, or its namespace, from going. Every sidecar in the
+    cluster uses the same finalizers, but only the one that makes a copy knows whether it still runs. So only the
+    sidecar of the source's own driver and node takes the finalizer off.
     """
 
     def __init__(self, context: Context, workers: int, sweep_seconds: float) -> None:
-        self._context, self._sweep_seconds = context, sweep_seconds
+        self._context = context
+        self._sweep_seconds = sweep_seconds
+        self._lookups = LiveLookups(context.client)
         self._waiting: dict[Source, set[str]] = {}
         self._locks: WeakValueDictionary[Source, asyncio.Lock] = WeakValueDictionary()
         self.queue = WorkQueue(
@@ -35,7 +41,7 @@ class Protection:
         )
         context.informers.claims.listeners.append(self._claim_changed)
         context.informers.volumes.listeners.append(self._volume_changed)
-        context.journal.closed = lambda entry: self.check(entry.order.source)
+        context.journal.source_listeners.append(self.check)
 
     def check(self, source: Source | None) -> None:
         if source and source.kind in FINALIZERS:
@@ -47,16 +53,16 @@ class Protection:
             if FINALIZERS[source.kind] in meta.get("finalizers", ()):
                 return False
             if meta.get("deletionTimestamp"):
-                raise Refusal(f"The {source} is being deleted. Copy another.")
+                raise Refusal(f"The {source} is being deleted.", "Copy another.")
             meta.setdefault("finalizers", []).append(FINALIZERS[source.kind])
             return True
 
         try:
             async with self._locks.setdefault(source, asyncio.Lock()):
                 await self._context.client.edit(_RESOURCES[source.kind], source.name, source.namespace, add)
-        except ApiError as error:
+        except Forbidden as error:
             # Older charts grant no update on snapshots.
-            if error.status != 403 or source.kind != SNAPSHOT:
+            if source.kind != SNAPSHOT:
                 raise
             log.warning("Restoring %s without protecting it from deletion. %s", source, error)
 
@@ -75,7 +81,8 @@ class Protection:
             await asyncio.sleep(self._sweep_seconds)
 
     def _claim_changed(self, _: str, old: Claim | None, new: Claim | None) -> None:
-        before, after = _needed_by(old), _needed_by(new)
+        before = _needed_by(old)
+        after = _needed_by(new)
         if new and after:
             self._waiting.setdefault(after, set()).add(new.metadata.uid)
         if old and before and before != after:
@@ -99,19 +106,37 @@ class Protection:
             return FINALIZERS[source.kind] in finalizers
 
         async with self._locks.setdefault(source, asyncio.Lock()):
-            if any(uid not in self._context.informers.volumes_by_claim for uid in self._waiting.get(source, ())):
-                return None
-            if any(
-                entry.order.source == source and not entry.parked for entry in self._context.journal.entries.values()
-            ):
-                return Requeue()  # We are told when an entry ends, but not when it is parked.
             try:
-                await self._context.client.edit(_RESOURCES[source.kind], source.name, source.namespace, remove)
-            except ApiError as error:
-                if error.status != 403 or source.kind != SNAPSHOT:
+                if not self._is_needed(source) and await self._is_ours(source):
+                    await self._context.client.edit(_RESOURCES[source.kind], source.name, source.namespace, remove)
+            except Forbidden as error:
+                if source.kind != SNAPSHOT:
                     raise
                 log.debug("%s", error)
         return None
+
+    def _is_needed(self, source: Source) -> bool:
+        if any(uid not in self._context.informers.volumes_by_claim for uid in self._waiting.get(source, ())):
+            return True
+        entries = self._context.journal.entries
+        return any(entry.state.needs_source and entry.request.source == source for entry in entries)
+
+    async def _is_ours(self, source: Source) -> bool:
+        """A source that has lost its volume belongs to no sidecar, so any may release it."""
+        informers = self._context.informers
+        if source.kind == CLAIM:
+            # A claim that is not in the cache has no finalizer yet. The watch brings it here again when it has.
+            claim = informers.claims.items.get(key_of(source.name, source.namespace))
+            return bool(claim and (claim.status.phase != "Bound" or claim.spec.volume_name in informers.volumes.items))
+        snapshot = await self._lookups.snapshot(source.namespace, source.name)
+        if snapshot is None or FINALIZERS[SNAPSHOT] not in snapshot.metadata.finalizers:
+            return False
+        content = await self._lookups.snapshot_content(snapshot.content_name)
+        if content is None:
+            return True
+        own_node = informers.own_node
+        on_our_node = own_node is None or data_of_snapshot("", content).node in ("", own_node.name)
+        return content.spec.driver == self._context.options.driver and on_our_node
 
 
 def _needed_by(claim: Claim | None) -> Source | None:

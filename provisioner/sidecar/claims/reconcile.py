@@ -1,124 +1,103 @@
-"""Gives each of our claims its volume, and sees each journal entry to its end. Claims are keyed by UID."""
+"""Gives each of our claims its volume, and sees each journal entry to its end. The queue's keys are claims' UIDs.
 
-import time
+One reconcile has three steps, and sends CreateVolume for at most one new request:
+
+1. Whatever is in doubt about the claim's entries is settled with the API server.
+2. If an entry pins the claim, or the claim no longer waits, only stored requests are repeated. So a retry after an
+   unknown outcome cannot move to another zone.
+3. Otherwise the request is built from the claim and its class as they are. All of a claim's requests name the same
+   volume, so the first PV ends all of its entries. An older request is repeated only if the present one cannot be
+   sent, or if the driver says that the older one's disk is in its way.
+"""
+
+import asyncio
+from collections.abc import Hashable, Mapping, Sequence
 
 from provisioner import metrics
 from provisioner.csi.errors import CallFailed
 from provisioner.errors import Refusal
 from provisioner.kube.api.resources import CLAIMS, VOLUMES
-from provisioner.kube.api.types import SELECTED_NODE, Claim, Object, StorageClass
-from provisioner.kube.client import Json
+from provisioner.kube.api.types import Claim, Object, StorageClass
 from provisioner.kube.errors import ApiError
 from provisioner.kube.workqueue import Requeue, WorkQueue
-from provisioner.sidecar.claims.advice import advice, with_pointer
-from provisioner.sidecar.claims.creator import VolumeCreator, is_permanent
-from provisioner.sidecar.claims.lookups import check_name_is_free, plan
+from provisioner.sidecar.claims.advice import with_pointer
+from provisioner.sidecar.claims.creator import Displaced, VolumeCreator
+from provisioner.sidecar.claims.failures import Failures, Reason
+from provisioner.sidecar.claims.lookups import LiveLookups
 from provisioner.sidecar.claims.node_election import NodeElection
 from provisioner.sidecar.claims.protection import Protection
 from provisioner.sidecar.context import Context
-from provisioner.sidecar.journal.entries import Entry, JournalFull
+from provisioner.sidecar.journal.batching import Arrival
+from provisioner.sidecar.journal.entry import Outcome, State
+from provisioner.sidecar.journal.journal import Entry
 from provisioner.sidecar.secrets import read_secret
-from provisioner.topology.requirement import NodeGone, NodeTrouble
-from provisioner.volumes.builder import belongs_to_populator, serves, source_of
+from provisioner.topology.segments import ZONE
+from provisioner.volumes.builder import belongs_to_populator, serves
 from provisioner.volumes.parameters import PROVISIONER
+from provisioner.volumes.preparation import PreparedCall, prepare_call
 from provisioner.volumes.records import VolumeRecord
+from provisioner.volumes.volume_request import VolumeRequest
 
-# A node's objects may reach us a moment after the claim that names it.
-NODE_PATIENCE_SECONDS = 5
 # More claims than calls are worked on, so that journal writes can be shared even at --worker-threads=1.
 _LEAST_WORKERS = 64
-Failure = Refusal | CallFailed | ApiError
+# The requisite segments change whenever nodes come and go. A failing claim follows that only so many times.
+_MOST_ENTRIES_FOR_ONE_REQUEST = 3
 
 
 class Provisioning:
     def __init__(self, context: Context, protection: Protection, node_election: NodeElection | None) -> None:
-        self._context, self._protection, self._node_election = context, protection, node_election
-        self._informers, self._journal, retry_policy = context.informers, context.journal, context.retry_policy
+        self._context = context
+        self._protection = protection
+        self._node_election = node_election
+        self._informers = context.informers
+        self._journal = context.journal
+        self._clock = asyncio.get_running_loop().time
+        self._lookups = LiveLookups(context.client)
         self._creator = VolumeCreator(context)
+        retries = context.retry_policy
+        workers = max(retries.calls, _LEAST_WORKERS)
         self.queue = WorkQueue(
-            "claims",
-            self._reconcile,
-            max(retry_policy.calls, _LEAST_WORKERS),
-            retry_policy.first_delay,
-            retry_policy.longest_delay,
+            "claims", self._reconcile, workers, retries.first_delay, retries.longest_delay, self._group_of
         )
-        self._served: set[str] = set()  # Had a PV, though the cache still shows them waiting.
-        self._waiting_for_node: dict[str, set[str]] = {}  # By the node's name, or "" for any.
-        self._node_missed: dict[str, float] = {}
+        self._failures = Failures(context, self.queue.add)
+        self._served: set[str] = set()  # They have had a PV, though the cache still shows them waiting.
         self._informers.claims.listeners.append(self._claim_changed)
         self._informers.classes.listeners.append(self._class_changed)
         self._informers.volumes.listeners.append(self._volume_changed)
-        self._informers.node_listeners.append(self._node_changed)
-        self._journal.found = self.queue.add
+        self._journal.claim_listeners.append(self.queue.add)
 
     async def _reconcile(self, uid: str) -> Requeue | None:
-        again = None
+        try:
+            await self._verify_entries(uid)
+            claim = await self._claim_without_volume(uid)
+        except ApiError as error:
+            return await self._failures.handle(uid, error)
+        entries = self._journal.of_claim(uid)
+        if claim is None:
+            self._failures.forget(uid)
+            return await self._repeat(entries)
+        self._journal.claim_waits(uid)
+        self._park_entries_of_replaced_class(claim)
+        if pinning := [entry for entry in entries if entry.state.pins_claim]:
+            return await self._repeat(pinning)
+        return await self._provision(claim)
+
+    async def _verify_entries(self, uid: str) -> None:
         for entry in self._journal.of_claim(uid):
-            began = time.monotonic()
-            try:
-                self._finished(entry, await self._creator.fulfil(entry), began)
-            except (Refusal, CallFailed, ApiError) as failure:
-                again = await self._failed(uid, failure, entry)
-                # While an outcome is unknown only the recorded request is sent: a retry cannot move to another zone.
-                if not (entry.parked and is_permanent(failure)):
-                    return again
+            began = self._clock()
+            if not await self._creator.verify(entry):
+                continue
+            self._mark_served(uid)
+            if entry.handle:  # This run wrote the PV, and lost the reply.
+                self._count_success(entry.request, began)
+
+    async def _claim_without_volume(self, uid: str) -> Claim | None:
         claim = self._informers.pending.get(uid)
         if claim is None or uid in self._informers.volumes_by_claim:
-            return again
-        try:
-            if uid in self._served and not await self._lost_its_volume(claim):
-                return again
-            return await self._provision(claim) or again
-        except (Refusal, ApiError) as failure:
-            return await self._failed(uid, failure, None)
-
-    async def _provision(self, claim: Claim) -> Requeue | None:
-        context, uid, began = self._context, claim.metadata.uid, time.monotonic()
-        storage_class = await self._own_class(claim)
-        if storage_class is None or (storage_class.waits_for_pod and not claim.selected_node):
             return None
-        if self._informers.own_node and not claim.selected_node:
-            return await self._node_election.bid(claim, storage_class) if self._node_election else None
-        if belongs_to_populator(claim):
-            context.events.normal(claim.reference, "Provisioning", "Waiting for the populator of its data source")
+        if uid in self._served and not await self._lost_its_volume(claim):
             return None
-        order, requirement = await plan(context, claim, storage_class)
-        if any(parked.order == order for parked in self._journal.of_claim(uid)):
-            return None
-        secrets = await read_secret(context.client, order.secrets.get(PROVISIONER))
-        if order.source:
-            await self._protection.protect(order.source)
-        check_name_is_free(context, order)
-        context.events.normal(
-            claim.reference, "Provisioning", f"Asking {context.options.driver} for volume {order.name}"
-        )
-        entry = await self._journal.add(order, requirement, self.queue.failures(uid) > 0, self.queue.backlog)
-        try:
-            self._finished(entry, await self._creator.fulfil(entry, secrets), began)
-        except (Refusal, CallFailed, ApiError) as failure:
-            return await self._failed(uid, failure, entry)
-        return None
-
-    def _finished(self, entry: Entry, has_volume: bool, began: float) -> None:
-        order = entry.order
-        if has_volume:
-            # The claim's other entries are of the same name, and find this PV.
-            for other in self._journal.of_claim(order.claim.uid):
-                other.may_have_pv = True
-                self.queue.add(order.claim.uid)
-            if order.claim.uid in self._informers.pending:
-                self._served.add(order.claim.uid)
-            labels = order.class_name, order.source.kind if order.source else ""
-            metrics.PROVISIONED.labels(*labels).inc()
-            metrics.PROVISION_SECONDS.labels(*labels).observe(time.monotonic() - began)
-
-    async def _own_class(self, claim: Claim) -> StorageClass | None:
-        found = await self._informers.class_named(claim.class_name)
-        if found is None:
-            # Kubernetes itself reports this as ProvisioningFailed. The class's arrival brings the claim back.
-            message = f"The class {claim.class_name!r} does not exist. Create it, or a claim of another class."
-            self._context.events.warning(claim.reference, "ClassNotFound", with_pointer(message, claim.reference))
-        return found if found and serves(self._context.options.driver, found.provisioner) else None
+        return claim
 
     async def _lost_its_volume(self, claim: Claim) -> bool:
         """A late sync must not make a deleted volume again, so the caches are not believed here."""
@@ -131,82 +110,188 @@ class Provisioning:
         self._served.discard(meta.uid)
         return True
 
-    async def _failed(self, uid: str, failure: Failure, entry: Entry | None) -> Requeue:
-        """The one place that turns a failure into a message and a time to try again."""
-        context, claim = self._context, self._informers.pending.get(uid)
-        about = claim.reference if claim else entry.order.claim if entry else None
-        if about is None:
-            return Requeue()
-        kept = entry if entry and entry.key in self._journal.entries else None
-        context.events.warning(
-            about, "ProvisioningFailed", with_pointer(advice(failure, kept), about if claim else None)
-        )
+    def _park_entries_of_replaced_class(self, claim: Claim) -> None:
+        storage_class = self._informers.classes.items.get(claim.class_name)
+        for entry in self._journal.of_claim(claim.metadata.uid):
+            if storage_class and storage_class.metadata.uid != entry.request.class_uid:
+                self._journal.report(entry, Outcome.STALLED)
+
+    async def _repeat(self, entries: Sequence[Entry]) -> Requeue | None:
+        """Sends the stored requests, the newest first. Returns None if all of these entries have ended."""
+        requeue = None
+        for entry in reversed(entries):
+            uid = entry.request.claim.uid
+            if entry.state is State.ENDED:
+                continue
+            try:
+                await self._create(entry, self._clock())
+            except (Refusal, CallFailed, ApiError) as failure:
+                requeue = await self._failures.handle(uid, failure, entry)
+            self._journal.expire_if_due(entry)
+        if all(entry.state is State.ENDED for entry in entries) and not self._awaits_volume(entries):
+            return None
+        return requeue or Requeue()
+
+    def _awaits_volume(self, entries: Sequence[Entry]) -> bool:
+        """Whether these entries' claim still needs a volume."""
+        uids = {entry.request.claim.uid for entry in entries}
+        return any(uid in self._informers.pending and uid not in self._served for uid in uids)
+
+    async def _provision(self, claim: Claim) -> Requeue | None:
+        uid, began = claim.metadata.uid, self._clock()
+        entry = None
+        try:
+            storage_class = await self._class_to_serve(claim)
+            if storage_class is None:
+                return await self._repeat(self._journal.of_claim(uid))
+            if self._informers.own_node and not claim.selected_node:
+                return await self._bid(claim, storage_class)
+            context = self._context
+            call = await prepare_call(
+                claim, storage_class, context.options, context.policy, self._informers.index, self._lookups
+            )
+            secrets = await read_secret(context.client, call.request.secrets.get(PROVISIONER))
+            entry = self._entry_for(call) or await self._new_entry(call)
+            await self._create(entry, began, secrets)
+        except (Refusal, CallFailed, ApiError) as failure:
+            requeue = await self._failures.handle(uid, failure, entry)
+            could_not_be_sent = isinstance(failure, Refusal) and entry is None
+            if could_not_be_sent or (isinstance(failure, CallFailed) and failure.code == "ALREADY_EXISTS"):
+                await self._repeat([older for older in self._journal.of_claim(uid) if older is not entry])
+            return None if uid in self._served else requeue
+        return None
+
+    async def _class_to_serve(self, claim: Claim) -> StorageClass | None:
+        """None if the claim is not for us to serve just now."""
+        events, uid = self._context.events, claim.metadata.uid
+        found = await self._informers.class_named(claim.class_name)
+        if found is None:
+            # Kubernetes itself reports this as ProvisioningFailed. The class's arrival brings the claim back.
+            message = f"The class {claim.class_name!r} does not exist. Create it, or a claim of another class."
+            events.warning(claim.reference, "ClassNotFound", with_pointer(message, claim.reference))
+            self._failures.set_reason(uid, Reason.CLASS_MISSING)
+            return None
+        if not serves(self._context.options.driver, found.provisioner):
+            self._failures.waiting.discard(uid)
+            return None
+        if found.waits_for_pod and not claim.selected_node:
+            # A claim that we gave back keeps its reason and its age: its pod still waits for the same cause.
+            if self._failures.waiting.reason(uid) is Reason.IN_PROGRESS:
+                self._failures.waiting.discard(uid)
+            return None
+        needs_election = self._informers.own_node and not claim.selected_node
+        if belongs_to_populator(claim) and not needs_election:
+            events.normal(claim.reference, "Provisioning", "Waiting for the populator of its data source")
+            self._failures.waiting.discard(uid)
+            return None
+        return found
+
+    async def _bid(self, claim: Claim, storage_class: StorageClass) -> Requeue | None:
+        uid = claim.metadata.uid
+        requeue = await self._node_election.bid(claim, storage_class) if self._node_election else None
+        if requeue:
+            self._failures.set_reason(uid, Reason.NODE_ELECTION)
+            return requeue
+        self._failures.waiting.discard(uid)
+        return await self._repeat(self._journal.of_claim(uid))
+
+    def _entry_for(self, call: PreparedCall) -> Entry | None:
+        entries = [entry for entry in self._journal.of_claim(call.request.claim.uid) if entry.request == call.request]
+        exact = next((entry for entry in entries if entry.requirement == call.requirement), None)
+        return exact or (entries[-1] if len(entries) >= _MOST_ENTRIES_FOR_ONE_REQUEST else None)
+
+    async def _new_entry(self, call: PreparedCall) -> Entry:
+        request = call.request
+        if request.source:
+            await self._protection.protect(request.source)
+        self._check_name_is_free(request)
+        if self.queue.failures(request.claim.uid):
+            arrival = Arrival.RETRY
+        else:
+            arrival = Arrival.BACKLOG if self.queue.backlog else Arrival.FIRST_TRY
+        return await self._journal.add(request, call.requirement, arrival)
+
+    def _check_name_is_free(self, request: VolumeRequest) -> None:
+        """The driver answers a name that it knows with the disk that it has: another claim's, if UIDs are cut short."""
+        owners = {entry.request.claim.uid for entry in self._journal.of_volume(request.name)}
+        if volume := self._informers.volumes.items.get(request.name):
+            owners.add(volume.claim_uid)
+        if owners - {request.claim.uid}:
+            raise Refusal(
+                f"The volume name {request.name} is taken by a PV or claim other than this one.",
+                "Create the claim again, and if this recurs, raise the sidecar's --volume-name-uuid-length.",
+            )
+
+    async def _create(self, entry: Entry, began: float, secrets: Mapping[str, str] | None = None) -> None:
+        uid = entry.request.claim.uid
+        if entry.state is State.DISPLACED:
+            # A call could only make a disk that can have no PV. If the claim has moved on, that is no failure.
+            if uid in self._informers.pending:
+                raise Displaced(entry.request.name)
+        elif await self._creator.create(entry, secrets):
+            self._mark_served(uid)
+            self._count_success(entry.request, began)
+
+    def _mark_served(self, uid: str) -> None:
+        self._failures.forget(uid)
+        if uid in self._informers.pending:
+            self._served.add(uid)
+
+    def _count_success(self, request: VolumeRequest, began: float) -> None:
+        labels = request.class_name, request.source.kind if request.source else ""
+        metrics.PROVISIONED.labels(*labels).inc()
+        metrics.PROVISION_SECONDS.labels(*labels).observe(self._clock() - began)
+
+    def _group_of(self, uid: str) -> Hashable:
+        """Claims share workers and call slots by class and zone, which is how back ends fail."""
+        claim = self._informers.pending.get(uid)
         if claim is None:
-            return Requeue()
-        source = source_of(claim)
-        metrics.PROVISION_FAILED.labels(claim.class_name, source.kind if source else "").inc()
-        if isinstance(failure, NodeTrouble):
-            self._waiting_for_node.setdefault(failure.node, set()).add(uid)
-        if isinstance(failure, NodeGone):
-            waited = time.monotonic() - self._node_missed.setdefault(uid, time.monotonic())
-            if waited < NODE_PATIENCE_SECONDS - 0.1:
-                return Requeue(NODE_PATIENCE_SECONDS - waited)
-            await self._reschedule(claim, failure.node)
-        elif isinstance(failure, CallFailed) and entry:
-            if failure.code == "INVALID_ARGUMENT":
-                return Requeue(context.retry_policy.longest_delay)
-            if failure.code == "RESOURCE_EXHAUSTED" and entry.order.node and entry.order.topology:
-                requirement = entry.requirement
-                context.space_changed(
-                    claim.class_name, [requirement.requisite[requirement.start]] if requirement else []
-                )
-                await self._reschedule(claim, entry.order.node)
-        return Requeue(context.retry_policy.first_delay) if isinstance(failure, JournalFull) else Requeue()
-
-    async def _reschedule(self, claim: Claim, node: str) -> None:
-        def give_back(whole: Json) -> bool:
-            meta = whole["metadata"]
-            same = meta["uid"] == claim.metadata.uid and not whole["spec"].get("volumeName")
-            return bool(same and meta.get("annotations", {}).pop(SELECTED_NODE, None) == node)
-
-        if claim.selected_node == node:
-            await self._context.client.edit(CLAIMS, claim.metadata.name, claim.metadata.namespace, give_back)
+            return ""
+        node = self._informers.index.nodes.get(claim.selected_node)
+        return self._informers.class_label(claim.class_name), node.labels.get(ZONE, "") if node else ""
 
     def _claim_changed(self, _: str, old: Claim | None, new: Claim | None) -> None:
         if old:
-            uid = old.metadata.uid
-            if uid not in self._informers.pending:
-                self._served.discard(uid)
-            if not new or uid not in self._informers.pending or new.selected_node != old.selected_node:
-                self._stop_waiting(uid, old.selected_node)
+            self._claim_left(old, new)
         if new and new.metadata.uid in self._informers.pending:
-            self.queue.add(new.metadata.uid)
+            uid = new.metadata.uid
+            if self._failures.waiting.reason(uid) is None:
+                self._failures.set_reason(uid, Reason.IN_PROGRESS)
+            self.queue.add(uid)
 
-    def _stop_waiting(self, uid: str, node: str) -> None:
-        self._node_missed.pop(uid, None)
+    def _claim_left(self, old: Claim, new: Claim | None) -> None:
+        """Forgets what held only while the claim waited, or only for its former node."""
+        uid = old.metadata.uid
+        waits = uid in self._informers.pending
+        if waits and new and new.selected_node == old.selected_node:
+            return
         if self._node_election:
             self._node_election.forget(uid)
-        if waiting := self._waiting_for_node.get(node):
-            waiting.discard(uid)
-            if not waiting:
-                del self._waiting_for_node[node]
+        if waits:
+            self._failures.node_replaced(uid)
+            return
+        self._served.discard(uid)
+        self._failures.forget(uid)
+        if self._journal.of_claim(uid):
+            self._journal.claim_waits(uid)
+            self.queue.add(uid)
 
     def _class_changed(self, name: str, _: StorageClass | None, new: StorageClass | None) -> None:
-        for uid, claim in self._informers.pending.items() if new else ():
+        if new is None:
+            return
+        for uid, claim in self._informers.pending.items():
             if claim.class_name == name:
                 self.queue.add(uid)
 
     def _volume_changed(self, name: str, old: VolumeRecord | None, new: VolumeRecord | None) -> None:
-        if old and old.claim_uid in self._informers.pending and old.claim_uid not in self._informers.volumes_by_claim:
+        informers = self._informers
+        if old and old.claim_uid in informers.pending and old.claim_uid not in informers.volumes_by_claim:
             self._served.add(old.claim_uid)
             self.queue.add(old.claim_uid)
-        if not (old and new):
-            for entry in self._journal.of_volume(name):
-                # A first try sees its own PV arrive, and needs no second look.
-                if entry.recovered or self.queue.failures(entry.order.claim.uid):
-                    self.queue.add(entry.order.claim.uid)
-
-    def _node_changed(self, name: str, reshaped: bool) -> None:
-        for waited_for in (name, "") if reshaped else (name,):
-            for uid in self._waiting_for_node.pop(waited_for, ()):
+        if old and new:
+            return
+        for entry in self._journal.of_volume(name):
+            uid = entry.request.claim.uid
+            # A first try sees its own PV arrive, and needs no second look.
+            if entry.recovered or self.queue.failures(uid) or not entry.handle:
                 self.queue.add(uid)

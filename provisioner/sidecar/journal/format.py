@@ -21,6 +21,7 @@ DRIVER_LABEL = "csi-provisioner/driver"
 NODE_LABEL = "csi-provisioner/node"
 ENTRY = "csi-provisioner/entry."
 TABLE = "csi-provisioner/table."
+WRITER = "csi-provisioner/writer"
 CHUNK_BYTES = 100_000
 _INLINE_PAIRS = 12
 _MAX_TABLE_BYTES = 64 << 20
@@ -31,12 +32,16 @@ class Unreadable(Exception):
 
 
 class Record(NamedTuple):
-    """`created` is Unix time. `term` is the writer's leaseTransitions, if it was an elected leader."""
+    """What is stored of an entry."""
 
-    order: VolumeRequest
+    request: VolumeRequest
     requirement: Requirement | None
-    created: float
-    term: int | None = None
+    created: float  # Unix time.
+    term: int | None = None  # The writer's leaseTransitions, if it was an elected leader.
+    claim_gone: bool = False  # The claim was seen to go without ever having had this volume.
+
+    def is_copy_of(self, other: "Record") -> bool:
+        return self._replace(claim_gone=other.claim_gone) == other
 
 
 class _Version(Stored, frozen=True):
@@ -45,11 +50,12 @@ class _Version(Stored, frozen=True):
 
 class _Entry(_Version, frozen=True):
     created: float
-    order: VolumeRequest
+    request: VolumeRequest = msgspec.field(name="order")
     term: int | None = None
     requisite: tuple[Segment, ...] = ()
     table: tuple[str, ...] = ()  # In place of a long `requisite`: the keys of its chunks.
     start: int = 0
+    claim_gone: bool = False
 
 
 _decode_version = msgspec.json.Decoder(_Version).decode
@@ -71,12 +77,28 @@ def page_name(driver: str, node: str, number: int) -> str:
     return f"{stem}-{_digest(f'{driver}/{node}', 8)}-{number}"
 
 
+def entry_key(record: Record, suffix: int) -> str:
+    return f"{ENTRY}{record.request.claim.uid}.{suffix:08x}"
+
+
+def size_of(key: str, text: str) -> int:
+    """What an annotation counts against the API server's limit."""
+    return len(key) + (len(text) if text.isascii() else len(text.encode()))
+
+
 def encode(record: Record) -> tuple[str, Mapping[str, str]]:
     """The entry's text, and the chunks that it refers to, by their keys."""
     requisite, start = record.requirement or ((), 0)
     chunks = _chunks(requisite) if requisite and len(requisite) * len(requisite[-1]) > _INLINE_PAIRS else {}
     entry = _Entry(
-        VERSION, record.created, record.order, record.term, () if chunks else requisite, tuple(chunks), start
+        version=VERSION,
+        created=record.created,
+        request=record.request,
+        term=record.term,
+        requisite=() if chunks else requisite,
+        table=tuple(chunks),
+        start=start,
+        claim_gone=record.claim_gone,
     )
     return msgspec.json.encode(entry).decode(), chunks
 
@@ -108,7 +130,7 @@ def decode(text: str, chunk: Callable[[str], str]) -> tuple[Record, tuple[str, .
     if requisite and not 0 <= entry.start < len(requisite):
         raise Unreadable(f"it is damaged: it prefers segment {entry.start} of {len(requisite)}")
     requirement = Requirement(requisite, entry.start) if requisite else None
-    return Record(entry.order, requirement, entry.created, entry.term), entry.table
+    return Record(entry.request, requirement, entry.created, entry.term, entry.claim_gone), entry.table
 
 
 def read_entries(annotations: Mapping[str, str]) -> Iterator[tuple[str, Record | Unreadable]]:

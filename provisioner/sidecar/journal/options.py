@@ -1,0 +1,45 @@
+"""Whose journal it is, and its limits and times. docs/journal.md lists the defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+_HOUR = 3600
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    removal: float = 1  # A removal waits this long for a write that carries it along,
+    costly_removal: float = 30  # or this long if most of its page would be written again unchanged.
+    lingering: float = 2  # An entry that is older may be moved off the first page.
+    unused_table: float = 60
+    housekeeping: float = 1
+    refresh: float = 30  # Between two lists of the pages.
+    idle_refresh: float = 30  # The same, while the journal is empty.
+    refusal: float = 10  # An API server that is starting refuses everyone until it has read its RBAC rules.
+    failure: float = 30  # Writes that fail for this long, while reads work, count as refused.
+    trusted: float = _HOUR  # Without other evidence, nobody else is assumed to have served a claim within this time.
+    failed_entry: float = _HOUR  # How long a FAILED entry outlives its claim,
+    other_entry: float = 7 * 24 * _HOUR  # and how long any other does.
+
+
+@dataclass(frozen=True)
+class Limits:
+    pages: int = 40
+    page_bytes: int = 240_000  # All of an object's annotations together may have 256 KiB.
+    first_page_bytes: int = 100_000
+    orphan_bytes: int = 4_000_000  # For parked entries whose claims are gone.
+    calls_before_parking: int = 10
+
+
+@dataclass(frozen=True)
+class JournalOptions:
+    namespace: str
+    driver: str
+    identity: str
+    node: str = ""  # In per-node mode, each node has a journal of its own.
+    labels: Mapping[str, str] = field(default_factory=dict)  # Every page carries these beside its own.
+    required: bool = False  # Whether a claim waits if its entry cannot be stored.
+    timing: Timing = Timing()
+    limits: Limits = Limits()

@@ -1,0 +1,99 @@
+"""One page of the journal: what its Lease holds, what it should hold, and what is in doubt between the two. Pure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from provisioner.sidecar.journal.format import ENTRY, TABLE, size_of
+
+
+class OutsideChanges(NamedTuple):
+    """The keys that somebody else has added to a page, and the entries that somebody else has removed."""
+
+    added: list[str]
+    removed: list[str]
+
+
+@dataclass(eq=False)
+class Page:
+    name: str
+    lease: dict[str, Any] | None = None  # As it was last read or written.
+    stored: dict[str, str] = field(default_factory=dict)
+    wanted: dict[str, str] = field(default_factory=dict)
+    in_doubt: set[str] = field(default_factory=set)  # Added or removed by a write whose outcome is not known.
+    size: int = 0  # Of what is wanted.
+    stale_bytes: int = 0  # Removed or replaced since the last write began.
+
+    @property
+    def version(self) -> str:
+        return self.lease["metadata"]["resourceVersion"] if self.lease else ""
+
+    @property
+    def in_use(self) -> bool:
+        return self.lease is not None or bool(self.wanted)
+
+    @property
+    def differs(self) -> bool:
+        return bool(self.in_doubt) or self.wanted != self.stored
+
+    def holds(self, key: str) -> bool:
+        """Whether the key is stored for certain, and is to stay."""
+        return key in self.stored and key in self.wanted and key not in self.in_doubt
+
+    def may_hold(self, key: str) -> bool:
+        return key in self.wanted or key in self.stored or key in self.in_doubt
+
+    def put(self, key: str, text: str) -> None:
+        self.remove(key)
+        self.wanted[key] = text
+        self.size += size_of(key, text)
+
+    def remove(self, key: str) -> None:
+        if key in self.wanted:
+            size = size_of(key, self.wanted.pop(key))
+            self.size -= size
+            self.stale_bytes += size
+
+    def drop_additions(self) -> None:
+        """Forgets what waits to be added, so that it can be put on another page."""
+        for key in self.wanted.keys() - self.stored.keys():
+            self.remove(key)
+
+    def begin_write(self) -> dict[str, str]:
+        """Returns what the write is to store."""
+        self.in_doubt |= self.wanted.keys() ^ self.stored.keys()
+        self.stale_bytes = 0
+        return dict(self.wanted)
+
+    def end_write(self, lease: dict[str, Any], written: dict[str, str]) -> None:
+        self.lease = lease
+        self.stored = written
+        self.in_doubt = set()
+
+    def merge(self, lease: dict[str, Any] | None) -> OutsideChanges:
+        """Takes in the Lease as it was just read.
+
+        An entry that is missing from its Lease was removed on purpose, and stays removed. A missing table is written
+        again, and so is everything on a Lease that was deleted as a whole: neither says that an entry should end.
+        """
+        metadata = lease["metadata"] if lease else {}
+        if metadata.get("resourceVersion", "") == self.version:
+            return OutsideChanges([], [])
+        found = _journal_annotations(metadata.get("annotations", {}))
+        added = [key for key in found if not self.may_hold(key)]
+        removed = []
+        if self.lease and metadata.get("uid") == self.lease["metadata"].get("uid"):
+            removed = [key for key in self.stored if key.startswith(ENTRY) and key not in found and self.holds(key)]
+        for key in added:
+            self.put(key, found[key])
+        for key in removed:
+            self.remove(key)
+        # The version has changed, so no earlier write of ours can still be carried out.
+        self.lease = lease
+        self.stored = found
+        self.in_doubt = set()
+        return OutsideChanges(added, removed)
+
+
+def _journal_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
+    return {key: text for key, text in annotations.items() if key.startswith((ENTRY, TABLE))}

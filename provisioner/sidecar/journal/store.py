@@ -1,0 +1,250 @@
+"""A small durable map from keys to texts, kept in the annotations of a few Leases, which are called pages.
+
+Each write sends a whole page to etcd, so the store decides where a key goes and when a removal is written:
+
+- New keys go to the first page, which records.py keeps small. Keys that are put aside, and those for which the first
+  page has no room, go to the smallest other page.
+- Additions are written at once. Removals wait for company, and wait longer on a page that is mostly unchanged.
+- While the cluster refuses a page, that page takes no keys and no new page is started.
+
+A key lives on one page. Nothing here ever waits for room: what cannot be placed is simply not wanted by any page.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Mapping
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
+
+from provisioner.kube.api.resources import LEASES
+from provisioner.kube.api.types import Reference
+from provisioner.kube.client import Client, Json
+from provisioner.kube.election import Election
+from provisioner.kube.errors import ApiError
+from provisioner.sidecar.journal.format import page_labels, page_name, size_of
+from provisioner.sidecar.journal.options import JournalOptions
+from provisioner.sidecar.journal.page import OutsideChanges, Page
+from provisioner.sidecar.journal.writer import PageWriter, WriteHistory
+
+log = logging.getLogger(__name__)
+_SMALL_PAGE_BYTES = 32_000  # A page that is larger than this is added to only when no new one can be started.
+_CHEAP_WRITE_BYTES = 8_000
+
+
+class Store:
+    """`changed_outside` is told what others have done to the pages, and `changed` whenever a page may have changed."""
+
+    def __init__(
+        self,
+        client: Client,
+        options: JournalOptions,
+        election: Election | None,
+        changed_outside: Callable[[OutsideChanges], None],
+        changed: Callable[[], None],
+    ) -> None:
+        self.listed = False  # What cannot be listed cannot be recovered, so nothing is written until then.
+        self._list_error: ApiError | None = None
+        self._client = client
+        self._options = options
+        self._election = election
+        self._changed_outside = changed_outside
+        self._changed = changed
+        history = WriteHistory()
+        pages = [Page(page_name(options.driver, options.node, number)) for number in range(options.limits.pages)]
+        self._writers = [PageWriter(page, client, options, history, self._reread, changed) for page in pages]
+        self._first = self._writers[0]
+        self._homes: dict[str, PageWriter] = {}
+
+    @property
+    def first_page(self) -> Page:
+        return self._first.page
+
+    @property
+    def error(self) -> ApiError | None:
+        """Why the pages cannot be listed, or why one cannot be written."""
+        return self._list_error or next((writer.error for writer in self._writers if writer.error), None)
+
+    @property
+    def usable(self) -> bool:
+        """Whether a small key could be stored now, and found again after a restart."""
+        return self._list_error is None and self.has_room(1)
+
+    def has_room(self, size: int) -> bool:
+        return self._choose(size, size, aside=False) is not None
+
+    def cost_of_putting_aside(self, size: int) -> int | None:
+        """The bytes that would be written to put so many aside. None if there is no room."""
+        writer = self._choose(1, size, aside=True)
+        return writer.page.size + size if writer else None
+
+    def wants(self, key: str) -> bool:
+        """Whether the key is stored or on its way."""
+        return key in self._homes and key in self._homes[key].page.wanted
+
+    def holds(self, key: str) -> bool:
+        return key in self._homes and self._homes[key].page.holds(key)
+
+    def may_hold(self, key: str) -> bool:
+        """Whether a later run could find the key."""
+        return key in self._homes and self._homes[key].page.may_hold(key)
+
+    def is_refused(self, key: str) -> bool:
+        return self._homes[key].refused
+
+    def text_of(self, key: str) -> str:
+        """Raises KeyError."""
+        return self._homes[key].page.wanted[key]
+
+    def reference(self, key: str = "") -> Reference:
+        """The key's page, or the first page, as the subject of an event."""
+        page = self._homes.get(key, self._first).page
+        return Reference(LEASES.api_version, LEASES.kind, self._options.namespace, page.name)
+
+    def put(self, texts: Mapping[str, str], *, aside: bool = False) -> None:
+        """Puts them on as few pages as possible. Afterwards `wants` is false for those that found no room."""
+        remaining = sum(size_of(key, text) for key, text in texts.items())
+        writer = None
+        for key, text in texts.items():
+            size = size_of(key, text)
+            if self._homes.get(key) and key in self._homes[key].page.stored:
+                writer = self._homes[key]
+            elif writer is None or not self._accepts(writer, size):
+                writer = self._choose(size, remaining, aside=aside)
+            remaining -= size
+            if writer:
+                self._homes[key] = writer
+                writer.page.put(key, text)
+                writer.write_now()
+
+    def replace(self, key: str, text: str) -> None:
+        """Changes a key's text, with no more hurry than a removal."""
+        if self.wants(key):
+            self._homes[key].page.put(key, text)
+            self._write_lazily(self._homes[key])
+
+    def remove(self, key: str) -> None:
+        if self.wants(key):
+            self._homes[key].page.remove(key)
+            self._write_lazily(self._homes[key])
+
+    def hurry(self, key: str, *, urgent: bool) -> None:
+        """Somebody waits for the key's removal. Even an urgent one waits for company if its page is costly to write."""
+        writer = self._homes[key]
+        writer.write_within(0 if urgent and _is_cheap(writer.page) else self._options.timing.removal)
+
+    def flush(self) -> None:
+        for writer in self._writers:
+            if writer.page.differs:
+                writer.write_now()
+
+    def forget_removed_keys(self) -> None:
+        self._homes = {key: writer for key, writer in self._homes.items() if writer.page.may_hold(key)}
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for writer in self._writers:
+                tasks.create_task(writer.run())
+
+    async def open(self) -> None:
+        """Lists the pages. If the cluster refuses that, or fails for long, it returns with `listed` still false."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._options.timing.failure
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(lambda error: isinstance(error, ApiError) and error.transient),
+            wait=wait_random_exponential(0.5, 5),
+            stop=lambda _: clock() >= deadline,
+            before_sleep=_log_retry,
+            reraise=True,
+        )
+        try:
+            await retrying(self._list)
+        except ApiError as error:
+            self._note_list_error(error)
+
+    async def refresh(self) -> None:
+        """Finds what others have written or deleted."""
+        try:
+            await self._list()
+        except ApiError as error:
+            self._note_list_error(error)
+
+    async def _list(self) -> None:
+        options = self._options
+        selector = ",".join(f"{key}={value}" for key, value in page_labels(options.driver, options.node).items())
+        versions = [writer.page.version for writer in self._writers]
+        listed = await self._client.list_all(LEASES, Json, options.namespace, {"labelSelector": selector})
+        await self._confirm_leadership()
+        leases = {lease["metadata"]["name"]: lease for lease in listed}
+        # A page that we have written meanwhile is newer than the list.
+        idle = [
+            writer
+            for writer, version in zip(self._writers, versions, strict=True)
+            if writer.page.version == version and not writer.busy
+        ]
+        self.listed = True
+        self._list_error = None
+        self._merge((writer, leases.get(writer.page.name)) for writer in idle)
+        for writer in idle:
+            # Writing the first page at once shows a missing permission early. Thousands of nodes would each leave a
+            # Lease behind that way, so they wait for their first claim.
+            probe = writer is self._first and not options.node
+            if writer.page.differs or (not writer.claimed and (writer.page.lease or probe)):
+                writer.write_now()
+
+    def _note_list_error(self, error: ApiError) -> None:
+        if self._list_error is None:
+            log.warning("Cannot read the journal. %s", error)
+        if not self.listed or not error.transient:
+            self._list_error = error
+
+    async def _reread(self, page: Page) -> None:
+        lease = await self._client.get(LEASES, Json, page.name, self._options.namespace)
+        await self._confirm_leadership()
+        self._merge((writer, lease) for writer in self._writers if writer.page is page)
+
+    async def _confirm_leadership(self) -> None:
+        if self._election:
+            await self._election.confirm()
+
+    def _merge(self, leases: Iterable[tuple[PageWriter, Json | None]]) -> None:
+        """Entries refer to tables on other pages, so changes are reported only when all pages are in."""
+        changes = OutsideChanges([], [])
+        for writer, lease in leases:
+            added, removed = writer.page.merge(lease)
+            self._homes.update(dict.fromkeys(added, writer))
+            changes.added.extend(added)
+            changes.removed.extend(removed)
+        self._changed_outside(changes)
+        self._changed()
+
+    def _write_lazily(self, writer: PageWriter) -> None:
+        timing = self._options.timing
+        writer.write_within(timing.removal if _is_cheap(writer.page) else timing.costly_removal)
+
+    def _accepts(self, writer: PageWriter, size: int) -> bool:
+        return not writer.refused and writer.page.size + size <= self._options.limits.page_bytes
+
+    def _choose(self, size: int, batch_size: int, *, aside: bool) -> PageWriter | None:
+        """A page with room for one key of `size`, which begins a batch of `batch_size`."""
+        if not self.listed:
+            return None
+        may_start_pages = not any(writer.refused for writer in self._writers)
+        candidates = [w for w in self._writers if self._accepts(w, size) and (w.page.in_use or may_start_pages)]
+        first = self._first if self._first in candidates and not aside else None
+        if first and first.page.size + batch_size <= self._options.limits.first_page_bytes:
+            return first
+        others = [writer for writer in candidates if writer is not self._first]
+        smallest = min((w for w in others if w.page.in_use), key=lambda writer: writer.page.size, default=None)
+        if smallest and smallest.page.size <= _SMALL_PAGE_BYTES:
+            return smallest
+        unused = next((writer for writer in others if not writer.page.in_use), None)
+        return unused or smallest or first
+
+
+def _is_cheap(page: Page) -> bool:
+    """Whether a write would carry little that is unchanged, in bytes or beside what it changes."""
+    return page.size <= max(_CHEAP_WRITE_BYTES, page.stale_bytes)
+
+
+def _log_retry(state: RetryCallState) -> None:
+    log.warning("Cannot read the journal, and will try again. %s", state.outcome and state.outcome.exception())
