@@ -1,7 +1,6 @@
 """The permissions that a sidecar's flags and drivers call for, and which of them its service account lacks."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from provisioner.diagnose.doctor.rbac import Account
 from provisioner.diagnose.doctor.reports import Finding, Severity
@@ -11,22 +10,11 @@ from provisioner.diagnose.snapshot.sidecars import InstalledSidecar
 from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.errors import Refusal
 from provisioner.kube.api import resources as api
-from provisioner.kube.api.resources import Resource
+from provisioner.sidecar import permissions
+from provisioner.sidecar.permissions import Need
 from provisioner.topology.presets import PRESETS
 from provisioner.topology.segments import some
 from provisioner.volumes.parameters import PROVISIONER, secret_template
-
-_WATCH = ("list", "watch")
-_REPLICA_SETS = Resource("apps/v1", "ReplicaSet", "replicasets")
-
-
-class Need(NamedTuple):
-    resource: Resource
-    verbs: tuple[str, ...]
-    cost: str  # What follows without it.
-    severity: Severity = "problem"
-    namespace: str = ""
-    name: str = ""
 
 
 def permission_findings(snapshot: Snapshot, sidecar: InstalledSidecar) -> list[Finding] | None:
@@ -63,15 +51,14 @@ def permission_findings(snapshot: Snapshot, sidecar: InstalledSidecar) -> list[F
 
 
 def _needs(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Need]:
-    yield Need(api.VOLUMES, ("get", *_WATCH, "create", "patch", "delete"), "it can neither make nor delete volumes")
-    yield Need(api.CLAIMS, ("get", *_WATCH, "update"), "it cannot serve claims")
-    yield Need(api.CLASSES, _WATCH, "it cannot serve claims")
-    yield Need(api.EVENTS, ("create", "patch"), "claims get no events", "warning")
+    yield from permissions.ALWAYS
     yield from _for_topology(snapshot, sidecar)
     yield from _for_attachments(snapshot, sidecar.drivers)
-    yield from _for_leases(sidecar)
-    yield from _for_capacity(sidecar)
-    yield from _for_sources_and_attributes(snapshot, sidecar)
+    yield from permissions.for_leases(sidecar.settings, sidecar.lease_namespace)
+    yield from permissions.for_capacity(sidecar.settings, sidecar.namespace, in_deployment=sidecar.kind == "Deployment")
+    yield from permissions.for_sources(sidecar.settings)
+    if any(found.driver_name in sidecar.drivers for found in snapshot.attribute_classes.values()):
+        yield permissions.FOR_ATTRIBUTES
     yield from _for_secrets(snapshot, sidecar.drivers)
 
 
@@ -93,44 +80,15 @@ def _for_topology(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Nee
     with_topology = {*with_keys, *with_affinity, *PRESETS}.intersection(sidecar.drivers)
     severity = _severity(len(with_topology), sidecar.drivers)
     cost = "it makes no volume" if severity == "problem" else "it makes no volume if its driver reports topology"
-    yield Need(api.NODES, _WATCH, cost, severity)
-    yield Need(api.CSI_NODES, _WATCH, cost, severity)
+    for need in permissions.FOR_TOPOLOGY:
+        yield need._replace(cost=cost, severity=severity)
 
 
 def _for_attachments(snapshot: Snapshot, drivers: Sequence[str]) -> Iterator[Need]:
     attaching = sum(name not in snapshot.drivers or snapshot.drivers[name].spec.attach_required for name in drivers)
     if attaching or not drivers:
         cost = "it serves no driver that attaches its volumes"
-        yield Need(api.ATTACHMENTS, _WATCH, cost, _severity(attaching, drivers))
-
-
-def _for_leases(sidecar: InstalledSidecar) -> Iterator[Need]:
-    namespace = sidecar.lease_namespace
-    if sidecar.settings.leader_election:
-        yield Need(api.LEASES, ("get", "create", "update"), "it never becomes the leader", namespace=namespace)
-    cost = "the journal lives in memory, and a restart in the middle of a CreateVolume can leak a disk"
-    yield Need(api.LEASES, ("get", "list", "create", "update"), cost, "warning", namespace)
-
-
-def _for_capacity(sidecar: InstalledSidecar) -> Iterator[Need]:
-    """The objects' owner is found by reading the pod, and for a Deployment its ReplicaSet."""
-    if not sidecar.settings.enable_capacity:
-        return
-    cost = "it publishes no capacity"
-    yield Need(api.CAPACITIES, (*_WATCH, "create", "update", "delete"), cost, namespace=sidecar.namespace)
-    if sidecar.settings.capacity_ownerref_level >= 0:
-        yield Need(api.PODS, ("get",), cost, namespace=sidecar.namespace)
-    if sidecar.settings.capacity_ownerref_level >= 2 and sidecar.kind == "Deployment":
-        yield Need(_REPLICA_SETS, ("get",), cost, namespace=sidecar.namespace)
-
-
-def _for_sources_and_attributes(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Need]:
-    yield Need(api.SNAPSHOTS, ("get",), "it restores no snapshot", "warning")
-    yield Need(api.SNAPSHOT_CONTENTS, ("get",), "it restores no snapshot", "warning")
-    if any(found.driver_name in sidecar.drivers for found in snapshot.attribute_classes.values()):
-        yield Need(api.ATTRIBUTE_CLASSES, ("get",), "claims with a VolumeAttributesClass get no volume", "warning")
-    if sidecar.settings.gates["CrossNamespaceVolumeDataSource"]:
-        yield Need(api.GRANTS, ("list",), "it copies nothing from another namespace")
+        yield permissions.FOR_ATTACHMENTS._replace(cost=cost, severity=_severity(attaching, drivers))
 
 
 def _for_secrets(snapshot: Snapshot, drivers: Sequence[str]) -> Iterator[Need]:
