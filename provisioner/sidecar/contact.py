@@ -1,7 +1,7 @@
 """The first contact with the API server."""
 
+import asyncio
 import logging
-import time
 
 from tenacity import AsyncRetrying, retry_if_not_result, wait_exponential
 
@@ -43,7 +43,7 @@ class FirstContact:
         return True
 
     def _give_up_if_untrusted(self, error: ApiError) -> None:
-        now = time.monotonic()
+        now = asyncio.get_running_loop().time()
         if not isinstance(error, Untrusted):
             self._untrusted_since = None
         elif self._untrusted_since is None:

@@ -159,3 +159,36 @@ def test_another_programs_term_ends_the_run_of_journaled_terms(api, driver, star
 
     assert api.wait("PersistentVolume", ordered.name)["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
     assert api.get("Lease", LEASE, CSI)["metadata"]["annotations"][TERMS] == "5-5"
+
+
+# Without POD_NAMESPACE or a service account, the Go sidecar looks in `default`, and our journal follows NAMESPACE.
+TWO_NAMESPACES = {"POD_NAMESPACE": None, "NAMESPACE": CSI}
+
+
+def test_where_the_go_sidecar_would_look_in_another_namespace_both_leases_are_held(api, cluster, driver, start_sidecar):
+    def held_by(holder, namespace):
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": 3600}
+        api.apply(objects.named("Lease", LEASE, namespace, spec=spec))
+
+    held_by("go-sidecar", "default")
+    held_by("last-release", CSI)
+    claim = api.create(handed_claim("data", "fast"))
+    sidecar = start_sidecar(driver, *election(60, 50), env=TWO_NAMESPACES, kubeconfig=cluster.kubeconfig("admin"))
+    try:
+        for namespace in ("default", CSI):
+            sidecar.wait_for_log(f"Waiting to lead, on Lease {namespace}/")
+            assert not driver.calls("CreateVolume")
+            api.patch("Lease", LEASE, {"spec": {"holderIdentity": ""}}, namespace)
+        wait_for_volume(api, claim)
+        assert journal.pages(api)
+        api.patch("Lease", LEASE, {"spec": {"holderIdentity": "go-sidecar"}}, "default")
+        assert sidecar.wait() == 1
+    finally:
+        api.delete("Lease", LEASE, "default")
+
+
+def test_a_namespace_in_which_nobody_with_our_credentials_can_lead_is_left_out(api, driver, start_sidecar):
+    sidecar = start_sidecar(driver, *election(60, 50), env=TWO_NAMESPACES)
+    wait_for_volume(api, api.create(handed_claim("data", "fast")))
+    assert "Taking no Lease in namespace default" in sidecar.log
+    assert api.get("Lease", LEASE, CSI)["spec"]["holderIdentity"]

@@ -47,6 +47,10 @@ class RecordingDriver(MockDriver):
         """The requests that have arrived for this method, oldest first, whatever came of them."""
         return [request for name, request in list(self._calls) if name == method]
 
+    def methods(self):
+        """The names of all the methods that have been called."""
+        return {name for name, _ in list(self._calls)}
+
     def wait_for(self, method, count=1, timeout=30):
         """The same, once there are this many."""
         eventually(lambda: len(self.calls(method)) >= count, timeout, f"{count} {method} call(s)")
