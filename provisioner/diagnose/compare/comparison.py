@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from provisioner.diagnose.compare.reports import Comparison, StartAction, VolumeGroup
 from provisioner.diagnose.compare.start import steps_at_start
 from provisioner.diagnose.compare.volumes import Outcome, compare_volumes
+from provisioner.diagnose.doctor.journal import journal_findings
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.forecast import CAPABILITIES, driver_behind
 from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, known_drivers
@@ -12,7 +13,6 @@ from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.diagnose.wording import counted
 from provisioner.errors import UsageError
 from provisioner.kube.api.types import PROVISIONED_BY
-from provisioner.sidecar.journal.format import DRIVER_LABEL, page_labels
 from provisioner.sidecar.settings import Settings, request_options
 from provisioner.topology.policy import check_policy
 from provisioner.topology.segments import some
@@ -97,9 +97,8 @@ def _note_blind_spots(cluster: Cluster, driver: str, settings: Settings, outcome
         )
     if not snapshot.knows("CSINode") and len(outcome.compared) > unplaced:
         snapshot.note("Without Nodes and CSINodes, it is not known which PVs would be translated.")
-    own_pages = page_labels(driver)[DRIVER_LABEL]
-    if any(lease.metadata.labels.get(DRIVER_LABEL) == own_pages for lease in snapshot.leases.values()):
-        snapshot.note("The driver has a journal, whose open entries would be finished too. `doctor` lists them.")
+    if any(journal_findings(snapshot)):
+        snapshot.note("A journal has open entries, which its sidecar would finish too. `doctor` lists them.")
 
 
 def _groups(volumes_by_reason: Mapping[str, list[str]]) -> list[VolumeGroup]:
