@@ -31,7 +31,6 @@ CONTROL_PLANE = Bundle(
 )
 KUSTOMIZE = Bundle("kustomize-5", ("kustomize 5.*",), ("kustomize",))
 KUBECTL = Bundle("kubectl-1.34", ("kubernetes-client 1.34.*",), ("kubectl",))
-PROMTOOL = Bundle("prometheus-2", ("prometheus 2.*",), ("promtool",))
 
 
 def cache_home() -> Path:
@@ -56,10 +55,6 @@ def kustomize() -> Path:
 
 def kubectl() -> Path:
     return _given_or_cached(KUBECTL) / "kubectl"
-
-
-def promtool() -> Path:
-    return _given_or_cached(PROMTOOL) / "promtool"
 
 
 def _given_or_cached(bundle: Bundle) -> Path:

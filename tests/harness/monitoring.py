@@ -1,0 +1,20 @@
+"""The alert rules and the dashboard's queries, as deploy/monitoring ships them."""
+
+import json
+
+import yaml
+
+from tests.harness.manifests import DEPLOY
+
+MONITORING = DEPLOY / "monitoring"
+RULE_FILE = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["spec"]
+ALERTS = {rule["alert"]: rule for group in RULE_FILE["groups"] for rule in group["rules"]}
+
+
+def dashboard_queries():
+    """With Grafana's variables filled in."""
+    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    for variable, value in (("$driver", ".*"), ("$__rate_interval", "1m"), ("$__range", "6h")):
+        queries = [query.replace(variable, value) for query in queries]
+    return queries
