@@ -5,6 +5,7 @@ then passes the fence, and is sent. It is repeated only if the server refused it
 a `Rejected` error nothing was stored, and after any other the caller must allow for both outcomes.
 """
 
+import asyncio
 import random
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import suppress
@@ -13,7 +14,7 @@ from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Raw
-from tenacity import RetryCallState, retry, retry_if_exception_type, stop_after_attempt
+from tenacity import AsyncRetrying, RetryCallState, retry, retry_if_exception_type, retry_if_result, stop_after_attempt
 
 from provisioner.kube.api.resources import Resource
 from provisioner.kube.config import Config
@@ -48,19 +49,11 @@ def _last_reply(state: RetryCallState) -> Reply:
     return reply
 
 
-def _should_repeat(state: RetryCallState) -> bool:
-    if state.outcome is None or state.outcome.failed:
-        return False
-    reply = _last_reply(state)
-    if reply.status == 401:  # The token has been read again meanwhile.
-        return state.attempt_number == 1
+def _asks_for_repeat(reply: Reply) -> bool:
     return reply.status == 429 or (reply.status >= 500 and bool(reply.retry_after))
 
 
-def _pause_before_repeat(state: RetryCallState) -> float:
-    reply = _last_reply(state)
-    if reply.status == 401:
-        return 0
+def _seconds_asked(reply: Reply) -> float:
     return min(int(reply.retry_after), _LONGEST_RETRY_AFTER) if reply.retry_after.isdecimal() else 1
 
 
@@ -240,18 +233,27 @@ class Client:
     async def _call(self, verb: str, resource: Resource, namespace: str, request: Request) -> bytes:
         try:
             reply = await self._exchange(request)
+            if reply.status == 401:  # The token is read again for this second try.
+                reply = await self._exchange(request)
+            if _asks_for_repeat(reply):
+                reply = await self._repeat(request, reply)
         except (ConnectionError, CredentialError) as error:
             raise _no_answer(verb, resource, error, namespace) from None
         if reply.status >= 300:
             raise decode_refusal(verb, resource, reply.status, reply.body, namespace)
         return reply.body
 
-    @retry(
-        retry=_should_repeat,
-        wait=_pause_before_repeat,
-        stop=stop_after_attempt(_TRIES),
-        retry_error_callback=_last_reply,
-    )
+    async def _repeat(self, request: Request, first_reply: Reply) -> Reply:
+        await asyncio.sleep(_seconds_asked(first_reply))
+        retrying = AsyncRetrying(
+            retry=retry_if_result(_asks_for_repeat),
+            wait=lambda state: _seconds_asked(_last_reply(state)),
+            stop=stop_after_attempt(_TRIES - 1),
+            retry_error_callback=_last_reply,
+        )
+        reply: Reply = await retrying(self._exchange, request)
+        return reply
+
     async def _exchange(self, request: Request) -> Reply:
         await self._rate_limiter.spend()
         async with self._connections.slot():
