@@ -128,7 +128,14 @@ class VolumeCreator:
             # The claim has had its PV, which somebody has taken away or is making again. Its disk is in use.
             foreign = entry.state is State.DISPLACED or self._informers.own_node is not None
             return Outcome.FOREIGN_PV if foreign else Outcome.PV_EXISTS
-        return Outcome.NO_PV
+        return Outcome.FOREIGN_PV if claim and self._waits_for_another_node(claim) else Outcome.NO_PV
+
+    def _waits_for_another_node(self, claim: Claim) -> bool:
+        """That node is about to make the claim's PV. A call of ours could only race it, and leave one disk over."""
+        own_node = self._informers.own_node
+        if own_node is None or claim.spec.volume_name or claim.metadata.deletion_timestamp:
+            return False
+        return claim.selected_node not in ("", own_node.name)
 
     def _note_foreign_volume(self, entry: Entry, volume: Volume) -> None:
         """Should it be the same disk after all, its owner's wish to keep it must outlast that PV."""

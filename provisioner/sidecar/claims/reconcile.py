@@ -143,7 +143,7 @@ class Provisioning:
         try:
             storage_class = await self._class_to_serve(claim)
             if storage_class is None:
-                return await self._repeat(self._journal.of_claim(uid))
+                return await self._repeat_meanwhile(claim)
             if self._informers.own_node and not claim.selected_node:
                 return await self._bid(claim, storage_class)
             context = self._context
@@ -193,7 +193,13 @@ class Provisioning:
             self._failures.set_reason(uid, Reason.NODE_ELECTION)
             return requeue
         self._failures.waiting.discard(uid)
-        return await self._repeat(self._journal.of_claim(uid))
+        return None
+
+    async def _repeat_meanwhile(self, claim: Claim) -> Requeue | None:
+        """For a claim that gets no new request just now. One that any node may take next is left to that node."""
+        if self._informers.own_node and not claim.selected_node:
+            return None
+        return await self._repeat(self._journal.of_claim(claim.metadata.uid))
 
     def _entry_for(self, call: PreparedCall) -> Entry | None:
         entries = [entry for entry in self._journal.of_claim(call.request.claim.uid) if entry.request == call.request]

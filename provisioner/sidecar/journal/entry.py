@@ -23,7 +23,7 @@ class State(Enum):
     FAILED = auto()  # The driver has reported an internal error, perhaps after it made the disk.
     PARKED = auto()  # The disk may exist, but the driver keeps failing, or the claim's class was replaced.
     UNVERIFIED = auto()  # The PV may exist, and only the API server can tell. Recovered entries start here.
-    DISPLACED = auto()  # A PV of this name exists, but is not for this disk.
+    DISPLACED = auto()  # A PV of this name is for another disk, or another node is about to write one.
     WITHDRAWN = auto()  # Somebody has taken the entry out of its page.
     ENDED = auto()
 
@@ -52,7 +52,7 @@ class Outcome(Enum):
     DISK_DISPOSED = auto()  # The volume was faulty and is deleted, or it belongs to a PV of another name.
     PV_EXISTS = auto()
     NO_PV = auto()
-    FOREIGN_PV = auto()  # The PV of this name is for another disk or another node, or is being deleted.
+    FOREIGN_PV = auto()  # The PV of this name is for another disk or is being deleted, or another node has the claim.
     STALLED = auto()  # Many calls in a row have failed, or the claim's class was replaced.
     UNWANTED = auto()  # The claim no longer waits, and a disk that was made only now would be of no use.
     REMOVED_BY_HAND = auto()
