@@ -146,15 +146,11 @@ class Store:
                 tasks.create_task(writer.run())
 
     async def open(self) -> None:
-        """Lists the pages. If the cluster refuses that, or fails for long, it returns with `listed` still false."""
-        clock = asyncio.get_running_loop().time
-        deadline = clock() + self._options.timing.failure
+        """Waits for the list of pages. If the cluster refuses it, this returns with `listed` still false."""
         retrying = AsyncRetrying(
             retry=retry_if_exception(lambda error: isinstance(error, ApiError) and error.transient),
             wait=wait_random_exponential(0.5, 5),
-            stop=lambda _: clock() >= deadline,
             before_sleep=_log_retry,
-            reraise=True,
         )
         try:
             await retrying(self._list)

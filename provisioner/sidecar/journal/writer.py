@@ -153,10 +153,11 @@ class PageWriter:
         return await self._client.update(LEASES, Json, old | {"metadata": metadata | {"managedFields": [{}]}})
 
     async def _note_failure(self, error: ApiError) -> None:
-        if self.error is None:
-            self._failing_since = self._loop.time()
+        first_failure = self.error is None
         self.error = error
-        if not self.refused and await self._is_lasting(error):
+        if first_failure or (error.transient and not self.refused and not await self._server_answers()):
+            self._failing_since = self._loop.time()
+        if not self.refused and self._is_lasting(error):
             self.refused = True
             self._history.refused_at = self._loop.time()
             log.warning("The cluster refuses the journal's page %s. %s", self.page.name, error)
@@ -165,11 +166,11 @@ class PageWriter:
         else:
             log.warning("Cannot write the journal's page %s, and will try again. %s", self.page.name, error)
 
-    async def _is_lasting(self, error: ApiError) -> bool:
+    def _is_lasting(self, error: ApiError) -> bool:
         now = self._loop.time()
         timing = self._options.timing
         if error.transient:
-            return now - self._failing_since >= timing.failure and await self._server_answers()
+            return now - self._failing_since >= timing.failure
         # Only the loss of a permission that has worked is doubted, and not again and again.
         surprising = self._history.updated and now - self._history.refused_at > _RECENT_REFUSAL_SECONDS
         return not (surprising and self.page.lease) or now - self._failing_since >= timing.refusal
