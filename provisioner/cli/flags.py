@@ -92,7 +92,7 @@ FLAGS = (
         "15s",
         "How long a standby waits before it takes over from a leader that does not renew.",
     ),
-    Flag("leader-election-renew-deadline", positive_duration, "10s", "How long a leader works without renewing."),
+    Flag("leader-election-renew-deadline", positive_duration, "10s", "How long one renewal may take."),
     Flag(
         "leader-election-retry-period", positive_duration, "5s", "The time between tries to renew or acquire the Lease."
     ),
@@ -106,6 +106,8 @@ FLAGS = (
     Flag("http-endpoint", address, "", "Where to serve metrics and health checks, such as :8080."),
     Flag("metrics-address", address, "", "The old spelling of --http-endpoint."),
     Flag("metrics-path", str, "/metrics", "The path of the metrics."),
+    Flag("dry-run", boolean, "false", "Change nothing: log what would be done, and compare another sidecar's new PVs."),
+    Flag("dry-run-endpoint", address, "", "Where a dry run serves metrics. It never opens --http-endpoint."),
     Flag("enable-capacity", boolean, "false", "Publish CSIStorageCapacity objects."),
     Flag("capacity-threads", integer(1), "1", "How many capacity objects are refreshed at once."),
     Flag("capacity-poll-interval", positive_duration, "1m", "How often all capacity objects are refreshed."),
@@ -217,5 +219,7 @@ def _check(settings: Settings) -> None:
             "--leader-election-retry-period must be shorter than --leader-election-renew-deadline, "
             "and that shorter than --leader-election-lease-duration."
         )
+    if settings.dry_run_endpoint and not settings.dry_run:
+        raise UsageError("--dry-run-endpoint is given without --dry-run, so this sidecar would do real work. Add it.")
     if not settings.metrics_path.startswith("/"):
         raise UsageError(f"--metrics-path must start with a slash, but is {settings.metrics_path!r}.")

@@ -57,6 +57,10 @@ def _seconds_asked(reply: Reply) -> float:
     return min(int(reply.retry_after), _LONGEST_RETRY_AFTER) if reply.retry_after.isdecimal() else 1
 
 
+def _write_options(dry_run: bool) -> str:
+    return f"{_LENIENT}&dryRun=All" if dry_run else _LENIENT
+
+
 def _accept(shape: type, suffix: str = "") -> str:
     """The server can leave out all but the metadata, and so most of a Node."""
     if getattr(shape, "__struct_fields__", ()) != ("metadata",):
@@ -122,14 +126,14 @@ class Client:
         self, resource: Resource, shape: type[T], body: object, namespace: str = "", *, dry_run: bool = False
     ) -> T:
         """With `dry_run`, the server judges the object and stores nothing."""
-        target = resource.path("", namespace) + _LENIENT + ("&dryRun=All" if dry_run else "")
+        target = resource.path("", namespace) + _write_options(dry_run)
         reply = await self._call("create", resource, namespace, Request("POST", target, msgspec.json.encode(body)))
         return decode("create", resource, shape, reply)
 
-    async def update(self, resource: Resource, shape: type[T], body: Json) -> T:
+    async def update(self, resource: Resource, shape: type[T], body: Json, *, dry_run: bool = False) -> T:
         """`body` must be the whole object, with the resourceVersion at which it was read."""
         namespace = body["metadata"].get("namespace", "")
-        target = resource.path(body["metadata"]["name"], namespace) + _LENIENT
+        target = resource.path(body["metadata"]["name"], namespace) + _write_options(dry_run)
         reply = await self._call("update", resource, namespace, Request("PUT", target, msgspec.json.encode(body)))
         return decode("update", resource, shape, reply)
 

@@ -11,7 +11,7 @@ Route = Callable[[], tuple[int, bytes]]
 _CONTENT_TYPE = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
 
-def listen(address: tuple[str, int]) -> socket.socket:
+def listen(address: tuple[str, int], flag: str = "--http-endpoint") -> socket.socket:
     """From here on a probe waits for its answer, and is not refused."""
     host, port = address
     both = not host and socket.has_dualstack_ipv6()
@@ -19,7 +19,7 @@ def listen(address: tuple[str, int]) -> socket.socket:
         family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
         return socket.create_server(address, family=family, dualstack_ipv6=both)
     except OSError as error:
-        raise UsageError(f"Cannot listen on --http-endpoint={host}:{port}: {error.strerror}. Choose another.") from None
+        raise UsageError(f"Cannot listen on {flag}={host}:{port}: {error.strerror}. Choose another.") from None
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

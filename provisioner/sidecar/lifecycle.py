@@ -15,9 +15,9 @@ from provisioner.kube.client import Client
 from provisioner.kube.config import Config
 from provisioner.kube.election import Election, LeadershipLost
 from provisioner.kube.errors import ApiError
+from provisioner.sidecar.base import BaseSidecar
 from provisioner.sidecar.candidate import candidate
 from provisioner.sidecar.leadership import Leadership, journal_namespace, lease_namespaces
-from provisioner.sidecar.process import Process
 from provisioner.sidecar.settings import Settings
 from provisioner.sidecar.wiring import Work, assemble
 
@@ -33,7 +33,7 @@ async def run(settings: Settings, cluster: Config, listener: socket.socket | Non
         return await Sidecar(settings, cluster, resources).run(listener)
 
 
-class Sidecar(Process):
+class Sidecar(BaseSidecar):
     def __init__(self, settings: Settings, cluster: Config, resources: AsyncExitStack) -> None:
         super().__init__(settings, cluster, resources)
         self._leadership: Leadership | None = None

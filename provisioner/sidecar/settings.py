@@ -40,6 +40,8 @@ class Settings:
     journal: str
     http_endpoint: tuple[str, int] | None
     metrics_path: str
+    dry_run: bool
+    dry_run_endpoint: tuple[str, int] | None
     enable_capacity: bool
     capacity_threads: int
     capacity_poll_interval: float

@@ -23,7 +23,7 @@ from provisioner.topology.policy import check_policy
 log = logging.getLogger(__name__)
 
 
-class Process(ABC):
+class BaseSidecar(ABC):
     """Build it inside the running event loop. Its connections are closed with `resources`."""
 
     def __init__(self, settings: Settings, cluster: Config, resources: AsyncExitStack) -> None:

@@ -1,0 +1,65 @@
+"""Asks the API server which of the sidecar's permissions we lack. Access reviews store nothing."""
+
+import logging
+import os
+from collections.abc import Iterator
+
+from tenacity import RetryCallState, retry, retry_if_exception_type, wait_exponential
+
+from provisioner.kube.client import ACCESS_REVIEWS, Client, Json
+from provisioner.kube.config import own_namespace
+from provisioner.kube.errors import ApiError
+from provisioner.sidecar import permissions
+from provisioner.sidecar.dry_run.metrics import MISSING_PERMISSIONS
+from provisioner.sidecar.permissions import Need
+from provisioner.sidecar.settings import Settings
+from provisioner.volumes.options import RequestOptions
+
+log = logging.getLogger(__name__)
+
+
+def needs(settings: Settings, options: RequestOptions, lease_namespace: str) -> Iterator[Need]:
+    """Secrets are left out: the dry run reads each one that a claim needs."""
+    yield from permissions.ALWAYS
+    if options.topology and not settings.node_deployment:
+        yield from permissions.FOR_TOPOLOGY
+    if "PUBLISH_UNPUBLISH_VOLUME" in options.capabilities:
+        yield permissions.FOR_ATTACHMENTS
+    if options.attributes_classes and "MODIFY_VOLUME" in options.capabilities:
+        yield permissions.FOR_ATTRIBUTES
+    if options.capabilities & {"CREATE_DELETE_SNAPSHOT", "CLONE_VOLUME"}:
+        yield from permissions.for_sources(settings)
+    yield from permissions.for_leases(settings, lease_namespace)
+    yield from permissions.for_capacity(settings, os.environ.get("NAMESPACE") or own_namespace(), in_deployment=True)
+
+
+async def check_permissions(client: Client, wanted: list[Need]) -> None:
+    """The gauge gets its values only when every permission has been checked."""
+    missing = {"problem": 0, "warning": 0}
+    for need in wanted:
+        denied = [verb for verb in need.verbs if not await _is_allowed(client, verb, need)]
+        if denied:
+            missing[need.severity] += len(denied)
+            where = f" in namespace {need.namespace}" if need.namespace else ""
+            log.warning(
+                "The sidecar may not %s %s%s, so %s. Grant that in its role.",
+                ", ".join(denied),
+                need.resource.qualified,
+                where,
+                need.cost,
+            )
+    for severity, count in missing.items():
+        MISSING_PERMISSIONS.labels(severity).set(count)
+    log.info("Checked %d permissions: %d missing", sum(len(need.verbs) for need in wanted), sum(missing.values()))
+
+
+def _warn(state: RetryCallState) -> None:
+    log.warning("The permissions are not checked yet. %s", state.outcome and state.outcome.exception())
+
+
+@retry(retry=retry_if_exception_type(ApiError), wait=wait_exponential(max=60), before_sleep=_warn)
+async def _is_allowed(client: Client, verb: str, need: Need) -> bool:
+    group = need.resource.api_version.rpartition("/")[0]
+    asked = {"verb": verb, "group": group, "resource": need.resource.plural, "namespace": need.namespace}
+    review = await client.create(ACCESS_REVIEWS, Json, {"spec": {"resourceAttributes": asked}})
+    return bool(review.get("status", {}).get("allowed"))
