@@ -5,10 +5,11 @@ import asyncio
 import gc
 import io
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
@@ -16,21 +17,21 @@ from provisioner.cli import flags
 from provisioner.cli.output import discard_output, print_document
 from provisioner.cli.parser import Parser
 from provisioner.cli.topology_flags import TOPOLOGY_FLAGS
-from provisioner.diagnose.compare.reports import Comparison
-from provisioner.diagnose.doctor.reports import Diagnosis
-from provisioner.diagnose.explain.reports import ClaimReport, PodReport
-from provisioner.diagnose.plan.reports import Plan
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast import CAPABILITIES, Sidecar
 from provisioner.diagnose.snapshot.files import SUFFIXES, read_files
-from provisioner.diagnose.snapshot.kinds import WORKLOADS, Wanted
+from provisioner.diagnose.snapshot.kinds import KINDS, WORKLOADS, Wanted
+from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, find_sidecars
 from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.diagnose.terminal import Terminal
 from provisioner.errors import UsageError
-from provisioner.sidecar.settings import Settings, request_options
-from provisioner.volumes.options import RequestOptions
+from provisioner.sidecar.settings import Settings
 
-R = TypeVar("R", ClaimReport, PodReport, Plan, Diagnosis, Comparison)
+
+class _Answer(Protocol):
+    ok: bool
+
+
+R = TypeVar("R", bound=_Answer)
 
 # The sidecar's flags that shape a request or a PV, and so are listed in the help. Its others are accepted too.
 _LISTED_SIDECAR_FLAGS = {
@@ -44,7 +45,9 @@ _NOT_FOR_COMMANDS = {"kubeconfig", "master", "csi-address", "version"}
 FOR_PLACEMENT = (
     *("Node", "CSINode", "Namespace", "Pod", "PersistentVolumeClaim", "PersistentVolume", "StorageClass"),
     *("CSIDriver", "CSIStorageCapacity", "VolumeAttributesClass", "VolumeSnapshot", "VolumeSnapshotContent"),
+    *("VolumeAttachment", "ReferenceGrant"),
 )
+FOR_SIDECARS = (*WORKLOADS, "Lease")
 
 
 def parser_for(command: str, operands: str, description: str) -> Parser:
@@ -126,30 +129,47 @@ def read_snapshot(args: argparse.Namespace, wanted: Iterable[Wanted], needs_node
     return snapshot
 
 
-def find(snapshot: Snapshot, args: argparse.Namespace, kind: str, name: str) -> Any:
-    """Without -n, an object in the files is found in any namespace, if only one has that name."""
+def find(snapshot: Snapshot, args: argparse.Namespace, kind: str, name: str, namespace: str = "") -> Any:
+    """Unless a namespace is named, an object in the files is found in any, if only one has that name."""
     table = snapshot.tables[kind]
-    if found := table.get((snapshot.namespace, name)):
+    is_namespaced = KINDS[kind].namespaced
+    wanted_in = namespace or snapshot.namespace
+    if found := table.get((wanted_in, name) if is_namespaced else name):
         return found
-    elsewhere = sorted(namespace for namespace, other in table if other == name)
-    if len(elsewhere) == 1 and not args.namespace and (kind, (elsewhere[0], name)) in snapshot.from_files:
+    elsewhere = sorted(space for space, other in table if other == name) if is_namespaced else []
+    if (
+        len(elsewhere) == 1
+        and not (namespace or args.namespace)
+        and (kind, (elsewhere[0], name)) in snapshot.from_files
+    ):
         return table[elsewhere[0], name]
-    hint = (
-        f"There is one in namespace {elsewhere[0]}: give -n {elsewhere[0]}." if elsewhere else "Check its name and -n."
-    )
-    if kind not in WORKLOADS and not elsewhere and any(other in WORKLOADS for other, _ in snapshot.from_files):
-        hint += " For what a workload has yet to make, use `csi-provisioner plan`."
-    hint = " ".join(snapshot.notes) if kind in snapshot.unread else hint
-    raise UsageError(f"The {kind} {name[:300]!r} in namespace {snapshot.namespace} {snapshot.absent(kind)}. {hint}")
+    if kind in snapshot.unread:
+        hint = " ".join(snapshot.notes)
+    elif elsewhere:
+        hint = f"There is one in namespace {elsewhere[0]}: give -n {shlex.quote(elsewhere[0])}."
+    else:
+        hint = "Check its name and -n." if is_namespaced else "Check its name."
+        if kind not in WORKLOADS and any(other in WORKLOADS for other, _ in snapshot.from_files):
+            hint += " For what a workload has yet to make, use `csi-provisioner plan`."
+    where = f" in namespace {wanted_in}" if is_namespaced else ""
+    raise UsageError(f"The {kind} {name[:300]!r}{where} {snapshot.absent(kind)}. {hint}")
 
 
-def cluster_of(snapshot: Snapshot, settings: Settings) -> Cluster:
-    def options(driver: str) -> RequestOptions:
-        return request_options(settings, driver, CAPABILITIES)
-
+def cluster_of(snapshot: Snapshot, settings: Settings, sidecars: Sequence[InstalledSidecar] = ()) -> Cluster:
+    """`settings` hold for each driver that has none of the `sidecars`."""
     if not snapshot.live and not snapshot.csi_nodes and (snapshot.classes or snapshot.volumes):
         snapshot.note("The files hold no CSINode, so nodes without the driver are not found.")
-    return Cluster(snapshot, Sidecar(snapshot, settings.policy, options))
+    return Cluster(snapshot, settings, sidecars)
+
+
+def cluster_with_sidecars(snapshot: Snapshot, args: argparse.Namespace) -> Cluster:
+    """Each driver is judged with the flags in its sidecar's workload, and then those of the command line."""
+    sidecars = find_sidecars(snapshot, flags.parse, args.sidecar)
+    return cluster_of(snapshot, flags.parse(args.sidecar), sidecars)
+
+
+def _fields_of(report: Any) -> dict[str, Any]:
+    return {field.encode_name: getattr(report, field.name) for field in msgspec.structs.fields(report)}
 
 
 def answer(
@@ -158,8 +178,7 @@ def answer(
     """Prints the report and returns the exit status, which does not depend on whether the reader stays to the end."""
     try:
         if args.output in ("json", "yaml"):
-            fields = {field.encode_name: getattr(report, field.name) for field in msgspec.structs.fields(report)}
-            print_document(fields | {"notes": notes}, args.output)
+            print_document(_fields_of(report) | {"notes": notes}, args.output)
         else:
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(errors="backslashreplace")

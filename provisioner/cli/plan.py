@@ -1,6 +1,6 @@
 """`csi-provisioner plan`: where manifests' pods and volumes would go, before they are applied."""
 
-from provisioner.cli import common, flags
+from provisioner.cli import common
 from provisioner.cli.parser import Parser
 from provisioner.diagnose.plan.planning import plan
 from provisioner.diagnose.plan.render import show_plan
@@ -11,6 +11,12 @@ from provisioner.errors import UsageError
 def build_parser() -> Parser:
     parser = common.parser_for("plan", "-f FILE...", "Say where manifests' pods and volumes would go. Changes nothing.")
     parser.add_argument("more", nargs="*", metavar="FILE", help="More files, as the shell gives them for -f *.yaml.")
+    parser.add_argument(
+        "--fail-on",
+        choices=("problem", "warning"),
+        default="problem",
+        help="With `warning`, the exit status is 1 also for a warning, and for a kind that is not judged.",
+    )
     return parser
 
 
@@ -19,7 +25,9 @@ def main(argv: list[str]) -> int:
     args.filename += args.more
     if not args.filename:
         raise UsageError("Give the manifests to plan with -f FILE, -f FOLDER or -f - for standard input.")
-    snapshot = common.read_snapshot(args, map(Wanted, common.FOR_PLACEMENT), needs_nodes=True)
+    wanted = map(Wanted, (*common.FOR_PLACEMENT, *common.FOR_SIDECARS))
+    snapshot = common.read_snapshot(args, wanted, needs_nodes=True)
     if "Node" in snapshot.unread and not snapshot.nodes:
         raise UsageError("No permission to list nodes, so nothing can be placed. Grant it, or give the nodes with -f.")
-    return common.answer(args, plan(common.cluster_of(snapshot, flags.parse(args.sidecar))), snapshot.notes, show_plan)
+    report = plan(common.cluster_with_sidecars(snapshot, args), fail_on_warning=args.fail_on == "warning")
+    return common.answer(args, report, snapshot.notes, show_plan)

@@ -21,8 +21,11 @@ def text(words: str, style: str = "") -> Text:
     return Text(_UNSAFE.sub(lambda found: repr(found[0])[1:-1], words), style)
 
 
-def sentence(clause: str) -> str:
-    return clause[:1].upper() + clause[1:] + ("" if clause.endswith(".") else ".")
+def verdict_style(*, ok: bool, confirmed: bool) -> str:
+    """A tick needs evidence that all is well. That nothing was found is not enough."""
+    if not ok:
+        return BAD
+    return GOOD if confirmed else ODD
 
 
 def hanging(rows: Iterable[Row], gap: int = 2) -> Table:
@@ -68,8 +71,8 @@ class Terminal:
             joined.rstrip()
             self._console.print(joined, soft_wrap=True)
 
-    def headline(self, subject: str, ok: bool, summary: str) -> None:
-        style = GOOD if ok else BAD
+    def headline(self, subject: str, ok: bool, summary: str, *, confirmed: bool = True) -> None:
+        style = verdict_style(ok=ok, confirmed=confirmed)
         self.show(text(subject, "bold"))
         self.pairs([(self.mark(style), text(summary, f"bold {style}"))], indent=0, gap=1)
 

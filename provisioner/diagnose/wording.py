@@ -1,13 +1,17 @@
 """Words for counts, lists, topology domains and label selectors."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
 
 from provisioner.kube.api.selectors import Selector, expressions_of
 from provisioner.kube.api.types import Expression, NodeSelector
-from provisioner.topology.segments import BETA_ZONE, REGION, ZONE, some
+from provisioner.topology.segments import BETA_ZONE, HOSTNAME, REGION, ZONE, some
 
-HOSTNAME = "kubernetes.io/hostname"
 _NOUNS = {ZONE: "zone", BETA_ZONE: "zone", REGION: "region", HOSTNAME: "node"}
+
+
+def sentence(clause: str) -> str:
+    return clause[:1].upper() + clause[1:] + ("" if clause.endswith(".") else ".")
 
 
 def counted(count: int, noun: str) -> str:
@@ -17,7 +21,26 @@ def counted(count: int, noun: str) -> str:
 def listed(noun: str, names: Iterable[str], most: int = 3) -> str:
     """`zone a`, or `zones a, b, c and 2 more`."""
     ordered = sorted(set(names))
-    return f"{noun}{'' if len(ordered) == 1 else 's'} {some(ordered, most)}"
+    return first_of(noun, ordered[:most], len(ordered))
+
+
+def first_of(noun: str, first: Sequence[str], total: int) -> str:
+    """The same as `listed`, for a caller that has only the first names and the number of all."""
+    more = f" and {total - len(first)} more" if total > len(first) else ""
+    return f"{noun}{'' if total == 1 else 's'} {', '.join(first)}{more}"
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit of which there are at least two."""
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return counted(int(seconds // length), unit)
+    return counted(int(seconds), "second")
+
+
+def kubectl(*words: str, namespace: str = "") -> str:
+    """A command to copy. Names come from files too, so each word is quoted for the shell."""
+    return f"`{shlex.join(['kubectl', *words, *(['-n', namespace] if namespace else [])])}`"
 
 
 def domains(key: str, values: Iterable[str]) -> str:

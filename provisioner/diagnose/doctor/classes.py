@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from provisioner.diagnose.doctor.nodes import ordinary_nodes_without
 from provisioner.diagnose.doctor.reports import Finding, Severity
+from provisioner.diagnose.scheduler.capacity import Demand
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.forecast import driver_of
 from provisioner.diagnose.wording import listed
@@ -59,7 +60,7 @@ def _check_nodes(cluster: Cluster, storage_class: StorageClass, driver: str) -> 
     with_driver = cluster.with_driver(driver)
     if not with_driver:
         raise Refusal(f"It matches no node: none has the driver {driver}.", "Install the driver, or correct its name.")
-    refused = cluster.sidecar.troubles(storage_class)
+    refused = cluster.sidecar.refused_nodes(storage_class).reasons
     candidates = with_driver & allowed if storage_class.waits_for_pod else with_driver
     if candidates - refused.keys():
         return
@@ -82,15 +83,9 @@ def _allows_no_node(storage_class: StorageClass) -> Refusal:
 
 def _nodes_with_room(cluster: Cluster, storage_class: StorageClass) -> set[str] | None:
     """With storageCapacity in the CSIDriver, the scheduler uses only these nodes. None if capacity does not count."""
-    snapshot = cluster.snapshot
-    driver = snapshot.drivers.get(storage_class.provisioner)
-    if driver is None or not driver.spec.storage_capacity or "CSIStorageCapacity" in snapshot.unread:
+    if not cluster.capacities.counts_for(storage_class):
         return None
-    nodes: set[str] = set()
-    for pool in snapshot.capacities.values():
-        if pool.storage_class_name == storage_class.metadata.name and pool.largest > 0:
-            nodes.update(cluster.nodes.matching(pool.node_topology))
-    return nodes
+    return set(cluster.capacities.with_room(storage_class.metadata.name, Demand(largest=1)))
 
 
 def _capacity(cluster: Cluster, storage_class: StorageClass, driver: str) -> Iterator[Finding]:

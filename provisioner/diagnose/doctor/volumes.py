@@ -7,12 +7,14 @@ from functools import cached_property
 
 from provisioner.diagnose.doctor.nodes import ordinary_nodes_without
 from provisioner.diagnose.doctor.reports import DriverReport, Finding, Severity
-from provisioner.diagnose.scheduler.cluster import Cluster, place_labels, required_of
-from provisioner.diagnose.wording import HOSTNAME, describe_terms, domains, listed
+from provisioner.diagnose.scheduler.cluster import Cluster, required_of
+from provisioner.diagnose.wording import describe_terms, domains, listed
 from provisioner.kube.api.types import Volume
 from provisioner.topology.autoscalers import WELL_KNOWN, scaling_from_zero
 from provisioner.topology.original import ORIGINAL_TOPOLOGY
 from provisioner.topology.presets import PRESETS
+from provisioner.topology.segments import HOSTNAME
+from provisioner.topology.zone_labels import enforced_labels
 from provisioner.volumes.records import handle_if_readable
 
 _NAMES_A_NODE = re.compile(r"(node|host)(-?name|-?id)?$", re.IGNORECASE)
@@ -47,7 +49,7 @@ class VolumeAudit:
             return None
         lacks_driver = self._driver and cluster.snapshot.knows("CSINode") and not cluster.with_driver(self._driver)
         # An in-tree PV is matched by its driver's key, which no node has until the driver runs there.
-        if lacks_driver and cluster.by_affinity(volume, as_stored=True) & cluster.by_labels(volume):
+        if lacks_driver and cluster.by_stored_affinity(volume) & cluster.by_labels(volume):
             migrated = "" if volume.spec.csi else "Kubernetes hands this in-tree volume to a CSI driver. "
             message = f"{migrated}No node has its driver, {self._driver}, so no pod can mount it."
             return _finding("volume-driver", "problem", volume, message, "Install the driver.")
@@ -66,7 +68,9 @@ class VolumeAudit:
     def _unreachable(self, volume: Volume) -> Finding:
         required = required_of(volume)
         if required is None or self._cluster.by_affinity(volume):
-            places = " and ".join(domains(key, values) for key, values in place_labels(volume).items())
+            places = " and ".join(
+                domains(key, values) for key, values in enforced_labels(volume.metadata.labels).items()
+            )
             message = f"It is labelled with {places}, which matches no node."
             return _finding("volume-unreachable", "problem", volume, message, "Correct its labels, or add a node.")
         if any(map(self._names_a_node, _affinity_keys(volume))):
@@ -107,7 +111,7 @@ class VolumeAudit:
             yield _finding("volume-driver", "warning", volume, message, remedy)
 
     def _missing_affinity(self, volume: Volume) -> Iterator[Finding]:
-        if required_of(volume) or place_labels(volume):
+        if required_of(volume) or enforced_labels(volume.metadata.labels):
             return
         dividing = [key.key for key in self._keys if len(key.values) > 1 and key.key not in _NOT_PLACES]
         if dividing:

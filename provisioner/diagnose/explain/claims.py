@@ -1,160 +1,106 @@
-"""Where a claim stands, and what the sidecar asks for it."""
+"""Where a claim stands. One that waits for a pod is as stuck as all of its pods are."""
 
-import msgspec
-
+from provisioner.diagnose.explain.placement import danger_warning
+from provisioner.diagnose.explain.pods import PodDiagnosis
+from provisioner.diagnose.explain.prediction import predict_claim
+from provisioner.diagnose.explain.progress import weigh
 from provisioner.diagnose.explain.reports import ClaimReport
-from provisioner.diagnose.reports import Json
-from provisioner.diagnose.scheduler.cluster import Cluster, place_labels, required_of
-from provisioner.diagnose.scheduler.forecast import NO_PROVISIONER, driver_behind, driver_of
-from provisioner.diagnose.scheduler.storage import mismatch, obstacle
-from provisioner.diagnose.scheduler.verdict import Verdict, because
-from provisioner.diagnose.snapshot.snapshot import key_of
-from provisioner.diagnose.wording import describe_terms, domains, listed
-from provisioner.errors import Refusal
+from provisioner.diagnose.reports import Problem
+from provisioner.diagnose.scheduler.cluster import Cluster
+from provisioner.diagnose.scheduler.risks import source_rule
+from provisioner.diagnose.scheduler.verdict import Verdict
+from provisioner.diagnose.wording import listed
 from provisioner.kube.api.pods import ClaimSource, Pod, PodSpec, PodVolume, Toleration
-from provisioner.kube.api.types import BriefMeta, Claim, Event, StorageClass, Volume
-from provisioner.volumes.builder import belongs_to_populator
+from provisioner.kube.api.types import BriefMeta, Claim
+from provisioner.volumes.sources import FINALIZERS
+from provisioner.volumes.volume_request import CLAIM
 
 
 def explain_claim(cluster: Cluster, claim: Claim) -> ClaimReport:
-    """A claim that waits for a pod is as stuck as all of its pods are."""
-    report, _ = predict_claim(cluster, claim, claim.selected_node)
-    meta = claim.metadata
-    users = [
-        pod
-        for (namespace, _), pod in cluster.snapshot.pods.items()
-        if namespace == meta.namespace and not pod.finished and meta.name in map(pod.claim_name, pod.spec.volumes)
-    ]
-    if meta.deletion_timestamp and users:
-        summary = f"It is being deleted, but is still in use by {listed('pod', (pod.metadata.name for pod in users))}."
-        return report.stands("Stuck", summary, "Delete its pods, and the claim will go.")
-    if report.state == "Provisioning" and report.request and claim.status.phase == "Pending":
-        report.warnings.append(f"If it stays Pending, check that the sidecar of {report.driver} runs, and see its log.")
-    if report.state != "WaitingForPod" or "Node" in cluster.snapshot.unread or not (users or cluster.snapshot.nodes):
+    report = predict_claim(cluster, claim, claim.selected_node).report
+    if claim.metadata.deletion_timestamp:
+        return _being_deleted(cluster, claim, report)
+    if report.state != "WaitingForPod":
+        if report.request and report.node:
+            report.warnings += _source_warnings(cluster, claim, report)
+        return weigh(cluster, claim, report)
+    users = [pod for pod in cluster.users(claim) if not pod.finished and not pod.metadata.deletion_timestamp]
+    if users:
+        return _waiting_for(cluster, claim, users, report)
+    if "Node" in cluster.snapshot.unread or not cluster.snapshot.nodes:
         return report
-    stuck = []
-    for pod in users or [_any_pod(claim)]:
-        verdict = Verdict(cluster, pod)
-        if node := verdict.best_node():
-            report, _ = predict_claim(cluster, claim, node, verdict.storage.static[meta.name].get(node))
-            if not report.ok:
-                return report
-            waits = f"the scheduler to place pod {pod.metadata.name}" if users else "a pod that uses it: none does yet"
-            return report.stands("WaitingForPod", f"It waits for {waits}. What follows holds if that goes to {node}.")
-        stuck.append((pod.metadata.name, verdict))
-    name, causes = stuck[0][0], stuck[0][1].causes()
-    who = f"It waits for pod {name}, which no node can take" if users else "No node could take a pod that uses it"
-    return report.stands("Stuck", f"{who}: {because(causes)}.", " ".join(dict.fromkeys(c.way_out for c in causes)))
+    return _without_pod(cluster, claim, report)
 
 
-def _any_pod(claim: Claim) -> Pod:
-    volume = PodVolume(persistent_volume_claim=ClaimSource(claim.metadata.name))
+def _being_deleted(cluster: Cluster, claim: Claim, report: ClaimReport) -> ClaimReport:
+    """A pod that has a node keeps the claim for as long as the pod exists, even after it has ended."""
+    meta = claim.metadata
+    if users := [pod.metadata.name for pod in cluster.users(claim) if pod.spec.node_name or not pod.finished]:
+        summary = f"It is being deleted, but is still in use by {listed('pod', users)}."
+        cause = "The claim is being deleted, but is still in use by a pod."
+        return report.stuck(Problem(summary, "Delete its pods, and the claim will go.", cause))
+    overdue = cluster.evidence.long_wait(meta.deleted_at)
+    if not overdue:
+        report.confirmed = False
+        report.warnings.append(f"Claim {meta.name} is being deleted.")
+        return report
+    held = f"it has the {listed('finalizer', meta.finalizers)}" if meta.finalizers else "it has not gone"
+    if FINALIZERS[CLAIM] in meta.finalizers:
+        remedy = "The sidecar keeps it while a clone of it is Pending. Let that clone finish, or delete it."
+    else:
+        remedy = "Check the controller that owns the finalizer. If that is gone for good, remove the finalizer."
+    return report.stuck(
+        Problem(f"It was deleted {overdue} ago, but {held}.", remedy, f"The claim was deleted, but {held}.")
+    )
+
+
+def _source_warnings(cluster: Cluster, claim: Claim, report: ClaimReport) -> list[str]:
+    resolved = cluster.sidecar.resolve(claim, cluster.snapshot.classes[report.storage_class])
+    rules = [rule for rule in source_rule(cluster, resolved) if report.node in rule.excluded]
+    return [danger_warning(rule, rule.excluded & {report.node}) for rule in rules]
+
+
+def _waiting_for(cluster: Cluster, claim: Claim, users: list[Pod], report: ClaimReport) -> ClaimReport:
+    problems = []
+    for pod in users:
+        diagnosis = PodDiagnosis(cluster, pod)
+        own = diagnosis.claims[report.name]
+        if not own.ok:
+            return own
+        subject = f"It waits for pod {pod.metadata.name}"
+        if (problem := diagnosis.problem) is None:
+            outlook = f" What follows holds if that goes to {own.node}." if own.node else ""
+            return own.in_state(
+                "WaitingForPod", f"It waits for the scheduler to place pod {pod.metadata.name}.{outlook}"
+            )
+        if diagnosis.conflict:
+            problems.append(
+                problem._replace(summary=f"{subject}, which no node can take: {diagnosis.conflict.because}.")
+            )
+        else:
+            problems.append(problem._replace(summary=f"{subject}, which is stuck. {problem.summary}"))
+    return report.stuck(problems[0])
+
+
+def _without_pod(cluster: Cluster, claim: Claim, report: ClaimReport) -> ClaimReport:
+    """Judges the claim for a pod that has no rules of its own, and tolerates every taint."""
+    volume = PodVolume(persistent_volume_claim=ClaimSource(report.name))
     spec = PodSpec(tolerations=(Toleration(operator="Exists"),), volumes=(volume,))
-    return Pod(BriefMeta(namespace=claim.metadata.namespace), spec)
-
-
-def predict_claim(
-    cluster: Cluster, claim: Claim, node: str = "", static: Volume | None = None
-) -> tuple[ClaimReport, Volume | None]:
-    """The claim's state and its PV, present or to come. `node` is where its pod goes, and `static` its PV there."""
-    snapshot = cluster.snapshot
-    report = ClaimReport(
-        namespace=claim.metadata.namespace, name=claim.metadata.name, storage_class=snapshot.class_name_of(claim)
-    )
-    storage_class = snapshot.classes.get(report.storage_class)
-    report.driver = driver_of(storage_class) if storage_class else ""
-    if found := obstacle(cluster, claim):
-        return report.stands("Stuck", f"It {found.cause}.", found.way_out), None
-    if name := claim.spec.volume_name:
-        report.volume = name
-        if (volume := snapshot.volumes.get(name)) is None:
-            return report.stands(
-                "Bound", f"It is bound to PV {name}, which {snapshot.absent('PersistentVolume')}."
-            ), None
-        if difference := mismatch(snapshot, claim, volume):  # Of a manifest, which may leave out what it pleases.
-            report.warnings.append(f"As written, claim {report.name} would not bind to PV {name}, {difference}.")
-        return _with_volume(cluster, report.stands("Bound", f"It is bound to PV {name}."), volume), volume
-    waits = storage_class is not None and storage_class.waits_for_pod
-    if volume := static if waits else next(iter(cluster.candidates(claim)), None):
-        report.volume, report.node = volume.metadata.name, node if waits else ""
-        return _with_volume(cluster, report.stands("Binding", f"It binds to PV {report.volume}."), volume), volume
-    if storage_class is None:
-        return report.stands("Unknown", "It has no volume yet, and its class cannot be read."), None
-    if waits and not node:
-        return report.stands("WaitingForPod", "It waits for a pod that uses it to be placed."), None
-    report.node = node if waits else ""
-    volume = _provisioned(cluster, claim, storage_class, report)
-    if report.ok and (event := _last_warning(cluster, claim)) and (not waits or claim.selected_node):
-        way_out = "Nothing in the cluster's objects accounts for that: see the logs of the sidecar and the driver."
-        said = " ".join(event.message.split()).rstrip(".")
-        report.stands("Stuck", f"Its last warning is {event.reason}: {said}.", way_out)
-    return report, volume
-
-
-def _provisioned(cluster: Cluster, claim: Claim, storage_class: StorageClass, report: ClaimReport) -> Volume | None:
-    snapshot = cluster.snapshot
-    if storage_class.provisioner in NO_PROVISIONER:
-        summary = f"Class {report.storage_class} makes no volumes, and no free PV fits the claim."
-        if "PersistentVolume" in snapshot.unread:
-            report.stands("Unknown", f"Class {report.storage_class} makes no volumes, and PVs cannot be read.")
-        else:
-            report.stands("Stuck", summary, "Create a PV of that class, size and access mode.")
-        return None
-    if not report.driver or belongs_to_populator(claim):
-        maker = (
-            "the populator of its data source" if report.driver else f"{storage_class.provisioner}, not a CSI driver"
+    verdict = Verdict(cluster, Pod(BriefMeta(namespace=report.namespace), spec))
+    if rules := verdict.conflict():
+        head = "No node could take a pod that uses"
+        return report.stuck(
+            Problem(
+                f"{head} it: {'; '.join(clause for _, clause in rules)}.",
+                " ".join(dict.fromkeys(rule.remedy for rule, _ in rules)),
+                f"{head} the claim: {'; '.join(rule.gist for rule, _ in rules)}.",
+            )
         )
-        report.stands("Provisioning", f"Its volume comes from {maker}.")
-        return None
-    known = not {"Node", "CSINode"} & snapshot.unread and (snapshot.knows("CSINode") or bool(claim.selected_node))
-    try:
-        forecast = cluster.sidecar.forecast(claim, storage_class, report.node, with_topology=known)
-    except Refusal as refusal:
-        cause, stop, way_out = str(refusal).partition(". ")
-        report.stands("Stuck", cause + stop.strip(), way_out)
-        return None
-    report.request, report.warnings = forecast.request, list(forecast.objections)
-    if not (claim.spec.access_modes and claim.size):
-        report.warnings.append("The API server refuses a claim without accessModes or resources.requests.storage.")
-    if not known:
-        report.warnings.append("The driver's topology keys are not known, so the request is shown without topology.")
-    report.stands("Provisioning", f"Nothing keeps the sidecar from asking {report.driver} for its volume.")
-    _with_volume(cluster, report, forecast.volume)
-    return forecast.volume
-
-
-def _with_volume(cluster: Cluster, report: ClaimReport, volume: Volume) -> ClaimReport:
-    report.driver = driver_behind(volume)
-    required = required_of(volume)
-    report.node_affinity = _spelled(volume)
-    if cluster.nodes.all and not cluster.reaching(volume):
-        if required and not cluster.by_affinity(volume):
-            needs = f"needs {describe_terms(required)}"
-        else:
-            needs = f"is labelled with {' and '.join(domains(*label) for label in place_labels(volume).items())}"
-        if report.state == "Provisioning":
-            report.warnings.append(f"The volume {needs}, which no node has yet.")
-        else:
-            way_out = "Bring back a node with those labels, or restore a snapshot elsewhere."
-            report.stands("Stuck", f"No node can reach its PV {volume.metadata.name}, which {needs}.", way_out)
-    return report
-
-
-def _spelled(volume: Volume) -> Json | None:
-    """spec.nodeAffinity as the API server prints it."""
-    if (required := required_of(volume)) is None:
-        return None
-    terms = msgspec.json.decode(msgspec.json.encode(required.node_selector_terms))
-    return {"required": {"nodeSelectorTerms": [{part: given for part, given in t.items() if given} for t in terms]}}
-
-
-def _last_warning(cluster: Cluster, claim: Claim) -> Event | None:
-    warnings = (
-        event
-        for event in cluster.snapshot.events.values()
-        if event.type == "Warning"
-        and (about := event.involved_object).kind == "PersistentVolumeClaim"
-        and (about.namespace, about.name) == key_of(claim)
-        and about.uid in ("", claim.metadata.uid)
-    )
-    return max(warnings, key=lambda event: event.last_seen, default=None)
+    node = verdict.best_node
+    report = predict_claim(cluster, claim, node, verdict.storage.free_volume(report.name, node)).report
+    if not report.ok:
+        return report
+    if report.request and (problem := cluster.evidence.sidecar_problem(report.driver)):
+        report.warnings.append(f"{problem.summary} {problem.remedy}")
+    summary = f"It waits for a pod that uses it: none does yet. What follows holds if that goes to {node}."
+    return report.in_state("WaitingForPod", summary)

@@ -1,83 +1,259 @@
-"""Which nodes can take a pod, and what excludes the others."""
+"""Where a pod stands: which nodes can take it, or why it does not start on the one that it has.
 
-import re
+Our model of the scheduler gives the most exact cause, so it is asked first. If it finds nothing, whatever the cluster
+reports against the pod still makes it stuck.
+"""
+
 from collections import defaultdict
+from functools import cached_property
 
-from provisioner.diagnose.explain.claims import predict_claim
-from provisioner.diagnose.explain.reports import Exclusion, NodeGroup, PodReport, Rank
-from provisioner.diagnose.reports import Cause
+from provisioner.diagnose.explain import reported
+from provisioner.diagnose.explain.placement import Conflict, autoscaler_hint, conflict_of, danger_warning
+from provisioner.diagnose.explain.prediction import predict_claim
+from provisioner.diagnose.explain.progress import weigh
+from provisioner.diagnose.explain.reports import ClaimReport, Exclusion, NodeGroup, PodReport, Rank
+from provisioner.diagnose.explain.volumes import attachment_error
+from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.conflict import members
-from provisioner.diagnose.scheduler.verdict import NOT_JUDGED, Verdict, because
+from provisioner.diagnose.scheduler.conflict import members, signatures
+from provisioner.diagnose.scheduler.rules import Rule
+from provisioner.diagnose.scheduler.verdict import NOT_JUDGED, Verdict
 from provisioner.diagnose.wording import counted, listed
-from provisioner.kube.api.pods import Pod
+from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
+from provisioner.kube.api.types import Claim
 
-# The scheduler's words for what we do not judge. Any other complaint that we cannot confirm is out of date.
-_BEYOND_US = re.compile("Insufficient |Too many pods|free ports|max volume count|no available disk|resourceclaim")
+_UNREACHABLE = "node.kubernetes.io/unreachable"
+_STARTING = ("", "ContainerCreating", "PodInitializing")
+_LONG_TERMINATION = 60  # Seconds after the end of the grace period.
+_NODE_DOWN = (
+    "If the node is down for good, give it the taint node.kubernetes.io/out-of-service, which frees its volumes."
+)
+
+
+class PodDiagnosis:
+    """Each part is worked out when it is first asked for, so that a triage pays only for `problem`."""
+
+    def __init__(self, cluster: Cluster, pod: Pod) -> None:
+        self._cluster = cluster
+        self._evidence = cluster.evidence
+        self._pod = pod
+        self._node = pod.spec.node_name
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return Verdict(self._cluster, self._pod)
+
+    @cached_property
+    def claims(self) -> dict[str, ClaimReport]:
+        """As they stand if the pod goes to its best node."""
+        return {name: self._claim_report(claim) for name, claim in self.verdict.storage.claims.items() if claim}
+
+    @cached_property
+    def conflict(self) -> Conflict | None:
+        snapshot = self._cluster.snapshot
+        if "Node" in snapshot.unread or self._pod.finished or (self._node and self._pod.started):
+            return None
+        if not snapshot.knows("Node") and (self._node or self.complaint):
+            return None
+        return conflict_of(self.verdict, self.claims)
+
+    @cached_property
+    def complaint(self) -> str:
+        """What the scheduler last held against a pod that has no node."""
+        if self._node:
+            return ""
+        for condition in self._pod.status.conditions:
+            if condition.type == "PodScheduled" and condition.status != "True":
+                return "" if condition.reason == "SchedulingGated" else condition.message or condition.reason
+        events = self._evidence.warnings_of("Pod", self._pod.metadata)
+        return next((event.message for event in events if event.reason == "FailedScheduling"), "")
+
+    @cached_property
+    def problem(self) -> Problem | None:
+        pod = self._pod
+        if pod.metadata.deletion_timestamp:
+            return self._hanging_deletion()
+        if pod.finished:
+            return None
+        if self._node and pod.started:
+            return self._lost_node()
+        if problem := self._no_node() or self._stuck_claim():
+            return problem
+        return self._not_starting() if self._node else self._not_scheduled()
+
+    @cached_property
+    def _own_names(self) -> set[str]:
+        meta, storage = self._pod.metadata, self.verdict.storage
+        volumes = [volume.metadata.name for volume in storage.bound.values()]
+        return {meta.name, meta.namespace, self._node, *storage.claims, *volumes}
+
+    def _claim_report(self, claim: Claim) -> ClaimReport:
+        best = self.verdict.best_node
+        free_volume = self.verdict.storage.free_volume(claim.metadata.name, best)
+        report = predict_claim(self._cluster, claim, claim.selected_node or best, free_volume).report
+        return report if report.state == "WaitingForPod" else weigh(self._cluster, claim, report)
+
+    def _no_node(self) -> Problem | None:
+        if self.conflict is None:
+            return None
+        head = f"It cannot run on node {self._node}" if self._node else "No node can take it"
+        return Problem(f"{head}: {self.conflict.because}.", self.conflict.remedy, self.conflict.general)
+
+    def _stuck_claim(self) -> Problem | None:
+        for name, report in self.claims.items():
+            if problem := report.problem:
+                return problem._replace(summary=f"It is held up by claim {name}. {problem.summary}")
+        return None
+
+    def _not_scheduled(self) -> Problem | None:
+        scheduler = self._pod.spec.scheduler_name
+        if self.complaint:
+            return reported.from_scheduler(scheduler, self.complaint, self._own_names)
+        waited = self._evidence.long_wait(self._pod.metadata.created_at)
+        # While a volume is made for it, a pod has neither a node nor a condition.
+        if not waited or any(
+            claim and claim.selected_node and not claim.spec.volume_name
+            for claim in self.verdict.storage.claims.values()
+        ):
+            return None
+        if self._pod.spec.scheduling_gates:
+            awaited = f"its scheduling {self._gates()} to be removed"
+            remedy = "Check the controller that owns the gate, or remove the gate from the pod."
+        else:
+            awaited = f"the scheduler {scheduler}, which has said nothing about it"
+            remedy = f"Check that {scheduler} runs, and that the pod's schedulerName is spelled right."
+        return Problem(f"It has waited {waited} for {awaited}.", remedy, f"The pod has waited long for {awaited}.")
+
+    def _not_starting(self) -> Problem | None:
+        pod = self._pod
+        for container, waiting in pod.waiting_containers.items():
+            if waiting.reason not in _STARTING:
+                detail = f": {reported.quoted(waiting.message)}" if waiting.message else ""
+                remedy = "The kubelet has mounted the volumes. Correct the container's image or configuration."
+                summary = f"It is on node {self._node}, but container {container} is in {waiting.reason}{detail}."
+                return Problem(summary, remedy, f"A container of the pod is in {waiting.reason}.")
+        for volume in self.verdict.storage.bound.values():
+            if problem := attachment_error(self._cluster, volume, self._node):
+                return problem
+        remedy = "See the logs of the kubelet and of the driver's node plugin on that node."
+        for event in self._evidence.warnings_of("Pod", pod.metadata):
+            if event.reason != "FailedScheduling":
+                return reported.from_event(event, self._own_names, remedy)
+        if problem := self._lost_node():
+            return problem
+        assigned = pod.status.start_time.timestamp() if pod.status.start_time else None
+        if waited := self._evidence.long_wait(pod.metadata.created_at, assigned):
+            summary = f"It is on node {self._node}, but has not started in {waited}, and no event says why."
+            return Problem(summary, remedy, "The pod has a node, but has long failed to start, and no event says why.")
+        return None
+
+    def _lost_node(self) -> Problem | None:
+        snapshot = self._cluster.snapshot
+        node = snapshot.nodes.get(self._node)
+        if node and any(taint.key == _UNREACHABLE for taint in node.spec.taints):
+            state = "is unreachable"
+        elif node is None and snapshot.live and snapshot.knows("Node"):
+            state = "does not exist"
+        else:
+            return None
+        remedy = f"Bring the node back. {_NODE_DOWN}" if node else "Delete the pod, so that it is made again elsewhere."
+        return Problem(f"Its node {self._node} {state}.", remedy, f"The pod's node {self._node} {state}.")
+
+    def _hanging_deletion(self) -> Problem | None:
+        meta = self._pod.metadata
+        overdue = self._evidence.long_wait(meta.deleted_at, limit=_LONG_TERMINATION)
+        if not overdue:
+            return None
+        if meta.finalizers:
+            reason = f"it has the {listed('finalizer', meta.finalizers)}"
+            remedy = "Check the controller that owns the finalizer. If that is gone for good, remove the finalizer."
+        elif problem := self._lost_node():
+            return problem._replace(summary=f"Its deletion is {overdue} overdue. {problem.summary}")
+        else:
+            reason = "the kubelet has not confirmed that its containers are stopped and its volumes unmounted"
+            remedy = f"See the logs of the kubelet and of the driver's node plugin on its node. {_NODE_DOWN}"
+        return Problem(
+            f"Its deletion hangs, and is {overdue} overdue: {reason}.", remedy, f"The pod's deletion hangs: {reason}."
+        )
+
+    def _gates(self) -> str:
+        return listed("gate", (gate.name for gate in self._pod.spec.scheduling_gates))
+
+    def report(self) -> PodReport:
+        pod, verdict = self._pod, self.verdict
+        ranks = [Rank(node=node, score=int(score)) for score, nodes in verdict.scores.sets.items() for node in nodes]
+        report = PodReport(
+            namespace=pod.metadata.namespace,
+            name=pod.metadata.name,
+            node=self._node,
+            feasible_nodes=list(verdict.feasible),
+            ranking=sorted(ranks, key=lambda rank: -rank.score),
+            conflict=self.conflict.causes if self.conflict and not pod.metadata.deletion_timestamp else [],
+            rules=list(map(_exclusion, verdict.rules)),
+            risks=list(map(_exclusion, verdict.risks)),
+            node_groups=self._node_groups(),
+            claims=list(self.claims.values()),
+            scheduler_message=self.complaint,
+            warnings=self._warnings(),
+            not_judged=NOT_JUDGED,
+        )
+        self._add_notes()
+        return report.stuck(self.problem) if self.problem else self._not_stuck(report)
+
+    def _not_stuck(self, report: PodReport) -> PodReport:
+        """Only the kubelet can confirm that a pod is well. For a manifest, the question is just whether it fits."""
+        pod, snapshot = self._pod, self._cluster.snapshot
+        if pod.metadata.deletion_timestamp:
+            return report.well("It is being deleted.", confirmed=False)
+        if pod.finished:
+            return report.well(f"It has ended ({pod.status.phase}).", confirmed=pod.status.phase == "Succeeded")
+        if self._node and pod.status.phase == "Pending":
+            return report.well(f"It is on node {self._node}, and is not running yet.", confirmed=False)
+        if self._node:
+            return report.well(f"It is on node {self._node}.", confirmed=pod.status.phase == "Running")
+        if "Node" in snapshot.unread:
+            return report.well("Where it can go is not known, since nodes cannot be read.", confirmed=False)
+        summary = f"{len(self.verdict.usable):,} of {counted(len(snapshot.nodes), 'node')} can take it"
+        if pod.metadata.uid or pod.status.phase:
+            return report.well(f"{summary}, but it has not been placed yet.", confirmed=False)
+        return report.well(f"{summary}.", confirmed=not pod.spec.scheduling_gates)
+
+    def _warnings(self) -> list[str]:
+        if self.conflict:
+            hint = autoscaler_hint(self._cluster, self.conflict.causes)
+            return [hint] if hint else []
+        warnings = [danger_warning(rule, nodes) for rule, nodes in self.verdict.dangers()]
+        if self._pod.status.phase == "Running":
+            waiting = self._pod.waiting_containers.items()
+            warnings += [
+                f"Its volumes are mounted, but container {name} is in {state.reason}." for name, state in waiting
+            ]
+        return warnings
+
+    def _add_notes(self) -> None:
+        snapshot, spec = self._cluster.snapshot, self._pod.spec
+        if not self._node and spec.scheduling_gates:
+            snapshot.note(f"The scheduler leaves a pod alone for as long as it has the scheduling {self._gates()}.")
+        if not self._node and spec.scheduler_name != DEFAULT_SCHEDULER:
+            snapshot.note(f"The pod is for the scheduler {spec.scheduler_name}. These are the default one's rules.")
+
+    def _node_groups(self) -> list[NodeGroup]:
+        """By zone, and within one those first that the fewest rules exclude."""
+        nodes = self._cluster.nodes
+        found: dict[tuple[str, int], list[str]] = defaultdict(list)
+        for mask, names in signatures(nodes.all, self.verdict.rules).items():
+            for name in names:
+                found[nodes.zone_of[name], mask].append(name)
+        groups = [
+            NodeGroup(zone=zone, nodes=names, excluded_by=list(members(mask))) for (zone, mask), names in found.items()
+        ]
+        return sorted(groups, key=lambda group: (not group.zone, group.zone, len(group.excluded_by), group.nodes[0]))
 
 
 def explain_pod(cluster: Cluster, pod: Pod) -> PodReport:
-    verdict, snapshot = Verdict(cluster, pod), cluster.snapshot
-    conditions = (one for one in pod.status.conditions if (one.type, one.reason) == ("PodScheduled", "Unschedulable"))
-    complaint = "" if pod.spec.node_name else next((one.message for one in conditions), "")
-    ok, summary, causes = _standing(cluster, pod, verdict, complaint)
-    best = verdict.best_node()
-    claims = [
-        predict_claim(cluster, claim, claim.selected_node or best, verdict.storage.static[name].get(best))[0]
-        for name, claim in verdict.storage.claims.items()
-        if claim
-    ]
-    if ok and pod.status.phase in ("", "Pending") and (stuck := [claim.name for claim in claims if not claim.ok]):
-        ok, summary = False, f"{summary} But it is held up by {listed('claim', stuck)}."
-    if not pod.spec.node_name and pod.spec.scheduling_gates:
-        gates = listed("gate", (gate.name for gate in pod.spec.scheduling_gates))
-        snapshot.note(f"The scheduler leaves the pod alone for as long as it has the scheduling {gates}.")
-    if not pod.spec.node_name and pod.spec.scheduler_name != "default-scheduler":
-        snapshot.note(f"The pod is for the scheduler {pod.spec.scheduler_name}. These are the default one's rules.")
-    return PodReport(
-        namespace=pod.metadata.namespace,
-        name=pod.metadata.name,
-        ok=ok,
-        summary=summary,
-        node=pod.spec.node_name,
-        feasible_nodes=sorted(verdict.feasible),
-        ranking=[Rank(node=n, score=s) for n, s in sorted(verdict.scores.items(), key=lambda one: (-one[1], one[0]))],
-        conflict=causes,
-        rules=[
-            Exclusion(rule=r.kind, message=r.words(r.excluded), way_out=r.way_out, excluded_nodes=sorted(r.excluded))
-            for r in verdict.rules
-        ],
-        node_groups=_node_groups(cluster, verdict),
-        claims=claims,
-        scheduler_message=complaint,
-        not_judged=NOT_JUDGED,
-    )
+    return PodDiagnosis(cluster, pod).report()
 
 
-def _standing(cluster: Cluster, pod: Pod, verdict: Verdict, complaint: str) -> tuple[bool, str, list[Cause]]:
-    node, snapshot = pod.spec.node_name, cluster.snapshot
-    if pod.finished:
-        return True, f"It has ended ({pod.status.phase}).", []
-    if node and (verdict.feasible or pod.status.phase == "Running" or not snapshot.knows("Node")):
-        return True, f"It is on node {node}.", []
-    if "Node" in snapshot.unread:
-        return not complaint, "Where it can go is not known, since nodes cannot be read.", []
-    if causes := verdict.causes():
-        head = f"It cannot run on node {node}" if node else "No node can take it"
-        return False, f"{head}: {because(causes)}.", causes
-    summary = f"{len(verdict.feasible):,} of {counted(len(snapshot.nodes), 'node')} can take it"
-    if _BEYOND_US.search(complaint):
-        return False, f"{summary} by the rules judged here, but the scheduler refuses it for another reason.", []
-    return True, f"{summary}.", []
-
-
-def _node_groups(cluster: Cluster, verdict: Verdict) -> list[NodeGroup]:
-    """By zone, and within one those first that the fewest rules exclude."""
-    found: dict[tuple[str, int], list[str]] = defaultdict(list)
-    for mask, names in verdict.groups.items():
-        for name in sorted(names):
-            found[cluster.nodes.zone_of[name], mask].append(name)
-    groups = [
-        NodeGroup(zone=zone, nodes=names, excluded_by=list(members(mask))) for (zone, mask), names in found.items()
-    ]
-    return sorted(groups, key=lambda group: (not group.zone, group.zone, len(group.excluded_by), group.nodes[0]))
+def _exclusion(rule: Rule) -> Exclusion:
+    message = rule.words(rule.excluded)
+    return Exclusion(rule=rule.kind, message=message, way_out=rule.remedy, excluded_nodes=list(rule.excluded))

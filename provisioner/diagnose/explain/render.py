@@ -1,20 +1,24 @@
 """The answers of explain, for people."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import msgspec
 from rich.console import Group, RenderableType
+from rich.text import Text
 
-from provisioner.diagnose.explain.reports import ClaimReport, NodeGroup, PodReport
+from provisioner.diagnose.explain.reports import ClaimReport, NodeGroup, ObjectReport, PodReport, Triage, VolumeReport
+from provisioner.diagnose.explain.triage import CLAIM, POD, VOLUME, title
 from provisioner.diagnose.reports import Cause, Json
-from provisioner.diagnose.terminal import BAD, FAINT, GOOD, Row, Terminal, hanging, sentence, text
-from provisioner.diagnose.wording import counted, describe_terms
+from provisioner.diagnose.terminal import BAD, FAINT, GOOD, Row, Terminal, hanging, text, verdict_style
+from provisioner.diagnose.wording import counted, describe_terms, sentence
 from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.types import NodeSelector
 
 _MOST_ZONES = 12
 _MOST_GROUPS = 6
+_MOST_CAUSES = 20
+_MOST_OBJECTS = 6
 _TITLES = {
     "volumeAffinity": "volume",
     "volumeZone": "PV zone",
@@ -28,14 +32,72 @@ _TITLES = {
     "podAntiAffinity": "anti-aff.",
     "existingAntiAffinity": "others",
     "topologySpread": "spread",
+    "volumeLimit": "limit",
+    "removedPlugin": "plugin",
+    "readWriteOnce": "in use",
+    "volumeDeleted": "PV",
+    "sameVolume": "volumes",
+    "totalCapacity": "capacity",
 }
 
 
-def show_claim(page: Terminal, report: ClaimReport, notes: list[str]) -> None:
-    page.headline(f"Claim {report.namespace}/{report.name}", report.ok, report.summary)
+def _headline(page: Terminal, subject: str, report: ObjectReport, warnings: list[str]) -> None:
+    page.headline(subject, report.ok, report.summary, confirmed=report.confirmed and not warnings)
+
+
+def _remedy(page: Terminal, report: ObjectReport) -> None:
     if report.way_out:
         page.heading("Way out")
         page.show(text(report.way_out), 2)
+
+
+def show_triage(subject: str, page: Terminal, report: Triage, notes: list[str]) -> None:
+    page.headline(subject, report.ok, report.summary, confirmed=report.confirmed)
+    shown = report.groups if page.wide else report.groups[:_MOST_CAUSES]
+    for group in shown:
+        page.heading(f"{counted(len(group.objects), 'object')}: {group.cause}")
+        rows = {
+            "Objects": page.names(group.objects, _MOST_OBJECTS),
+            "The first": group.example if group.example != group.cause else "",
+            "Way out": group.way_out,
+        }
+        page.pairs((label, words) for label, words in rows.items() if words)
+    if len(shown) < len(report.groups):
+        page.heading(f"and {counted(len(report.groups) - len(shown), 'more cause')}; see -o wide")
+    by_kind: dict[str, Sequence[ObjectReport]] = {POD: report.pods, CLAIM: report.claims, VOLUME: report.volumes}
+    named = {title(kind, (one.namespace, one.name)): one for kind, reports in by_kind.items() for one in reports}
+    if named:
+        page.heading("Each object")
+        page.pairs(_object_row(page, name, one) for name, one in named.items())
+    warnings = dict.fromkeys(warning for one in named.values() for warning in one.warnings)
+    page.footer([*warnings, *notes], report.not_judged)
+
+
+def _object_row(page: Terminal, name: str, report: ObjectReport) -> Row:
+    style = verdict_style(ok=report.ok, confirmed=report.confirmed and not report.warnings)
+    return Text.assemble(page.mark(style), " ", text(name)), report.summary
+
+
+def show_volume(page: Terminal, report: VolumeReport, notes: list[str]) -> None:
+    _headline(page, f"PV {report.name}", report, report.warnings)
+    _remedy(page, report)
+    page.heading("Where it stands")
+    facts = {
+        "Phase": report.phase,
+        "Claim": report.claim,
+        "Class": report.storage_class,
+        "Driver": report.driver,
+        "Reclaim policy": report.reclaim_policy,
+        "Node affinity": _described(report.node_affinity) or "none",
+        "Attached to": page.names(report.attached_to),
+    }
+    page.pairs((label, value) for label, value in facts.items() if value)
+    page.footer([*report.warnings, *notes])
+
+
+def show_claim(page: Terminal, report: ClaimReport, notes: list[str]) -> None:
+    _headline(page, f"Claim {report.namespace}/{report.name}", report, report.warnings)
+    _remedy(page, report)
     page.heading("Where it stands")
     facts = {"State": report.state, "Class": report.storage_class, "Driver": report.driver, "Node": report.node}
     page.pairs((label, value) for label, value in (facts | {"PV": report.volume}).items() if value)
@@ -50,10 +112,12 @@ def show_claim(page: Terminal, report: ClaimReport, notes: list[str]) -> None:
     page.footer([*report.warnings, *notes])
 
 
+def _described(affinity: Json | None) -> str:
+    return describe_terms(msgspec.convert(affinity["required"], NodeSelector)) if affinity else ""
+
+
 def _affinity(report: ClaimReport) -> str:
-    if report.node_affinity:
-        return describe_terms(msgspec.convert(report.node_affinity["required"], NodeSelector))
-    return "left to the driver" if report.request else "none"
+    return _described(report.node_affinity) or ("left to the driver" if report.request else "none")
 
 
 def _place(place: Json) -> str:
@@ -86,11 +150,14 @@ def _request_rows(page: Terminal, request: Json) -> Iterator[Row]:
 
 
 def show_pod(page: Terminal, report: PodReport, notes: list[str]) -> None:
-    page.headline(f"Pod {report.namespace}/{report.name}", report.ok, report.summary)
+    warnings = [*report.warnings, *dict.fromkeys(warning for claim in report.claims for warning in claim.warnings)]
+    _headline(page, f"Pod {report.namespace}/{report.name}", report, warnings)
     if report.conflict:
         page.heading("Ways out (lift any one of the rules that conflict)" if len(report.conflict) > 1 else "Way out")
         page.pairs((_TITLES.get(cause.rule, cause.rule), cause.way_out) for cause in report.conflict)
-    if report.node_groups and not (report.node and report.ok):
+    else:
+        _remedy(page, report)
+    if report.node_groups and not (report.node and report.feasible_nodes):
         page.heading("Nodes")
         _node_table(page, report)
         if report.rules:
@@ -106,7 +173,7 @@ def show_pod(page: Terminal, report: PodReport, notes: list[str]) -> None:
     if report.scheduler_message:
         page.heading("The scheduler last said")
         page.show(text(report.scheduler_message, FAINT), 2)
-    page.footer([*dict.fromkeys(one for claim in report.claims for one in claim.warnings), *notes], report.not_judged)
+    page.footer([*warnings, *notes], report.not_judged)
 
 
 def _title(number: int, rule: Cause) -> str:
@@ -156,8 +223,13 @@ def claim_text(page: Terminal, claim: ClaimReport, lead: str = "", node: str = "
 
 def _preference(page: Terminal, places: list[Json]) -> str:
     """The first place in full, and of the others only the values in which they differ from it."""
-    first, others = places[0]["segments"], places[1 : None if page.wide else 4]
-    changes = (dict.fromkeys(v for key, v in one["segments"].items() if first.get(key) != v) for one in others)
-    more = len(places) - 1 - len(others)
-    rest = ", ".join(map("/".join, changes)) + (f" and {more:,} more" if more else "")
-    return _place(places[0]) + (rest and f", else {rest}")
+    first = places[0]["segments"]
+    others = places[1:] if page.wide else places[1:4]
+    if not others:
+        return _place(places[0])
+    changes = [
+        "/".join(dict.fromkeys(value for key, value in place["segments"].items() if first.get(key) != value))
+        for place in others
+    ]
+    hidden = len(places) - 1 - len(others)
+    return f"{_place(places[0])}, else {', '.join(changes)}" + (f" and {hidden:,} more" if hidden else "")

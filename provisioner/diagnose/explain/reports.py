@@ -3,11 +3,67 @@
 # msgspec gives each object its own copy of an empty default.
 # ruff: noqa: RUF012
 
-from typing import Literal
+from typing import Literal, Self
 
-from provisioner.diagnose.reports import Cause, Json, Report
+from provisioner.diagnose.reports import Cause, Json, Problem, Report
 
 State = Literal["Bound", "Binding", "Provisioning", "WaitingForPod", "Stuck", "Unknown"]
+
+
+class ObjectReport(Report, kw_only=True):
+    """`ok` means that nothing shows the object to be stuck, and `confirmed` that something shows it to be well."""
+
+    namespace: str = ""
+    name: str
+    ok: bool = True
+    confirmed: bool = False
+    summary: str = ""
+    way_out: str = ""
+    cause: str = ""
+    warnings: list[str] = []
+
+    @property
+    def problem(self) -> Problem | None:
+        return None if self.ok else Problem(self.summary, self.way_out, self.cause)
+
+    def stuck(self, problem: Problem) -> Self:
+        self.ok = False
+        self.confirmed = False
+        self.summary, self.way_out, self.cause = problem
+        return self
+
+    def well(self, summary: str, *, confirmed: bool) -> Self:
+        self.summary = summary
+        self.confirmed = confirmed
+        return self
+
+
+class ClaimReport(ObjectReport, kw_only=True):
+    state: State = "Unknown"
+    storage_class: str = ""
+    driver: str = ""
+    node: str = ""
+    volume: str = ""
+    request: Json | None = None
+    node_affinity: Json | None = None
+
+    def stuck(self, problem: Problem) -> Self:
+        self.state = "Stuck"
+        return super().stuck(problem)
+
+    def in_state(self, state: State, summary: str) -> Self:
+        self.state = state
+        return self.well(summary, confirmed=state == "Bound")
+
+
+class VolumeReport(ObjectReport, kw_only=True):
+    phase: str
+    claim: str
+    storage_class: str
+    driver: str
+    reclaim_policy: str
+    node_affinity: Json | None
+    attached_to: list[str]
 
 
 class Exclusion(Cause, kw_only=True):
@@ -25,37 +81,36 @@ class Rank(Report, kw_only=True):
     score: int
 
 
-class ClaimReport(Report, kw_only=True):
-    namespace: str
-    name: str
-    ok: bool = True
-    state: State = "Unknown"
-    summary: str = ""
-    way_out: str = ""
-    storage_class: str = ""
-    driver: str = ""
+class PodReport(ObjectReport, kw_only=True):
     node: str = ""
-    volume: str = ""
-    request: Json | None = None
-    node_affinity: Json | None = None
-    warnings: list[str] = []
+    feasible_nodes: list[str] = []
+    ranking: list[Rank] = []
+    conflict: list[Cause] = []
+    rules: list[Exclusion] = []
+    risks: list[Exclusion] = []
+    node_groups: list[NodeGroup] = []
+    claims: list[ClaimReport] = []
+    scheduler_message: str = ""
+    not_judged: list[str] = []
 
-    def stands(self, state: State, summary: str, way_out: str = "") -> "ClaimReport":
-        self.ok, self.state, self.summary, self.way_out = state != "Stuck", state, summary, way_out
-        return self
+
+class Group(Report, kw_only=True):
+    """The objects that have one cause. `example` is the whole answer for the first of them."""
+
+    cause: str
+    way_out: str
+    objects: list[str]
+    example: str
 
 
-class PodReport(Report, kw_only=True):
-    namespace: str
-    name: str
+class Triage(Report, kw_only=True):
+    """`pods`, `claims` and `volumes` are filled only for objects that were asked for by name."""
+
     ok: bool
+    confirmed: bool
     summary: str
-    node: str
-    feasible_nodes: list[str]
-    ranking: list[Rank]
-    conflict: list[Cause]
-    rules: list[Exclusion]
-    node_groups: list[NodeGroup]
-    claims: list[ClaimReport]
-    scheduler_message: str
-    not_judged: list[str]
+    groups: list[Group]
+    pods: list[PodReport] = []
+    claims: list[ClaimReport] = []
+    volumes: list[VolumeReport] = []
+    not_judged: list[str] = []

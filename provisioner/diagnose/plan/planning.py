@@ -4,176 +4,267 @@ from collections import Counter, deque
 
 from msgspec.structs import replace
 
-from provisioner.diagnose.explain.claims import explain_claim, predict_claim
+from provisioner.diagnose.explain.claims import explain_claim
+from provisioner.diagnose.explain.placement import Conflict, autoscaler_hint, conflict_of, danger_warning
+from provisioner.diagnose.explain.prediction import predict_claim
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.plan.reports import Plan, Replica, WorkloadPlan
-from provisioner.diagnose.plan.workloads import Expanded, expand, to_plan
+from provisioner.diagnose.plan.workloads import Expanded, expand, kinds_left_out, to_plan
 from provisioner.diagnose.reports import Cause
+from provisioner.diagnose.scheduler.binding import claims_of
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.storage import NOT_BOUND, claims_of
-from provisioner.diagnose.scheduler.verdict import NOT_JUDGED, Verdict, because
+from provisioner.diagnose.scheduler.node_set import Levels, NodeSet
+from provisioner.diagnose.scheduler.nodes import Nodes
+from provisioner.diagnose.scheduler.risks import READ_WRITE_ONCE, is_attached_to_one_node
+from provisioner.diagnose.scheduler.verdict import NOT_JUDGED, Verdict
 from provisioner.diagnose.snapshot.snapshot import Key, key_of
 from provisioner.diagnose.wording import counted, listed
-from provisioner.kube.api.pods import Pod
-from provisioner.kube.api.quantity import size_of
-from provisioner.kube.api.types import Claim, Volume
+from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
+from provisioner.kube.api.selectors import Selector
+from provisioner.kube.api.types import Claim, Meta, Volume
 
 
-def plan(cluster: Cluster) -> Plan:
+def plan(cluster: Cluster, *, fail_on_warning: bool = False) -> Plan:
     """Changes the cluster's snapshot into the one that would result."""
     given = to_plan(cluster.snapshot)
-    workloads, planner = expand(cluster.snapshot, given), _Planner(cluster)
-    for key in (key for workload in workloads for key in workload.surplus):
-        cluster.pod_index.remove(key)
-    runs = [_Run(workload) for workload in workloads]
-    # A pod may need one that comes later in the files, so those that fail get another turn while any other succeeds.
-    progress = True
-    while progress:
-        progress = False
-        for run in runs:
-            while run.waiting and planner.place(run):
-                run.waiting.popleft()
-                progress = True
-    for run in runs:
-        while run.waiting:
-            planner.place(run)
-            run.waiting.popleft()
-    plans = [run.report() for run in runs]
-    replicas = [replica for one in plans for replica in one.replicas]
-    used = {(claim.namespace, claim.name) for one in replicas for claim in one.claims}
-    claims = planner.lone_claims([key for kind, key, _ in given if kind == "PersistentVolumeClaim" and key not in used])
-    ok = all(one.ok for one in replicas) and all(claim.ok for claim in claims)
-    return Plan(ok=ok, summary=_summary(replicas, claims), workloads=plans, claims=claims, not_judged=NOT_JUDGED)
+    runs = [_Run(workload, cluster.nodes) for workload in expand(cluster.snapshot, given)]
+    planner = _Planner(cluster)
+    planner.place_all(runs)
+    workloads = [run.report() for run in runs]
+    replicas = [replica for workload in workloads for replica in workload.replicas]
+    used = [claim for replica in replicas for claim in replica.claims]
+    used_keys = {(claim.namespace, claim.name) for claim in used}
+    lone = planner.lone_claims(
+        [key for kind, key, _ in given if kind == "PersistentVolumeClaim" and key not in used_keys]
+    )
+
+    warnings = [warning for workload in workloads for warning in workload.warnings]
+    warnings += [warning for claim in (*lone, *used) for warning in claim.warnings]
+    summary = _summary(replicas, lone)
+    not_judged = NOT_JUDGED
+    if left_out := kinds_left_out(cluster.snapshot, given):
+        kinds = listed("kind", left_out, most=len(left_out))
+        summary += f" Any pods and claims of the {kinds} are not judged."
+        warnings.append(f"The files' objects of the {kinds} are not placed. To plan one, give the pods that it makes.")
+        not_judged = [f"objects of the {kinds}", *NOT_JUDGED]
+    ok = all(replica.ok for replica in replicas) and all(claim.ok for claim in lone)
+    if ok and warnings and fail_on_warning:
+        ok = False
+        summary += f" It fails because of {counted(len(set(warnings)), 'warning')}."
+    return Plan(
+        ok=ok,
+        confirmed=ok and bool(replicas or lone) and not warnings,
+        summary=summary,
+        workloads=workloads,
+        claims=lone,
+        warnings=list(dict.fromkeys(warnings)),
+        not_judged=not_judged,
+    )
 
 
 def _summary(replicas: list[Replica], claims: list[ClaimReport]) -> str:
-    failed, stuck = sum(not one.ok for one in replicas), sum(not claim.ok for claim in claims)
     parts = []
-    if replicas:
-        parts.append(
-            f"{failed or len(replicas):,} of {counted(len(replicas), 'pod')} {'cannot' if failed else 'can'} be placed."
-        )
-    if claims:
-        parts.append(f"{counted(stuck or len(claims), 'claim')} without a pod would be {'stuck' if stuck else 'fine'}.")
+    pods = counted(len(replicas), "pod")
+    if failed := sum(not replica.ok for replica in replicas):
+        parts.append(f"{failed:,} of {pods} cannot be placed.")
+    elif replicas:
+        parts.append(f"{len(replicas):,} of {pods} can be placed.")
+    if stuck := sum(not claim.ok for claim in claims):
+        parts.append(f"{counted(stuck, 'claim')} without a pod would be stuck.")
+    elif claims:
+        parts.append(f"{counted(len(claims), 'claim')} without a pod would be fine.")
     return " ".join(parts) or "The files hold no StatefulSet, Deployment, new pod or new claim."
-
-
-def _with_reason(cause: Cause, claims: list[ClaimReport]) -> Cause:
-    """The rule says only that an Immediate claim has no volume. The claim's report says why."""
-    for claim in claims:
-        if not claim.ok and cause.message == f"its claim {claim.name} {NOT_BOUND}":
-            message = f"its claim {claim.name} gets no volume: {claim.summary.rstrip('.')}"
-            return Cause(rule=cause.rule, message=message, way_out=claim.way_out)
-    return cause
 
 
 class _Run:
     """One workload's progress."""
 
-    def __init__(self, workload: Expanded) -> None:
+    def __init__(self, workload: Expanded, nodes: Nodes) -> None:
         self.workload = workload
         self.waiting = deque(enumerate(workload.pods, 1))
         self.replicas: dict[int, Replica] = {}
-        self.in_zone: Counter[str] = Counter()
-        self.on_node: Counter[str] = Counter()
-        self.attached: dict[str, set[str]] = {}  # The nodes of each ReadWriteOnce claim's pods.
+        self.warnings: dict[str, str] = {}  # By subject. What holds for one replica is not repeated for the next.
+        self._nodes = nodes
+        self._in_zone: Counter[str] = Counter()
+        self._on_node: Counter[str] = Counter()
+        self._zone_levels = Levels({0: nodes.all})
+        self._node_levels = Levels({0: nodes.all})
+
+    def emptiest(self, among: NodeSet) -> NodeSet:
+        """The nodes with the fewest of this workload's pods, in the zones with the fewest."""
+        return self._node_levels.lowest(self._zone_levels.lowest(among))
+
+    def count(self, node: str) -> None:
+        zone = self._nodes.zone_of[node]
+        self._zone_levels.move(self._nodes.zones[zone], self._in_zone[zone], self._in_zone[zone] + 1)
+        self._node_levels.move(self._nodes.named([node]), self._on_node[node], self._on_node[node] + 1)
+        self._in_zone[zone] += 1
+        self._on_node[node] += 1
+
+    def subject(self, number: int) -> str:
+        return "it" if self.workload.kind == "Pod" else f"replica {number}"
 
     def report(self) -> WorkloadPlan:
-        workload, replicas = self.workload, list(self.replicas.values())
-        warnings = [
-            f"Claim {name} is ReadWriteOnce, but its pods are on {listed('node', nodes)}. Only one node can mount it."
-            for name, nodes in self.attached.items()
-            if len(nodes) > 1
-        ]
-        if workload.in_order and (first := next((one for one in replicas[:-1] if not one.ok), None)):
-            warnings.append(f"Under OrderedReady, no replica after {first.name} is created until that one runs.")
-        namespace, name = workload.key
-        return WorkloadPlan(kind=workload.kind, namespace=namespace, name=name, replicas=replicas, warnings=warnings)
+        replicas = list(self.replicas.values())
+        warnings = list(self.warnings.values())
+        first_failed = next((replica for replica in replicas[:-1] if not replica.ok), None)
+        if self.workload.in_order and first_failed:
+            warnings.append(f"Under OrderedReady, no replica after {first_failed.name} is created until that one runs.")
+        namespace, name = self.workload.key
+        return WorkloadPlan(
+            kind=self.workload.kind, namespace=namespace, name=name, replicas=replicas, warnings=warnings
+        )
 
 
 class _Planner:
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._snapshot = cluster, cluster.snapshot
-        self._made: dict[Key, ClaimReport] = {}
+        self._cluster = cluster
+        self._snapshot = cluster.snapshot
+        self._settled: dict[Key, ClaimReport] = {}  # The claims that the plan has given a volume.
 
-    def place(self, run: _Run) -> bool:
-        """Tries the first pod that waits, and records the outcome."""
-        (number, pod), cluster = run.waiting[0], self._cluster
-        claims = [self._settle(claim) for claim in claims_of(self._snapshot, pod).values() if claim]
-        verdict = Verdict(cluster, pod)
-        subject = "it" if run.workload.kind == "Pod" else f"replica {number}"
-        if not verdict.feasible:
-            causes = [_with_reason(cause, claims) for cause in verdict.causes()]
-            summary = f"{subject} has 0 possible nodes, because {because(causes)}"
-            run.replicas[number] = Replica(
-                name=pod.metadata.name, replica=number, ok=False, summary=summary, conflict=causes, claims=claims
-            )
-            return False
-        node = self._choose(run, pod, verdict)
-        claims = []
-        for name, claim in claims_of(self._snapshot, pod).items():
-            if claim:
-                claims.append(self._settle(claim, node, verdict.storage.static[name].get(node)))
-                if claim.spec.access_modes == ("ReadWriteOnce",):
-                    run.attached.setdefault(name, set()).add(node)
-        cluster.pod_index.remove(key_of(pod))
-        cluster.pod_index.add(replace(pod, spec=replace(pod.spec, node_name=node)))
-        zone, count = cluster.nodes.zone_of[node], len(verdict.feasible)
-        run.in_zone[zone] += 1
-        run.on_node[node] += 1
-        run.replicas[number] = Replica(
-            name=pod.metadata.name,
-            replica=number,
-            ok=all(claim.ok for claim in claims),
-            summary=f"{subject} has {counted(count, 'possible node')}",
-            node=node,
-            zone=zone,
-            possible_nodes=count,
-            claims=claims,
-        )
-        return True
-
-    def _choose(self, run: _Run, pod: Pod, verdict: Verdict) -> str:
-        """Where it is now; else by preference, then spread as the scheduler's defaults do, then the emptiest node."""
-        pod_index, zone_of, scores = self._cluster.pod_index, self._cluster.nodes.zone_of, verdict.scores
-        if (present := pod_index.pods.get(key_of(pod))) and present.spec.node_name in verdict.feasible:
-            return present.spec.node_name
-        in_zone, on_node, load = run.in_zone.get, run.on_node.get, pod_index.load.get
-        return min((-scores.get(n, 0), in_zone(zone_of[n], 0), on_node(n, 0), load(n, 0), n) for n in verdict.feasible)[
-            -1
-        ]
-
-    def _settle(self, claim: Claim, node: str = "", static: Volume | None = None) -> ClaimReport:
-        """Gives the claim its volume if it can have one by now. Without a node, only an Immediate claim can."""
-        key = key_of(claim)
-        if key in self._made:
-            return self._made[key]
-        report, volume = predict_claim(self._cluster, claim, claim.selected_node or node, static)
-        if report.state in ("Provisioning", "Binding"):
-            if report.state == "Provisioning":
-                self._use_capacity(claim, report)
-            # Of a volume that no CSI driver makes, nothing is known but that it will exist.
-            volume = volume or Volume(replace(Volume().metadata, name="/".join(key)))
-            self._snapshot.volumes[volume.metadata.name] = replace(
-                volume, spec=replace(volume.spec, claim_ref=claim.reference)
-            )
-            self._snapshot.claims[key] = replace(claim, spec=replace(claim.spec, volume_name=volume.metadata.name))
-            self._made[key] = report
-        return report
-
-    def _use_capacity(self, claim: Claim, report: ClaimReport) -> None:
-        """The sidecar publishes what is left after each volume."""
-        pools = self._cluster.pools(self._snapshot.classes[report.storage_class], claim.size) or {}
-        if key := next((key for key, nodes in pools.items() if report.node in nodes), None):
-            pool = self._snapshot.capacities[key]
-            if pool.capacity is not None:
-                left = max(size_of(pool.capacity) - claim.size, 0)
-                self._snapshot.capacities[key] = replace(
-                    pool, capacity=left, maximum_volume_size=min(left, pool.largest)
-                )
+    def place_all(self, runs: list[_Run]) -> None:
+        for run in runs:
+            for key in run.workload.surplus:
+                self._cluster.evict(key)
+        # A pod may need one that comes later in the files, so one that fails gets more turns while others succeed.
+        progress = True
+        while progress:
+            progress = False
+            for run in runs:
+                while run.waiting and self._place_next(run):
+                    run.waiting.popleft()
+                    progress = True
+        for run in runs:
+            while run.waiting:
+                self._place_next(run)
+                run.waiting.popleft()
+            if hint := autoscaler_hint(self._cluster, _first_conflict(run)):
+                run.warnings["autoscaler"] = hint
 
     def lone_claims(self, keys: list[Key]) -> list[ClaimReport]:
         """The files' claims that no planned pod uses, but for those that a cluster has bound already."""
-        claims = [claim for key in keys if (claim := self._snapshot.claims[key]).status.phase != "Bound"]
-        reports = ((claim, self._settle(claim)) for claim in claims)
-        return [explain_claim(self._cluster, c) if one.state == "WaitingForPod" else one for c, one in reports]
+        reports = []
+        for key in keys:
+            claim = self._snapshot.claims[key]
+            if claim.status.phase != "Bound":
+                report = self._settle(claim)
+                reports.append(explain_claim(self._cluster, claim) if report.state == "WaitingForPod" else report)
+        return reports
+
+    def _place_next(self, run: _Run) -> bool:
+        """Tries the first pod that waits, records the outcome, and returns whether the pod got a node."""
+        number, pod = run.waiting[0]
+        predecessor = self._cluster.evict(key_of(pod))
+        claims = {name: self._settle(claim) for name, claim in claims_of(self._snapshot, pod).items() if claim}
+        verdict = Verdict(self._cluster, pod)
+        if conflict := conflict_of(verdict, claims):
+            if predecessor:
+                self._cluster.place(predecessor)
+            run.replicas[number] = _unplaced(run, number, pod, conflict, list(claims.values()))
+            return False
+        node = self._choose(run, verdict, predecessor)
+        # The scheduler spreads a workload's pods, whether or not they can share their volume.
+        causes = [
+            Cause(rule=rule.kind, message=rule.words(rule.excluded), way_out=rule.remedy)
+            for rule in verdict.risks
+            if rule.kind == READ_WRITE_ONCE and node in rule.excluded
+        ]
+        self._warn_of_place(run, pod, verdict, claims)
+        free_volumes = {name: verdict.storage.free_volume(name, node) for name in claims}
+        reports = [
+            self._settle(claim, node, free_volumes[name]) for name, claim in verdict.storage.claims.items() if claim
+        ]
+        self._warn_of_updates(run, pod, verdict)
+        self._cluster.place(replace(pod, spec=replace(pod.spec, node_name=node)))
+        run.count(node)
+        summary = f"{run.subject(number)} has {counted(len(verdict.usable), 'possible node')}"
+        if causes:
+            summary = f"{run.subject(number)} cannot start on the node that the scheduler prefers: {causes[0].message}"
+        run.replicas[number] = Replica(
+            name=pod.metadata.name,
+            replica=number,
+            ok=not causes and all(report.ok for report in reports),
+            summary=summary,
+            node=node,
+            zone=self._cluster.nodes.zone_of[node],
+            possible_nodes=len(verdict.usable),
+            conflict=causes,
+            claims=reports,
+        )
+        return True
+
+    def _choose(self, run: _Run, verdict: Verdict, predecessor: Pod | None) -> str:
+        """Where it is now; else by preference, then spread as the scheduler's defaults do, then the emptiest node."""
+        if predecessor and predecessor.spec.node_name in verdict.usable:
+            return predecessor.spec.node_name
+        choices = verdict.feasible
+        for rule in verdict.risks:
+            if rule.certain and rule.kind != READ_WRITE_ONCE:
+                choices -= rule.excluded
+        return self._cluster.pod_index.load.lowest(run.emptiest(verdict.best_of(choices))).first
+
+    def _warn_of_place(self, run: _Run, pod: Pod, verdict: Verdict, claims: dict[str, ClaimReport]) -> None:
+        """Of what goes well here only because the plan chooses well."""
+        for rule, met in verdict.dangers():
+            if rule.gist not in run.warnings:
+                run.warnings[rule.gist] = danger_warning(rule, met)
+        if pod.spec.scheduler_name != DEFAULT_SCHEDULER:
+            scheduler = pod.spec.scheduler_name
+            run.warnings["scheduler"] = (
+                f"Its pods are for the scheduler {scheduler}. These are the default one's rules."
+            )
+        if pod is not run.workload.pods[0]:
+            return
+        nodes = self._cluster.nodes
+        own_rules = (rule for rule in verdict.rules if rule.kind not in ("volumeAffinity", "volumeZone"))
+        possible = nodes.all - nodes.union(rule.excluded for rule in own_rules)
+        for report in claims.values():
+            places = (report.request or {}).get("accessibilityRequirements", {}).get("requisite", ())
+            if not report.node and any(
+                possible.isdisjoint(nodes.matching(Selector(one["segments"]))) for one in places
+            ):
+                run.warnings[f"class {report.storage_class}"] = (
+                    f"Class {report.storage_class} binds immediately, so the driver may make a volume where its pod "
+                    "cannot run. Use a class with volumeBindingMode: WaitForFirstConsumer."
+                )
+
+    def _warn_of_updates(self, run: _Run, pod: Pod, verdict: Verdict) -> None:
+        if not run.workload.surges or len(verdict.feasible) < 2:
+            return
+        for source in filter(None, (volume.persistent_volume_claim for volume in pod.spec.volumes)):
+            claim = self._snapshot.claims.get((pod.metadata.namespace, source.claim_name))
+            volume = self._snapshot.volumes.get(claim.spec.volume_name) if claim else None
+            if volume and is_attached_to_one_node(self._cluster, volume) and len(self._cluster.reaching(volume)) > 1:
+                run.warnings[f"update {source.claim_name}"] = (
+                    f"Claim {source.claim_name} is ReadWriteOnce, so a rolling update hangs if the new pod gets "
+                    "another node than the old one. Give the Deployment the strategy Recreate."
+                )
+
+    def _settle(self, claim: Claim, node: str = "", free_volume: Volume | None = None) -> ClaimReport:
+        """Gives the claim its volume if it can have one by now. Without a node, only an Immediate claim can."""
+        key = key_of(claim)
+        if key in self._settled:
+            return self._settled[key]
+        report, volume = predict_claim(self._cluster, claim, claim.selected_node or node, free_volume)
+        if report.request and (problem := self._cluster.evidence.sidecar_problem(report.driver)):
+            report.warnings.append(f"{problem.summary} {problem.remedy}")
+        if report.state == "Provisioning" and self._cluster.capacities.counts_for(
+            self._snapshot.classes[report.storage_class]
+        ):
+            self._cluster.capacities.use(report.storage_class, report.node, claim.size)
+        if report.state in ("Provisioning", "Binding"):
+            # Of a volume that no CSI driver makes, nothing is known but that it will exist.
+            self._cluster.bind(claim, volume or Volume(Meta(name="/".join(key))))
+            self._settled[key] = report
+        return report
+
+
+def _unplaced(run: _Run, number: int, pod: Pod, conflict: Conflict, claims: list[ClaimReport]) -> Replica:
+    summary = f"{run.subject(number)} has 0 possible nodes, because {conflict.because}"
+    return Replica(
+        name=pod.metadata.name, replica=number, ok=False, summary=summary, conflict=conflict.causes, claims=claims
+    )
+
+
+def _first_conflict(run: _Run) -> list[Cause]:
+    return next((replica.conflict for replica in run.replicas.values() if replica.conflict), [])

@@ -13,22 +13,20 @@ _MOST_FAILURES = 5
 
 
 def show_plan(page: Terminal, report: Plan, notes: list[str]) -> None:
-    page.headline("Plan", report.ok, report.summary)
+    page.headline("Plan", report.ok, report.summary, confirmed=report.confirmed)
     for workload in report.workloads:
         _workload(page, workload)
     if report.claims:
         page.heading("Claims without a pod")
         page.pairs((text(f"{claim.namespace}/{claim.name}"), claim_text(page, claim)) for claim in report.claims)
-    claims = [
-        *report.claims,
-        *(claim for one in report.workloads for replica in one.replicas for claim in replica.claims),
-    ]
-    page.footer([*dict.fromkeys(one for claim in claims for one in claim.warnings), *notes], report.not_judged)
+    shown = {warning for workload in report.workloads for warning in workload.warnings}
+    page.footer([*(warning for warning in report.warnings if warning not in shown), *notes], report.not_judged)
 
 
 def _workload(page: Terminal, workload: WorkloadPlan) -> None:
     page.heading(f"{workload.kind} {workload.namespace}/{workload.name}")
-    placed, failed = [one for one in workload.replicas if one.ok], [one for one in workload.replicas if not one.ok]
+    placed = [one for one in workload.replicas if one.ok]
+    failed = [one for one in workload.replicas if not one.ok]
     shown = workload.replicas if page.wide else [*placed[:_MOST_REPLICAS], *failed[:_MOST_FAILURES]]
     page.pairs(row for replica in sorted(shown, key=lambda one: one.replica) for row in _replica_rows(page, replica))
     if not workload.replicas:
@@ -36,8 +34,9 @@ def _workload(page: Terminal, workload: WorkloadPlan) -> None:
     if more := len(workload.replicas) - len(shown):
         unplaced = max(len(failed) - _MOST_FAILURES, 0)
         page.show(text(f"and {more:,} more, of which {unplaced:,} cannot be placed; see -o wide", FAINT), 2)
-    ways = dict.fromkeys(cause.way_out for one in shown for cause in one.conflict)
-    page.pairs([*(("Way out", way) for way in ways), *(("Warning", text(one, ODD)) for one in workload.warnings)])
+    remedies = dict.fromkeys(cause.way_out for one in shown for cause in one.conflict)
+    warnings = [("Warning", text(warning, ODD)) for warning in workload.warnings]
+    page.pairs([*(("Way out", remedy) for remedy in remedies), *warnings])
 
 
 def _replica_rows(page: Terminal, replica: Replica) -> Iterator[Row]:
@@ -47,5 +46,7 @@ def _replica_rows(page: Terminal, replica: Replica) -> Iterator[Row]:
         return
     place = f"node {replica.node}" + (replica.zone and f" in zone {replica.zone}")
     yield label, Text.assemble(text(place), text(f" (of {replica.possible_nodes:,} possible)", FAINT))
+    if replica.conflict:
+        yield "", text(replica.summary, BAD)
     for claim in replica.claims:
         yield "", claim_text(page, claim, f"claim {claim.name}: ", replica.node)

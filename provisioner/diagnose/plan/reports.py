@@ -29,7 +29,9 @@ class WorkloadPlan(Report, kw_only=True):
 
 class Plan(Report, kw_only=True):
     ok: bool
+    confirmed: bool
     summary: str
     workloads: list[WorkloadPlan]
     claims: list[ClaimReport]
+    warnings: list[str]
     not_judged: list[str]

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from provisioner.diagnose.scheduler.storage import from_template
+from provisioner.diagnose.scheduler.binding import from_template
 from provisioner.diagnose.snapshot.manifests import Workload
 from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
-from provisioner.diagnose.wording import listed
 from provisioner.errors import UsageError
 from provisioner.kube.api.pods import ClaimSource, Pod, PodVolume
 from provisioner.kube.api.selectors import matches
@@ -17,6 +16,23 @@ from provisioner.kube.api.types import BriefMeta
 MAX_REPLICAS = 5000
 _REVISION = "planned"
 _LONE = ("Pod", "PersistentVolumeClaim")
+# Kinds that the plan can pass over in silence. Any other may be an operator's, which makes pods and claims of its own.
+_WITHOUT_PODS = {
+    *("APIService", "Certificate", "ConfigMap", "ControllerRevision", "CustomResourceDefinition", "EndpointSlice"),
+    *(
+        "Endpoints",
+        "Gateway",
+        "HTTPRoute",
+        "HorizontalPodAutoscaler",
+        "Ingress",
+        "IngressClass",
+        "Issuer",
+        "LimitRange",
+    ),
+    *("MutatingWebhookConfiguration", "NetworkPolicy", "NodePool", "PodDisruptionBudget", "PodMonitor", "PodTemplate"),
+    *("PriorityClass", "PrometheusRule", "ResourceQuota", "RuntimeClass", "Secret", "Service", "ServiceAccount"),
+    *("ServiceMonitor", "ValidatingWebhookConfiguration", "VolumeSnapshotClass"),
+}
 
 Given = tuple[str, Key, Any]  # A kind, a key and the object.
 
@@ -29,6 +45,7 @@ class Expanded(NamedTuple):
     pods: list[Pod]
     surplus: list[Key]
     in_order: bool = False
+    surges: bool = False  # Whether an update starts a new pod before it stops an old one.
 
 
 def to_plan(snapshot: Snapshot) -> list[Given]:
@@ -38,15 +55,17 @@ def to_plan(snapshot: Snapshot) -> list[Given]:
     return rest if any(kind in (*_LONE, "StatefulSet", "Deployment") for kind, _, _ in rest) else given
 
 
+def kinds_left_out(snapshot: Snapshot, given: list[Given]) -> list[str]:
+    """The files' kinds that may stand for pods or claims, which the plan does not have."""
+    daemon_sets = {kind for kind, _, _ in given if kind == "DaemonSet"}
+    return sorted(daemon_sets | (snapshot.skipped - _WITHOUT_PODS))
+
+
 def expand(snapshot: Snapshot, given: list[Given]) -> list[Expanded]:
     """In the files' order. The claims of StatefulSets that do not exist yet are added to the snapshot."""
     workloads = [obj for kind, _, obj in given if kind in ("StatefulSet", "Deployment")]
     if (total := sum(workload.spec.replicas for workload in workloads)) > MAX_REPLICAS:
         raise UsageError(f"The files ask for {total:,} replicas; the limit is {MAX_REPLICAS:,}. Plan fewer at a time.")
-    if skipped := [obj.metadata.name for kind, _, obj in given if kind == "DaemonSet"]:
-        snapshot.note(f"The pods of {listed('DaemonSet', skipped)} are not placed.")
-    for kind in sorted(snapshot.skipped & {"Job", "CronJob"}):
-        snapshot.note(f"The pods of {kind}s are not placed.")
     owned = _owned(snapshot)
     found = {
         (kind, key): (_stateful_set if kind == "StatefulSet" else _deployment)(snapshot, obj, owned[kind, key])
@@ -70,20 +89,20 @@ def _owned(snapshot: Snapshot) -> dict[tuple[str, Key], list[Pod]]:
     found = defaultdict(list)
     for (namespace, _), pod in sorted(snapshot.pods.items()):
         for owner in () if pod.finished else pod.metadata.owner_references:
-            kind, name = (
-                ("Deployment", owner.name.rpartition("-")[0])
-                if owner.kind == "ReplicaSet"
-                else (owner.kind, owner.name)
-            )
-            found[kind, (namespace, name)].append(pod)
+            if owner.kind == "ReplicaSet":
+                found["Deployment", (namespace, owner.name.rpartition("-")[0])].append(pod)
+            else:
+                found[owner.kind, (namespace, owner.name)].append(pod)
     return found
 
 
 def _stateful_set(snapshot: Snapshot, workload: Workload, existing: list[Pod]) -> Expanded:
-    spec, (namespace, stem) = workload.spec, key_of(workload)
+    spec = workload.spec
+    namespace, stem = key_of(workload)
     pods = []
     for ordinal in range(spec.ordinals.start, spec.ordinals.start + spec.replicas):
-        name, volumes = f"{stem}-{ordinal}", {}
+        name = f"{stem}-{ordinal}"
+        volumes = {}
         for template in spec.volume_claim_templates:
             claim = from_template(template, f"{template.metadata.name}-{name}", namespace)
             snapshot.claims.setdefault(key_of(claim), claim)
@@ -97,15 +116,20 @@ def _stateful_set(snapshot: Snapshot, workload: Workload, existing: list[Pod]) -
         meta = BriefMeta(name=name, namespace=namespace, labels=labels)
         pods.append(Pod(meta, replace(spec.template.spec, volumes=(*volumes.values(), *others))))
     surplus = sorted(set(map(key_of, existing)) - set(map(key_of, pods)))
-    return Expanded("StatefulSet", key_of(workload), pods, surplus, spec.pod_management_policy == "OrderedReady")
+    return Expanded(
+        "StatefulSet", key_of(workload), pods, surplus, in_order=spec.pod_management_policy == "OrderedReady"
+    )
 
 
 def _deployment(snapshot: Snapshot, workload: Workload, owned: list[Pod]) -> Expanded:
-    spec, (namespace, stem) = workload.spec, key_of(workload)
+    spec = workload.spec
+    namespace, stem = key_of(workload)
     existing = [pod for pod in owned if spec.selector is None or matches(spec.selector, pod.metadata.labels)]
     names = [pod.metadata.name for pod in sorted(existing, key=lambda pod: not pod.spec.node_name)]
     # No real pod can have a # in its name.
     names += [f"{stem}#{number + 1}" for number in range(len(names), spec.replicas)]
     labels = spec.template.metadata.labels | {"pod-template-hash": _REVISION}
     pods = [Pod(BriefMeta(name=name, namespace=namespace, labels=labels), spec.template.spec) for name in names]
-    return Expanded("Deployment", key_of(workload), pods[: spec.replicas], list(map(key_of, pods[spec.replicas :])))
+    surplus = [key_of(pod) for pod in pods[spec.replicas :]]
+    surges = spec.strategy.type == "RollingUpdate"
+    return Expanded("Deployment", key_of(workload), pods[: spec.replicas], surplus, surges=surges)

@@ -1,22 +1,32 @@
-"""A snapshot with the indexes that the analysis needs, each built when first used."""
+"""A snapshot with the indexes that the analysis needs, each built when first used.
+
+Only `plan` changes a cluster, and only through `place`, `evict` and `bind`, which keep the indexes right.
+"""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 
-import msgspec
 from msgspec.structs import replace
 
+from provisioner.diagnose.scheduler.binding import FreeVolumes
+from provisioner.diagnose.scheduler.capacity import Capacities
 from provisioner.diagnose.scheduler.forecast import Sidecar, plugin_of
-from provisioner.diagnose.scheduler.nodes import Names, Nodes
+from provisioner.diagnose.scheduler.limits import VolumeLimits
+from provisioner.diagnose.scheduler.node_set import NodeSet
+from provisioner.diagnose.scheduler.nodes import Nodes
 from provisioner.diagnose.scheduler.pod_index import PodIndex
+from provisioner.diagnose.snapshot.evidence import Evidence
+from provisioner.diagnose.snapshot.sidecars import InstalledSidecar
 from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
-from provisioner.kube.api.selectors import Selector, matches
+from provisioner.kube.api.pods import Pod
+from provisioner.kube.api.selectors import without_fields
 from provisioner.kube.api.types import Claim, Expression, NodeSelector, SelectorTerm, StorageClass, Volume
-from provisioner.topology.affinity import ZONE_JOINT
+from provisioner.sidecar.settings import Settings
 from provisioner.topology.allowed import choices_of
-from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, STANDARD, ZONE
+from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE
+from provisioner.topology.zone_labels import PLACE_LABELS, labels_admit
 
-_PLACE_LABELS = (ZONE, REGION, BETA_ZONE, BETA_REGION)
 _MIGRATED = "storage.alpha.kubernetes.io/migrated-plugins"
 
 
@@ -24,133 +34,127 @@ def required_of(volume: Volume) -> NodeSelector | None:
     return volume.spec.node_affinity.required if volume.spec.node_affinity else None
 
 
-def place_labels(volume: Volume) -> dict[str, list[str]]:
-    """The scheduler ignores a label with an empty part."""
-    found = ((key, volume.metadata.labels.get(key, "").split(ZONE_JOINT)) for key in _PLACE_LABELS)
-    return {key: values for key, values in found if all(values)}
-
-
-def is_reserved_for(volume: Volume, claim: Claim) -> bool:
-    owner, uid = volume.spec.claim_ref, claim.metadata.uid
-    if owner is None or (owner.namespace or claim.metadata.namespace, owner.name) != key_of(claim):
-        return False
-    return owner.uid in ("", uid) or (not uid and volume.status.phase not in ("Released", "Failed"))
+def translated_affinity(volume: Volume) -> NodeSelector | None:
+    """An in-tree PV's node affinity in its CSI driver's zone key. None for any other PV."""
+    required = without_fields(required_of(volume))
+    plugin = None if volume.spec.csi else plugin_of(volume)
+    if required is None or plugin is None or not plugin.zone_key:
+        return None
+    keys = {ZONE: plugin.zone_key, BETA_ZONE: plugin.zone_key, BETA_REGION: REGION}
+    terms = (
+        SelectorTerm(tuple(replace(one, key=keys.get(one.key, one.key)) for one in term.match_expressions))
+        for term in required.node_selector_terms
+    )
+    return NodeSelector(tuple(terms))
 
 
 class Cluster:
-    def __init__(self, snapshot: Snapshot, sidecar: Sidecar) -> None:
-        self.snapshot, self.sidecar = snapshot, sidecar
+    """`settings` are the flags of any sidecar that is not among the `installed` ones."""
+
+    def __init__(self, snapshot: Snapshot, settings: Settings, installed: Sequence[InstalledSidecar] = ()) -> None:
+        self.snapshot = snapshot
         self.nodes = Nodes(snapshot.nodes)
-        self._with_driver: dict[str, Names] = {}
-        self._migrated: dict[str, Names] = {}
-        self._labelled: dict[str, Names] = {}
-        self._served: dict[Key, Names] = {}
+        self.sidecar = Sidecar(snapshot, self.nodes, settings, installed)
+        self.evidence = Evidence(snapshot, installed)
+        self.capacities = Capacities(snapshot, self.nodes)
+        self.free_volumes = FreeVolumes(snapshot, self.nodes)
+        self._with_driver: dict[str, NodeSet] = {}
+        self._migrated: dict[str, NodeSet] = {}
+        self._admitted: dict[tuple[str | None, ...], NodeSet] = {}
 
     @cached_property
     def pod_index(self) -> PodIndex:
-        return PodIndex(self.snapshot)
+        return PodIndex(self.snapshot, self.nodes)
 
     @cached_property
-    def _offers(self) -> dict[tuple[str, str], list[str]]:
-        """PVs by their class and the name of the claim that they are reserved for, the smallest first."""
-        found = defaultdict(list)
-        for name, volume in sorted(self.snapshot.volumes.items(), key=lambda item: (item[1].size, item[0])):
-            found[volume.class_name, volume.spec.claim_ref.name if volume.spec.claim_ref else ""].append(name)
-        return dict(found)
+    def limits(self) -> VolumeLimits:
+        return VolumeLimits(self.snapshot, self.nodes)
 
-    def candidates(self, claim: Claim) -> list[Volume]:
-        """The PVs that the claim could bind to, the best first. One that is reserved for it is the only one."""
-        volumes, class_name = self.snapshot.volumes, self.snapshot.class_name_of(claim)
+    def users(self, claim: Claim) -> list[Pod]:
+        """The snapshot's pods that name the claim, whatever their state."""
+        return self._users.get(key_of(claim), [])
 
-        def fitting(owner: str) -> list[Volume]:
-            return [
-                volume
-                for volume in (volumes[name] for name in self._offers.get((class_name, owner), ()))
-                if volume.size >= claim.size
-                and volume.spec.volume_mode == claim.spec.volume_mode
-                and (volume.spec.volume_attributes_class_name or "") == (claim.spec.volume_attributes_class_name or "")
-                and not volume.metadata.deletion_timestamp
-            ]
+    def place(self, pod: Pod) -> None:
+        self.pod_index.add(pod)
+        self.limits.add(pod)
 
-        if reserved := [volume for volume in fitting(claim.metadata.name) if is_reserved_for(volume, claim)]:
-            return reserved[:1]
-        try:
-            selector = msgspec.convert(claim.spec.selector or {}, Selector)
-        except msgspec.ValidationError:
-            return []
-        return [
-            volume
-            for volume in fitting("")
-            if volume.spec.claim_ref is None
-            and volume.status.phase in ("", "Available")
-            and set(claim.spec.access_modes) <= set(volume.spec.access_modes)
-            and matches(selector, volume.metadata.labels)
-        ]
+    def evict(self, key: Key) -> Pod | None:
+        """Takes a pod off its node, and returns it if it was on one."""
+        pod = self.pod_index.pods.get(key)
+        self.pod_index.remove(key)
+        self.limits.remove(key)
+        return pod
 
-    def by_affinity(self, volume: Volume, as_stored: bool = False) -> Names:
+    def bind(self, claim: Claim, volume: Volume) -> None:
+        name = volume.metadata.name
+        self.free_volumes.take(name)
+        self.snapshot.volumes[name] = replace(volume, spec=replace(volume.spec, claim_ref=claim.reference))
+        self.snapshot.claims[key_of(claim)] = replace(claim, spec=replace(claim.spec, volume_name=name))
+
+    def by_stored_affinity(self, volume: Volume) -> NodeSet:
+        return self.nodes.selected(without_fields(required_of(volume)))
+
+    def by_affinity(self, volume: Volume) -> NodeSet:
         """On nodes that have moved an in-tree plugin to CSI, its bound PVs are judged by the driver's zone key."""
-        if (required := required_of(volume)) is None:
-            return self.nodes.all
-        terms = required.node_selector_terms
-        # The scheduler matches a PV against a node's labels alone, and passes over matchFields.
-        if any(term.match_fields and not term.match_expressions for term in terms):
-            return self.nodes.all
-        found = self.nodes.selected(NodeSelector(tuple(SelectorTerm(term.match_expressions) for term in terms)))
-        if as_stored or volume.spec.csi or not (plugin := plugin_of(volume)) or not plugin.zone_key:
-            return found
-        keys = {ZONE: plugin.zone_key, BETA_ZONE: plugin.zone_key, BETA_REGION: REGION}
-        moved = (tuple(replace(e, key=keys.get(e.key, e.key)) for e in term.match_expressions) for term in terms)
-        migrated = self._migrated_nodes(plugin.name)
-        return (found - migrated) | (self.nodes.selected(NodeSelector(tuple(map(SelectorTerm, moved)))) & migrated)
+        as_stored = self.by_stored_affinity(volume)
+        if (translated := translated_affinity(volume)) is None:
+            return as_stored
+        migrated = self.migrated_nodes(volume)
+        return (as_stored - migrated) | (self.nodes.selected(translated) & migrated)
 
-    def by_labels(self, volume: Volume) -> Names:
-        """A node without any zone or region label passes. A PV's beta label is met by a node's standard one."""
-        if not (labels := place_labels(volume)):
-            return self.nodes.all
-        if (question := repr(labels)) not in self._labelled:
-            nodes, found = self.nodes, set(self.nodes.all)
-            for key, values in labels.items():
-                found &= nodes.within(key, values) | (nodes.within(STANDARD.get(key, key), values) - nodes.having(key))
-            self._labelled[question] = found | nodes.all.difference(*map(nodes.having, _PLACE_LABELS))
-        return self._labelled[question]
+    def by_labels(self, volume: Volume) -> NodeSet:
+        """The nodes that a PV's zone and region labels admit."""
+        labels = volume.metadata.labels
+        question = tuple(map(labels.get, PLACE_LABELS))
+        if question not in self._admitted:
+            admitted = (names for example, names in self._by_place if labels_admit(labels, example))
+            self._admitted[question] = self.nodes.union(admitted)
+        return self._admitted[question]
 
-    def reaching(self, volume: Volume) -> Names:
-        by_affinity, by_labels = self.by_affinity(volume), self.by_labels(volume)
-        return by_affinity if by_labels is self.nodes.all else by_affinity & by_labels
+    def reaching(self, volume: Volume) -> NodeSet:
+        return self.by_affinity(volume) & self.by_labels(volume)
 
-    def allowed_by(self, storage_class: StorageClass) -> Names:
+    def allowed_by(self, storage_class: StorageClass) -> NodeSet:
         """As the scheduler reads allowedTopologies: label for label."""
         if not storage_class.allowed_topologies:
             return self.nodes.all
         terms = (
-            SelectorTerm(tuple(Expression(key, tuple(sorted(values))) for key, values in choices.items()))
+            SelectorTerm(tuple(Expression(key, tuple(values)) for key, values in choices.items()))
             for choices in choices_of(storage_class.allowed_topologies)
         )
         return self.nodes.selected(NodeSelector(tuple(terms)))
 
-    def with_driver(self, driver: str) -> Names:
+    def with_driver(self, driver: str) -> NodeSet:
         if driver not in self._with_driver:
             index = self.sidecar.index(driver)
-            self._with_driver[driver] = {name for name in self.nodes.all if index.keys_of(name) is not None}
+            self._with_driver[driver] = self.nodes.named(n for n in index.nodes if index.keys_of(n) is not None)
         return self._with_driver[driver]
 
-    def pools(self, storage_class: StorageClass, size: int) -> dict[Key, Names] | None:
-        """The CSIStorageCapacity objects with room, and their nodes. None if capacity does not count for the class."""
-        snapshot, driver = self.snapshot, self.snapshot.drivers.get(storage_class.provisioner)
-        if not (driver and driver.spec.storage_capacity and size) or "CSIStorageCapacity" in snapshot.unread:
-            return None
-        found = {}
-        for key, pool in snapshot.capacities.items():
-            if pool.storage_class_name == storage_class.metadata.name and pool.largest >= size:
-                if key not in self._served:
-                    self._served[key] = self.nodes.matching(pool.node_topology)
-                found[key] = self._served[key]
-        return found
-
-    def _migrated_nodes(self, plugin: str) -> Names:
-        if plugin not in self._migrated:
-            lists = (
-                (name, one.metadata.annotations.get(_MIGRATED, "")) for name, one in self.snapshot.csi_nodes.items()
+    def migrated_nodes(self, volume: Volume) -> NodeSet:
+        """The nodes that leave the in-tree plugin of this PV to its CSI driver."""
+        plugin = plugin_of(volume)
+        if plugin is None:
+            return self.nodes.none
+        if plugin.name not in self._migrated:
+            self._migrated[plugin.name] = self.nodes.named(
+                name
+                for name, csi_node in self.snapshot.csi_nodes.items()
+                if plugin.name in csi_node.metadata.annotations.get(_MIGRATED, "").split(",")
             )
-            self._migrated[plugin] = {name for name, plugins in lists if plugin in plugins.split(",")}
-        return self._migrated[plugin]
+        return self._migrated[plugin.name]
+
+    @cached_property
+    def _users(self) -> dict[Key, list[Pod]]:
+        users = defaultdict(list)
+        for pod in self.snapshot.pods.values():
+            for name in dict.fromkeys(pod.claim_names):
+                users[pod.metadata.namespace, name].append(pod)
+        return users
+
+    @cached_property
+    def _by_place(self) -> list[tuple[dict[str, str], NodeSet]]:
+        """The nodes that agree in their zone and region labels, with the labels of one of them."""
+        alike = defaultdict(list)
+        for name, labels in self.nodes.labels.items():
+            alike[tuple(map(labels.get, PLACE_LABELS))].append(name)
+        return [(self.nodes.labels[names[0]], self.nodes.named(names)) for names in alike.values()]

@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
-from provisioner.diagnose.scheduler.nodes import Names
+from provisioner.diagnose.scheduler.node_set import NodeSet
 from provisioner.diagnose.scheduler.rules import Rule
 
 # Set cover is hard in general. Past this much work, the answer is a set from which no rule can be dropped.
 MAX_STEPS = 1_000_000
 
 
-def signatures(everything: Names, rules: Sequence[Rule]) -> dict[int, Names]:
-    """The nodes, by the rules that exclude them: bit n stands for rule n."""
+def signatures(everything: NodeSet, rules: Sequence[Rule]) -> dict[int, NodeSet]:
+    """The nodes, by a mask of the rules that exclude them: bit n stands for rule n."""
     groups = {0: everything} if everything else {}
     for number, rule in enumerate(rules):
-        parts = ((mask | 1 << number, names & rule.excluded, mask, names) for mask, names in groups.items())
-        groups = {
-            mask: names
-            for marked, hit, unmarked, whole in parts
-            for mask, names in ((marked, hit), (unmarked, whole - hit if hit else whole))
-            if names
-        }
+        split = {}
+        for mask, names in groups.items():
+            split[mask | 1 << number] = names & rule.excluded
+            split[mask] = names - rule.excluded
+        groups = {mask: names for mask, names in split.items() if names}
     return groups
 
 
@@ -54,10 +52,9 @@ def smallest_conflict(masks: Sequence[int]) -> list[int]:
     return list(members(next(filter(None, smaller), best)))
 
 
-def tell(everything: Names, rules: Sequence[Rule]) -> list[str]:
+def clauses(everything: NodeSet, rules: Sequence[Rule]) -> Iterator[str]:
     """One clause for each rule, about only the nodes that the rules before it have left."""
-    clauses, left = [], everything
+    left = everything
     for rule in rules:
-        clauses.append(rule.words(left & rule.excluded))
-        left = left - rule.excluded
-    return clauses
+        yield rule.words(left & rule.excluded)
+        left -= rule.excluded

@@ -1,7 +1,7 @@
 """What the sidecar would do for a claim, found by calling its own pure functions on a snapshot."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,17 +11,26 @@ from msgspec.structs import replace as changed
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.diagnose.reports import Json
+from provisioner.diagnose.scheduler.lookups import SnapshotLookups
+from provisioner.diagnose.scheduler.node_set import NodeSet
+from provisioner.diagnose.scheduler.nodes import Nodes
+from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, sidecar_for
 from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.errors import Refusal
+from provisioner.kube.api.selectors import without_fields
 from provisioner.kube.api.types import Claim, StorageClass, Volume
+from provisioner.sidecar.settings import Settings, request_options
 from provisioner.topology import intree
 from provisioner.topology.index import NodeIndex, node_facts, registration
-from provisioner.topology.policy import PRESETS, Policy
-from provisioner.topology.requirement import Placement, Requirement, node_segment, requirement
+from provisioner.topology.presets import PRESETS
+from provisioner.topology.requirement import NodeTrouble, Placement, Requirement, check_selector, requirement
 from provisioner.topology.segments import Segment
-from provisioner.volumes import builder, pv, sources, wire
+from provisioner.volumes import pv, wire
+from provisioner.volumes.builder import as_csi
+from provisioner.volumes.lookups import at_once
 from provisioner.volumes.options import RequestOptions
-from provisioner.volumes.volume_request import SNAPSHOT, VolumeRequest
+from provisioner.volumes.preparation import ResolvedClaim, may_take_claim, requirement_for, resolve_claim
+from provisioner.volumes.volume_request import VolumeRequest
 
 NO_PROVISIONER = ("", "kubernetes.io/no-provisioner")
 # A snapshot does not say what a driver can do, so it is taken to do what a claim asks of it.
@@ -67,12 +76,38 @@ def with_uid(claim: Claim) -> Claim:
     return claim if meta.uid else changed(claim, metadata=changed(meta, uid=str(made_up)))
 
 
+class RefusedNodes(NamedTuple):
+    """The nodes with the driver that the sidecar would refuse as a claim's selected node, and its reason for each."""
+
+    nodes: NodeSet
+    reasons: dict[str, Refusal]
+
+
 class Sidecar:
-    def __init__(self, snapshot: Snapshot, policy: Policy, options: Callable[[str], RequestOptions]) -> None:
-        self.policy, self._snapshot, self._options = policy, snapshot, options
+    """Stands for the sidecars of all drivers. One that is not among `installed` is taken to have `settings`."""
+
+    def __init__(
+        self, snapshot: Snapshot, nodes: Nodes, settings: Settings, installed: Sequence[InstalledSidecar]
+    ) -> None:
+        self._snapshot = snapshot
+        self._nodes = nodes
+        self._settings = settings
+        self._installed = installed
+        self._lookups = SnapshotLookups(snapshot)
+        self.policy = settings.policy
         self._indexes: dict[str, NodeIndex] = {}
-        self._troubles: dict[str, dict[str, str]] = {}
+        self._options: dict[str, RequestOptions] = {}
+        self._refused: dict[str, RefusedNodes] = {}  # By class.
         self._spelled: dict[tuple[Segment, ...], list[Json]] = {}
+
+    def settings(self, driver: str) -> Settings:
+        found = sidecar_for(self._installed, driver)
+        if found is None:
+            return self._settings
+        self._snapshot.note(
+            f"The sidecar's flags for {driver} are those of {found.title} in namespace {found.namespace}."
+        )
+        return found.settings
 
     def index(self, driver: str) -> NodeIndex:
         if driver not in self._indexes:
@@ -81,85 +116,112 @@ class Sidecar:
             index.registrations = {name: registration(one, driver) for name, one in self._snapshot.csi_nodes.items()}
         return self._indexes[driver]
 
-    def options(self, storage_class: StorageClass) -> RequestOptions:
+    def options(self, driver: str) -> RequestOptions:
         """A driver that runs on nodes, and registered a key on none of them, is taken to know no topology."""
-        driver = driver_of(storage_class)
-        options, registered = self._options(driver), {group.registered for group in self.index(driver).groups(())}
-        keyless = () in registered and not any(registered) and driver not in PRESETS
-        return replace(options, topology=options.topology and not keyless)
+        if driver not in self._options:
+            options = request_options(self.settings(driver), driver, CAPABILITIES)
+            registered = {group.registered for group in self.index(driver).groups(())}
+            keyless = () in registered and not any(registered) and driver not in PRESETS
+            self._options[driver] = replace(options, topology=options.topology and not keyless)
+        return self._options[driver]
 
-    def order(self, claim: Claim, storage_class: StorageClass) -> VolumeRequest:
+    def resolve(self, claim: Claim, storage_class: StorageClass) -> ResolvedClaim:
         """Raises Refusal for all that is wrong wherever the volume goes."""
-        options, snapshot = self.options(storage_class), self._snapshot
-        order = builder.build_request(with_uid(claim), builder.as_csi(storage_class, options.driver), options)
-        if name := order.attributes_class:
-            if found := snapshot.attribute_classes.get(name):
-                if found.driver_name != options.driver:
-                    raise Refusal(f"The VolumeAttributesClass {name} is for {found.driver_name}. Name another.")
-                order = changed(order, mutable_parameters=found.parameters)
-            elif snapshot.knows("VolumeAttributesClass"):
-                raise Refusal(
-                    f"The VolumeAttributesClass {name} {snapshot.absent('VolumeAttributesClass')}. Create it."
-                )
-        return changed(order, source_handle=self._source_handle(order, options))
+        options = self.options(driver_of(storage_class))
+        return at_once(resolve_claim(with_uid(claim), storage_class, options, self._lookups))
 
-    def _source_handle(self, order: VolumeRequest, options: RequestOptions) -> str:
-        source, snapshot = order.source, self._snapshot
-        if source is None:
-            return ""
-        found = snapshot.tables[source.kind].get((source.namespace, source.name))
-        behind = "VolumeSnapshotContent" if source.kind == SNAPSHOT else "PersistentVolume"
-        # A source that is only a manifest so far has no status to judge.
-        if not (found.metadata.uid if found else snapshot.live) or {source.kind, behind} & snapshot.unread:
-            snapshot.note(f"The {source} is not checked as a source: its state is not known.")
-            return ""
-        if source.kind == SNAPSHOT:
-            return sources.check_snapshot(
-                order, found, found and snapshot.tables[behind].get(found.content_name), options
-            )
-        return sources.check_clone(order, found, found and snapshot.volumes.get(found.spec.volume_name), options)
-
-    def troubles(self, storage_class: StorageClass) -> dict[str, str]:
-        """For each node that the sidecar would refuse as the selected one, its reason."""
-        name, options = storage_class.metadata.name, self.options(storage_class)
-        if name not in self._troubles:
+    def refused_nodes(self, storage_class: StorageClass) -> RefusedNodes:
+        """Raises Refusal for an in-tree class that cannot be translated."""
+        class_name = storage_class.metadata.name
+        if class_name not in self._refused:
+            driver = driver_of(storage_class)
             # Strictness changes no refusal, and spares a walk through all segments for each node.
-            index, policy, found = self.index(options.driver), replace(self.policy, strict=True), {}
-            allowed = builder.as_csi(storage_class, options.driver).allowed_topologies
-            for node in index.nodes:
+            policy = replace(self.settings(driver).policy, strict=True)
+            index = self.index(driver)
+            allowed = as_csi(storage_class, driver).allowed_topologies
+            reasons = {}
+            for node in (node for node in index.nodes if index.keys_of(node) is not None):
                 try:
-                    if options.topology:
-                        requirement(index, policy, Placement("", name, allowed, node))
-                    elif index.keys_of(node) is None:
-                        node_segment(index, node)
+                    check_selector(index, policy, node)
+                    if self.options(driver).topology:
+                        requirement(index, policy, Placement("", class_name, allowed, node))
                 except Refusal as refusal:
-                    found[node] = str(refusal)
-            self._troubles[name] = found
-        return self._troubles[name]
+                    reasons[node] = refusal
+            self._refused[class_name] = RefusedNodes(self._nodes.named(reasons), reasons)
+        return self._refused[class_name]
 
-    def forecast(self, claim: Claim, storage_class: StorageClass, node: str, with_topology: bool = True) -> Forecast:
+    def forecast(self, claim: Claim, storage_class: StorageClass, node: str, *, with_topology: bool = True) -> Forecast:
         """`node` is the selected one, if any. Raises Refusal."""
-        order, driver = self.order(claim, storage_class), driver_of(storage_class)
-        index, wanted = self.index(driver), None
-        if order.topology and with_topology:
-            placement = builder.placement(claim, builder.as_csi(storage_class, driver))._replace(node=node)
-            wanted = requirement(index, self.policy, placement)
-        place = pv.locate(
-            order, [wanted.requisite[wanted.start]] if wanted else [], index, self.policy, self._snapshot.now
-        )
-        reply = pb.Volume(volume_id=order.name)
+        driver = driver_of(storage_class)
+        policy = self.settings(driver).policy
+        index = self.index(driver)
+        resolved = self.resolve(claim, storage_class)
+        wanted = None
+        if with_topology:
+            if policy.per_node:
+                node = node or self._volunteer(claim, storage_class, resolved)
+                index = _only(index, node)
+            wanted = self._requirement(resolved, storage_class, index, node)
+        request = resolved.request
+        segments = [wanted.requisite[wanted.start]] if wanted else []
+        location = pv.locate(request, segments, index, policy, self._snapshot.now)
+        reply = pb.Volume(volume_id=request.name)
         try:
-            stored = pv.build_volume(order, reply, place, driver, "")
+            stored = pv.build_volume(request, reply, location, driver, "")
         except Refusal:  # Some in-tree plugins take the driver's id apart, and ours is made up.
-            stored = pv.build_volume(changed(order, provisioner=driver), reply, place, driver, "")
+            stored = pv.build_volume(changed(request, provisioner=driver), reply, location, driver, "")
         volume = msgspec.convert(msgspec.to_builtins(stored), Volume)
-        return Forecast(self._request(order, wanted), volume, place.translation.objections)
+        return Forecast(self._as_json(request, wanted), volume, location.translation.objections)
 
-    def _request(self, order: VolumeRequest, wanted: Requirement | None) -> Json:
-        spelled = MessageToDict(pb.CreateVolumeRequest.FromString(wire.create_request(order, None, {})))
+    def _requirement(
+        self, resolved: ResolvedClaim, storage_class: StorageClass, index: NodeIndex, node: str
+    ) -> Requirement | None:
+        try:
+            return requirement_for(resolved, self.settings(index.driver).policy, index, node)
+        except NodeTrouble as trouble:
+            refused = self.refused_nodes(storage_class)
+            if node or resolved.placement.allowed or not refused.nodes:
+                raise
+            # Without a selected node the refusal only counts nodes. What is wrong with one of them says more.
+            example = refused.reasons[refused.nodes.first]
+            raise Refusal(f"{trouble.cause} {example.cause}", example.remedy) from None
+
+    def _volunteer(self, claim: Claim, storage_class: StorageClass, resolved: ResolvedClaim) -> str:
+        """In per-node mode: the first node whose sidecar would take a claim that binds immediately."""
+        driver = driver_of(storage_class)
+        settings = self.settings(driver)
+        if not settings.node_deployment_immediate_binding:
+            raise Refusal(
+                f"Class {storage_class.metadata.name} binds immediately, and the sidecars of {driver} leave such "
+                "claims alone, since they run with --node-deployment-immediate-binding=false.",
+                "Use a WaitForFirstConsumer class, or run what is meant to select a node for the claim.",
+            )
+        index = self.index(driver)
+        for node in self._nodes.selected(without_fields(resolved.placement.source)):
+            if index.keys_of(node) is not None and at_once(
+                may_take_claim(
+                    node, with_uid(claim), storage_class, self.options(driver), settings.policy, index, self._lookups
+                )
+            ):
+                return node
+        raise Refusal(
+            f"The sidecar of {driver} runs on each node, and no node with the driver may take the claim.",
+            "Run the driver on a node that the class allows, and that has the claim's data source if there is one.",
+        )
+
+    def _as_json(self, request: VolumeRequest, wanted: Requirement | None) -> Json:
+        spelled = MessageToDict(pb.CreateVolumeRequest.FromString(wire.create_request(request, None, {})))
         if wanted:
             if (places := self._spelled.get(wanted.requisite)) is None:
                 places = self._spelled[wanted.requisite] = [{"segments": dict(place)} for place in wanted.requisite]
             preferred = places[wanted.start :] + places[: wanted.start]
             spelled["accessibilityRequirements"] = {"requisite": places, "preferred": preferred}
         return spelled
+
+
+def _only(index: NodeIndex, node: str) -> NodeIndex:
+    """What the sidecar on this node knows of the cluster."""
+    own = NodeIndex(index.driver)
+    own.set_node(node, index.nodes.get(node))
+    own.set_registration(node, index.registrations.get(node))
+    return own

@@ -1,14 +1,44 @@
-"""The pods that are on nodes, indexed so that a term looks only at pods that could match it."""
+"""The pods that are on nodes, counted by topology domain for the terms that ask about them.
+
+No rule walks through all pods. The first time that a term is judged, the pods that match it are counted by domain, and
+`add` and `remove` keep those counts right from then on. So the next replica with the same term costs next to nothing.
+To find what a pod may concern, counts and terms are filed under a label that every matching pod must have.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
+from provisioner.diagnose.scheduler.node_set import Levels, NodeSet
+from provisioner.diagnose.scheduler.nodes import Nodes
 from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
 from provisioner.kube.api.pods import Pod, PodTerm
-from provisioner.kube.api.selectors import Selector, expressions_of, matches, narrowed
+from provisioner.kube.api.selectors import Selector, all_hold, expressions_of, narrowed
+from provisioner.kube.api.types import Expression
 
 Label = tuple[str, str]
-_NO_AFFINITY = Pod().spec.affinity
+Expressions = tuple[Expression, ...] | None  # None matches nothing, as a selector that is left out does.
+
+
+class PodFilter(NamedTuple):
+    """Which pods a term is about."""
+
+    labels: Expressions
+    namespaces: tuple[str, ...]
+    namespace_labels: Expressions = None
+    counts_terminating: bool = True
+
+
+class ForeignTerm(NamedTuple):
+    """A term that pods on nodes have about other pods. The weight is None for required anti-affinity."""
+
+    about: PodFilter
+    topology_key: str
+    weight: int | None
+
+
+def expressions_or_none(selector: Selector | None) -> Expressions:
+    return None if selector is None else expressions_of(selector)
 
 
 def term_selector(term: PodTerm, owner: Pod) -> Selector | None:
@@ -18,102 +48,165 @@ def term_selector(term: PodTerm, owner: Pod) -> Selector | None:
     return narrowed(term.label_selector, owner.metadata.labels, term.match_label_keys, term.mismatch_label_keys)
 
 
-def _needed(selector: Selector) -> Iterator[list[Label]]:
-    """Lists of labels, of each of which a matching pod has one."""
-    for expression in expressions_of(selector):
-        if expression.operator == "In":
-            yield [(expression.key, value) for value in set(expression.values)]
+def filter_of(term: PodTerm, owner: Pod) -> PodFilter:
+    names_none = not term.namespaces and term.namespace_selector is None
+    namespaces = (owner.metadata.namespace,) if names_none else term.namespaces
+    labels = expressions_or_none(term_selector(term, owner))
+    return PodFilter(labels, namespaces, expressions_or_none(term.namespace_selector))
 
 
-def _shelves(pod: Pod) -> set[Label | None]:
-    """Labels, one of which every pod has that this pod's terms are about. None stands for any pod."""
-    if pod.spec.affinity is _NO_AFFINITY:
-        return set()
-    near, far = pod.spec.affinity.pod_affinity, pod.spec.affinity.pod_anti_affinity
-    shelves: set[Label | None] = set()
-    for term in (*near.required, *far.required, *(one.pod_affinity_term for one in near.preferred + far.preferred)):
-        if selector := term.label_selector:
-            first = next(iter(selector.match_labels.items()), None)
-            shelves.update([first] if first else next(_needed(selector), [None]))
-    return shelves
+def preferred_terms(pod: Pod) -> Iterator[tuple[PodTerm, int]]:
+    """Each with its weight, which is negative for anti-affinity."""
+    for weighted in pod.spec.affinity.pod_affinity.preferred:
+        yield weighted.pod_affinity_term, weighted.weight
+    for weighted in pod.spec.affinity.pod_anti_affinity.preferred:
+        yield weighted.pod_affinity_term, -weighted.weight
+
+
+def _terms_about_others(pod: Pod) -> Iterator[ForeignTerm]:
+    affinity = pod.spec.affinity
+    for term in affinity.pod_anti_affinity.required:
+        yield ForeignTerm(filter_of(term, pod), term.topology_key, None)
+    # The scheduler lets a pod's required affinity draw other pods with the weight 1.
+    for term in affinity.pod_affinity.required:
+        yield ForeignTerm(filter_of(term, pod), term.topology_key, 1)
+    for term, weight in preferred_terms(pod):
+        yield ForeignTerm(filter_of(term, pod), term.topology_key, weight)
+
+
+class DomainCounts:
+    """Some pods, by the domain that they are in. Only pods on `eligible` nodes count, and only those nodes' domains."""
+
+    def __init__(self, nodes: Nodes, key: str, eligible: NodeSet) -> None:
+        self._nodes = nodes
+        self._eligible = eligible
+        self.key = key
+        self.counted = nodes.whole_domains(key, eligible)
+        self.levels = Levels({0: self.counted})  # For each node, the number of pods in its domain.
+        self.pods: dict[str, list[Pod]] = {}  # By the domain's value. No list is empty.
+        self._descriptions: dict[Hashable, str] = {}
+
+    @property
+    def occupied(self) -> NodeSet:
+        """The nodes in whose domain there is a pod."""
+        return self.counted - self.levels.sets.get(0, self._nodes.none)
+
+    def update(self, pod: Pod, *, present: bool) -> None:
+        value = self._nodes.labels[pod.spec.node_name].get(self.key)
+        if value is None or pod.spec.node_name not in self._eligible:
+            return
+        pods = self.pods.setdefault(value, [])
+        before = len(pods)
+        if present:
+            pods.append(pod)
+        else:
+            pods.remove(pod)
+        self.levels.move(self._nodes.domains(self.key)[value], before, len(pods))
+        if not pods:
+            del self.pods[value]
+        self._descriptions.clear()
+
+    def described(self, question: Hashable, describe: Callable[[], str]) -> str:
+        """Naming pods takes a walk through all of them, which many stuck replicas share while the counts stand."""
+        if question not in self._descriptions:
+            self._descriptions[question] = describe()
+        return self._descriptions[question]
 
 
 class PodIndex:
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, nodes: Nodes) -> None:
         self._snapshot = snapshot
+        self._nodes = nodes
         self.pods: dict[Key, Pod] = {}
-        self.load: Counter[str] = Counter()
-        self._by_label: dict[str, dict[str, dict[Key, Pod]]] = {}  # Only the keys that a selector has asked for.
-        self._by_interest: dict[Label | None, dict[Key, Pod]] = defaultdict(dict)
         self.users: dict[Key, dict[Key, Pod]] = defaultdict(dict)  # By claim.
+        self.load = Levels({0: nodes.all})  # For each node, the number of its pods.
+        self._pods_on: Counter[str] = Counter()
+        self._by_label: dict[Label, dict[Key, Pod]] = defaultdict(dict)
+        self._counts: dict[tuple[tuple[PodFilter, ...], str, NodeSet], DomainCounts] = {}
+        # These two are filed under labels, or under None if any pod may match.
+        self._watching: dict[Label | None, list[tuple[tuple[PodFilter, ...], DomainCounts]]] = defaultdict(list)
+        self._foreign_terms: dict[Label | None, list[ForeignTerm]] = defaultdict(list)
+        self._owners: dict[ForeignTerm, DomainCounts] = {}
         for pod in snapshot.pods.values():
             self.add(pod)
 
     def add(self, pod: Pod) -> None:
         if pod.spec.node_name in self._snapshot.nodes and not pod.finished:
             key = key_of(pod)
-            self.load[pod.spec.node_name] += 1
-            for shelf in self._places(pod):
-                shelf[key] = pod
+            for table in self._tables_of(pod):
+                table[key] = pod
+            self._count(pod, present=True)
 
     def remove(self, key: Key) -> None:
         if pod := self.pods.get(key):
-            self.load[pod.spec.node_name] -= 1
-            for shelf in self._places(pod):
-                del shelf[key]
+            for table in self._tables_of(pod):
+                del table[key]
+            self._count(pod, present=False)
 
-    def _places(self, pod: Pod) -> list[dict[Key, Pod]]:
-        labels = pod.metadata.labels
-        labelled = [by_value[labels[key]] for key, by_value in self._by_label.items() if key in labels]
-        claims = {(pod.metadata.namespace, name) for volume in pod.spec.volumes if (name := pod.claim_name(volume))}
-        return [
-            self.pods,
-            *labelled,
-            *(self.users[claim] for claim in claims),
-            *(self._by_interest[shelf] for shelf in _shelves(pod)),
-        ]
+    def counts(self, filters: tuple[PodFilter, ...], key: str, eligible: NodeSet) -> DomainCounts:
+        """The pods that pass all the filters."""
+        if (filters, key, eligible) not in self._counts:
+            counts = self._counts[filters, key, eligible] = DomainCounts(self._nodes, key, eligible)
+            for label in self._filed_under(filters[0]):
+                self._watching[label].append((filters, counts))
+                for pod in (self.pods if label is None else self._by_label[label]).values():
+                    if all(self.passes(pod, one) for one in filters):
+                        counts.update(pod, present=True)
+        return self._counts[filters, key, eligible]
 
-    def _having(self, label: str, value: str) -> dict[Key, Pod]:
-        if label not in self._by_label:
-            by_value = self._by_label[label] = defaultdict(dict)
-            for key, pod in self.pods.items():
-                if label in pod.metadata.labels:
-                    by_value[pod.metadata.labels[label]][key] = pod
-        return self._by_label[label].get(value, {})
+    def matching(self, term: PodTerm, owner: Pod) -> DomainCounts:
+        """The pods that a term of `owner` is about."""
+        return self.counts((filter_of(term, owner),), term.topology_key, self._nodes.all)
 
-    def labelled(self, selector: Selector | None, but: Pod | None = None) -> list[Pod]:
-        """In any namespace."""
-        if selector is None:
-            return []
-        options = ([self._having(*label) for label in labels] for labels in _needed(selector))
-        shelves = min(options, key=lambda shelves: sum(map(len, shelves)), default=[self.pods])
-        own = but and key_of(but)
-        return [
-            pod
-            for shelf in shelves
-            for key, pod in shelf.items()
-            if key != own and matches(selector, pod.metadata.labels)
-        ]
+    def terms_about(self, pod: Pod) -> Iterator[tuple[ForeignTerm, DomainCounts]]:
+        """Other pods' terms that match this pod, each with the pods that have it."""
+        for label in (None, *pod.metadata.labels.items()):
+            for term in self._foreign_terms.get(label, ()):
+                if self.passes(pod, term.about):
+                    yield term, self._owners[term]
 
-    def matching(self, term: PodTerm, owner: Pod) -> list[Pod]:
-        """The other pods that a term of `owner` is about."""
-        return [pod for pod in self.labelled(term_selector(term, owner), owner) if self._covers(term, owner, pod)]
-
-    def is_about(self, term: PodTerm, owner: Pod, pod: Pod) -> bool:
-        return self._covers(term, owner, pod) and matches(term_selector(term, owner), pod.metadata.labels)
-
-    def interested_in(self, pod: Pod) -> list[Pod]:
-        """The other pods that may have a term about this one."""
-        found: dict[Key, Pod] = {}
-        for shelf in (None, *pod.metadata.labels.items()):
-            found.update(self._by_interest.get(shelf, {}))
-        found.pop(key_of(pod), None)
-        return list(found.values())
-
-    def _covers(self, term: PodTerm, owner: Pod, pod: Pod) -> bool:
-        namespace = pod.metadata.namespace
-        if term.namespace_selector is None:
-            return namespace in (term.namespaces or (owner.metadata.namespace,))
-        return namespace in term.namespaces or matches(
-            term.namespace_selector, self._snapshot.namespace_labels(namespace)
+    def passes(self, pod: Pod, wanted: PodFilter) -> bool:
+        meta = pod.metadata
+        if meta.deletion_timestamp and not wanted.counts_terminating:
+            return False
+        in_scope = meta.namespace in wanted.namespaces or _selects(
+            wanted.namespace_labels, self._snapshot.namespace_labels(meta.namespace)
         )
+        return in_scope and _selects(wanted.labels, meta.labels)
+
+    def _filed_under(self, wanted: PodFilter) -> list[Label | None]:
+        """Labels of which a pod that passes has exactly one: of the choices, those that the fewest pods have."""
+        if wanted.labels is None:
+            return []
+        choices = [{(one.key, value) for value in one.values} for one in wanted.labels if one.operator == "In"]
+        if not choices:
+            return [None]
+        return list(min(choices, key=lambda labels: sum(len(self._by_label[label]) for label in labels)))
+
+    def _tables_of(self, pod: Pod) -> list[dict[Key, Pod]]:
+        by_label = [self._by_label[label] for label in pod.metadata.labels.items()]
+        by_claim = [self.users[pod.metadata.namespace, name] for name in set(pod.claim_names)]
+        return [self.pods, *by_label, *by_claim]
+
+    def _count(self, pod: Pod, *, present: bool) -> None:
+        node = pod.spec.node_name
+        before = self._pods_on[node]
+        self._pods_on[node] += 1 if present else -1
+        self.load.move(self._nodes.named([node]), before, self._pods_on[node])
+        for label in (None, *pod.metadata.labels.items()):
+            for filters, counts in self._watching.get(label, ()):
+                if all(self.passes(pod, one) for one in filters):
+                    counts.update(pod, present=present)
+        for term in _terms_about_others(pod):
+            self._owners_of(term).update(pod, present=present)
+
+    def _owners_of(self, term: ForeignTerm) -> DomainCounts:
+        if term not in self._owners:
+            self._owners[term] = DomainCounts(self._nodes, term.topology_key, self._nodes.all)
+            for label in self._filed_under(term.about):
+                self._foreign_terms[label].append(term)
+        return self._owners[term]
+
+
+def _selects(expressions: Expressions, labels: dict[str, str]) -> bool:
+    return expressions is not None and all_hold(expressions, labels)

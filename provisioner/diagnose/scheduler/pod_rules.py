@@ -1,131 +1,139 @@
 """The rules that depend on where other pods are: affinity, anti-affinity and topology spread."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from provisioner.diagnose.scheduler.nodes import NONE, Names, Nodes
-from provisioner.diagnose.scheduler.pod_index import PodIndex, term_selector
+from provisioner.diagnose.scheduler.node_set import NodeSet
+from provisioner.diagnose.scheduler.nodes import Nodes
+from provisioner.diagnose.scheduler.pod_index import (
+    DomainCounts,
+    PodFilter,
+    PodIndex,
+    expressions_or_none,
+    filter_of,
+    term_selector,
+)
 from provisioner.diagnose.scheduler.rules import Rule, untolerated, wanted_nodes
 from provisioner.diagnose.wording import counted, describe_selector, domains, listed, noun_for
 from provisioner.kube.api.pods import Pod, PodTerm, Spread
-from provisioner.kube.api.selectors import Selector, matches, narrowed
-
-ByDomain = dict[str, list[Pod]]
+from provisioner.kube.api.selectors import matches, narrowed
 
 
-def by_domain(nodes: Nodes, key: str, pods: Iterable[Pod]) -> ByDomain:
-    """A pod on a node that lacks the key is in no domain."""
-    found: ByDomain = defaultdict(list)
-    for pod in pods:
-        if (value := nodes.labels[pod.spec.node_name].get(key)) is not None:
-            found[value].append(pod)
-    return found
+def _pods_in(nodes: Nodes, groups: Sequence[DomainCounts], names: NodeSet, seen_from: Pod) -> str:
+    """Names the pods in the domains of these nodes. Those of other namespaces go by both parts of their name."""
+    own_namespace = seen_from.metadata.namespace
+
+    def describe() -> str:
+        values = nodes.values(groups[0].key, names)
+        metas = (pod.metadata for counts in groups for value in values for pod in counts.pods.get(value, ()))
+        return listed("pod", (m.name if m.namespace == own_namespace else f"{m.namespace}/{m.name}" for m in metas))
+
+    return groups[0].described((names, own_namespace), describe) if len(groups) == 1 else describe()
 
 
-def _named(pods: Iterable[Pod], seen_from: Pod) -> str:
-    own = seen_from.metadata.namespace
-    metas = (pod.metadata for pod in pods)
-    return listed("pod", (meta.name if meta.namespace == own else f"{meta.namespace}/{meta.name}" for meta in metas))
+def _domains_of(nodes: Nodes, counts: DomainCounts, names: NodeSet) -> str:
+    return counts.described(names, lambda: domains(counts.key, nodes.values(counts.key, names)))
 
 
-def _and_unlabelled(nodes: Nodes, key: str, names: Names, reason: str, subject: str) -> str:
+def _and_unlabelled(nodes: Nodes, key: str, names: NodeSet, reason: str, subject: str) -> str:
     """`reason` is for those of the nodes that have the key."""
     lacking = names - nodes.having(key)
     if not lacking:
         return reason
-    needs = f"needs the label {key}, which is missing on {listed('node', lacking)}"
-    return f"{subject} {needs}" if len(lacking) == len(names) else f"{reason}, and {needs}"
+    needs = f"needs the label {key}, which is missing on {lacking.listed()}"
+    return f"{subject} {needs}" if lacking == names else f"{reason}, and {needs}"
 
 
 def affinity_rules(nodes: Nodes, pod_index: PodIndex, pod: Pod) -> Iterator[Rule]:
     terms = pod.spec.affinity.pod_affinity.required
-    if not terms:
-        return
     # The scheduler counts only pods that match all the terms at once.
-    partners = [
-        other
-        for other in pod_index.matching(terms[0], pod)
-        if all(pod_index.is_about(t, pod, other) for t in terms[1:])
-    ]
-    places = [by_domain(nodes, term.topology_key, partners) for term in terms]
-    first = not any(places) and all(pod_index.is_about(term, pod, pod) for term in terms)
-    for term, place in zip(terms, places, strict=True):
-        yield _affinity_rule(nodes, pod, term, place, first)
+    filters = tuple(filter_of(term, pod) for term in terms)
+    partners = [pod_index.counts(filters, term.topology_key, nodes.all) for term in terms]
+    is_first = not any(counts.pods for counts in partners) and all(pod_index.passes(pod, one) for one in filters)
+    for term, counts in zip(terms, partners, strict=True):
+        yield _first_of_group_rule(nodes, term.topology_key) if is_first else _affinity_rule(nodes, pod, term, counts)
 
 
-def _affinity_rule(nodes: Nodes, pod: Pod, term: PodTerm, place: ByDomain, first: bool) -> Rule:
-    """The `first` pod of a group that matches itself may go to any node with the key."""
-    key = term.topology_key
+def _first_of_group_rule(nodes: Nodes, key: str) -> Rule:
+    """The first pod of a group that matches itself may go to any node with the key."""
+    return Rule(
+        "podAffinity",
+        nodes.all - nodes.having(key),
+        lambda names: _and_unlabelled(nodes, key, names, "", "its pod affinity"),
+        f"Give a node the label {key}.",
+        f"its pod affinity needs nodes with the label {key}",
+        confines=True,
+    )
 
-    def words(names: Names) -> str:
-        if first:
-            return _and_unlabelled(nodes, key, names, "", "its pod affinity")
-        if place:
-            partners = _named((other for others in place.values() for other in others), pod)
-            return f"affinity with {partners} keeps it in {domains(key, place)}"
+
+def _affinity_rule(nodes: Nodes, pod: Pod, term: PodTerm, partners: DomainCounts) -> Rule:
+    near = partners.occupied
+
+    def words(_: NodeSet) -> str:
+        if near:
+            others = _pods_in(nodes, [partners], near, pod)
+            return f"affinity with {others} keeps it in {_domains_of(nodes, partners, near)}"
         wanted = (describe_selector(term_selector(one, pod)) for one in pod.spec.affinity.pod_affinity.required)
-        where = "in the term's namespaces, " if term.namespaces or term.namespace_selector else "in its namespace, "
+        where = "in the term's namespaces" if term.namespaces or term.namespace_selector else "in its namespace"
         return (
-            f"its pod affinity needs a pod with {' and '.join(dict.fromkeys(wanted))} {where}"
-            f"and none runs on a node with the label {key}"
+            f"its pod affinity needs a pod with {' and '.join(dict.fromkeys(wanted))} {where}, "
+            f"and none runs on a node with the label {term.topology_key}"
         )
 
-    if first:
-        return Rule("podAffinity", nodes.all - nodes.having(key), words, f"Give a node the label {key}.", confines=True)
-    way_out = "Start a matching pod where this one can go, or make the affinity a preferred one."
-    return Rule("podAffinity", nodes.all - nodes.within(key, place), words, way_out, confines=True)
+    remedy = "Start a matching pod where this one can go, or make the affinity a preferred one."
+    gist = "its pod affinity keeps it near other pods" if near else "no pod matches its pod affinity"
+    return Rule("podAffinity", nodes.all - near, words, remedy, gist, confines=True)
 
 
 def anti_affinity_rules(nodes: Nodes, pod_index: PodIndex, pod: Pod) -> Iterator[Rule]:
     for term in pod.spec.affinity.pod_anti_affinity.required:
-        way_out = f"Make the anti-affinity a preferred one, move the other pod, or add a {_domain(term.topology_key)}."
-        yield _apart("podAntiAffinity", nodes, pod, term.topology_key, pod_index.matching(term, pod), way_out)
-    objectors: dict[str, list[Pod]] = defaultdict(list)
-    for other in pod_index.interested_in(pod):
-        for term in other.spec.affinity.pod_anti_affinity.required:
-            if pod_index.is_about(term, other, pod):
-                objectors[term.topology_key].append(other)
+        yield _own_anti_affinity_rule(nodes, pod, pod_index.matching(term, pod))
+    objectors: dict[str, list[DomainCounts]] = defaultdict(list)
+    for foreign, owners in pod_index.terms_about(pod):
+        if foreign.weight is None and owners.pods:
+            objectors[foreign.topology_key].append(owners)
     for key in sorted(objectors):
-        way_out = "Change this pod's labels, or the other pod's anti-affinity."
-        yield _apart("existingAntiAffinity", nodes, pod, key, objectors[key], way_out)
+        yield _foreign_anti_affinity_rule(nodes, pod, objectors[key])
 
 
-def _domain(key: str) -> str:
-    return noun_for(key) if noun_for(key) != key else f"node with another {key}"
+def _own_anti_affinity_rule(nodes: Nodes, pod: Pod, others: DomainCounts) -> Rule:
+    noun = noun_for(others.key)
+    domain = noun if noun != others.key else f"node with another {others.key}"
+
+    def words(names: NodeSet) -> str:
+        return (
+            f"anti-affinity with {_pods_in(nodes, [others], names, pod)} excludes {_domains_of(nodes, others, names)}"
+        )
+
+    remedy = f"Make the anti-affinity a preferred one, move the other pod, or add a {domain}."
+    return Rule("podAntiAffinity", others.occupied, words, remedy, f"its anti-affinity needs a {noun} to itself")
 
 
-def _apart(kind: str, nodes: Nodes, pod: Pod, key: str, others: list[Pod], way_out: str) -> Rule:
-    place = by_domain(nodes, key, others)
+def _foreign_anti_affinity_rule(nodes: Nodes, pod: Pod, groups: list[DomainCounts]) -> Rule:
+    def words(names: NodeSet) -> str:
+        owners = _pods_in(nodes, groups, names, pod)
+        return f"the anti-affinity of {owners} excludes {_domains_of(nodes, groups[0], names)}"
 
-    def words(names: Names) -> str:
-        values = nodes.values(key, names)
-        culprits = _named((other for value in values for other in place[value]), pod)
-        whose = "anti-affinity with" if kind == "podAntiAffinity" else "the anti-affinity of"
-        return f"{whose} {culprits} excludes {domains(key, values)}"
-
-    return Rule(kind, nodes.within(key, place), words, way_out)
+    excluded = nodes.union(counts.occupied for counts in groups)
+    remedy = "Change this pod's labels, or the other pod's anti-affinity."
+    return Rule("existingAntiAffinity", excluded, words, remedy, "the anti-affinity of other pods keeps it away")
 
 
-def spread_counts(nodes: Nodes, pod_index: PodIndex, pod: Pod, spread: Spread) -> dict[str, int]:
+def spread_counts(nodes: Nodes, pod_index: PodIndex, pod: Pod, spread: Spread) -> DomainCounts:
     """The matching pods in each domain that counts. A node counts only with the keys of all like constraints."""
-    eligible: Names = nodes.all
+    eligible = nodes.all
     for other in pod.spec.topology_spread_constraints:
         if other.when_unsatisfiable == spread.when_unsatisfiable:
-            eligible = eligible & nodes.having(other.topology_key)
+            eligible &= nodes.having(other.topology_key)
     if spread.node_affinity_policy == "Honor":
-        eligible = eligible & wanted_nodes(nodes, pod)
+        eligible &= wanted_nodes(nodes, pod)
     if spread.node_taints_policy == "Honor":
-        eligible = eligible - NONE.union(*untolerated(nodes, pod).values())
-    selector, key = narrowed(spread.label_selector, pod.metadata.labels, spread.match_label_keys), spread.topology_key
+        eligible -= nodes.union(untolerated(nodes, pod).values())
+    selector = narrowed(spread.label_selector, pod.metadata.labels, spread.match_label_keys)
     # Unlike in every other place, an empty selector here counts no pod.
-    counts = Counter(
-        nodes.labels[other.spec.node_name][key]
-        for other in pod_index.labelled(None if selector == Selector() else selector, pod)
-        if other.metadata.namespace == pod.metadata.namespace
-        and other.spec.node_name in eligible
-        and not other.metadata.deletion_timestamp
-    )
-    return dict.fromkeys(nodes.values(key, eligible), 0) | counts
+    labels = expressions_or_none(selector) or None
+    wanted = PodFilter(labels, (pod.metadata.namespace,), counts_terminating=False)
+    return pod_index.counts((wanted,), spread.topology_key, eligible)
 
 
 def spread_rules(nodes: Nodes, pod_index: PodIndex, pod: Pod) -> Iterator[Rule]:
@@ -134,24 +142,31 @@ def spread_rules(nodes: Nodes, pod_index: PodIndex, pod: Pod) -> Iterator[Rule]:
             yield _spread_rule(nodes, pod, spread, spread_counts(nodes, pod_index, pod, spread))
 
 
-def _spread_rule(nodes: Nodes, pod: Pod, spread: Spread, counts: dict[str, int]) -> Rule:
-    key, too_few = spread.topology_key, len(counts) < spread.min_domains
-    least = 0 if too_few else min(counts.values(), default=0)
-    most = least + spread.max_skew - matches(spread.label_selector, pod.metadata.labels)
-    full = {value for value, count in counts.items() if count > most}
+def _spread_rule(nodes: Nodes, pod: Pod, spread: Spread, counts: DomainCounts) -> Rule:
+    key, levels = spread.topology_key, counts.levels
+    existing = nodes.count_domains(key, counts.counted)
+    too_few = existing < spread.min_domains
+    least = 0 if too_few else min(levels.sets)
+    itself = 1 if matches(spread.label_selector, pod.metadata.labels) else 0
+    full = levels.where(lambda count: count + itself - least > spread.max_skew, nodes.all)
+    unlabelled = nodes.all - nodes.having(key)
 
-    def words(names: Names) -> str:
-        values = nodes.values(key, names)
+    def words(names: NodeSet) -> str:
         if too_few:
-            against = f"only {len(counts)} of minDomains {spread.min_domains} exist"
+            against = f"only {existing} of minDomains {spread.min_domains} exist"
         else:
-            against = f"{least} in {domains(key, (value for value, count in counts.items() if count == least))}"
-        have = counted(min((counts[value] for value in values), default=0), "matching pod")
-        reason = f"topology spread (maxSkew {spread.max_skew}) excludes {domains(key, values)} ({have}, but {against})"
+            against = f"{least} in {_domains_of(nodes, counts, levels.sets[least])}"
+        have = counted(int(min(levels.within(names & full).sets, default=0)), "matching pod")
+        excluded = _domains_of(nodes, counts, names)
+        reason = f"topology spread (maxSkew {spread.max_skew}) excludes {excluded} ({have}, but {against})"
         return _and_unlabelled(nodes, key, names, reason, "topology spread")
 
-    ways = [f"label the nodes with {key}"] if len(nodes.having(key)) < len(nodes.all) else []
+    options = ["Use whenUnsatisfiable: ScheduleAnyway"]
+    if unlabelled:
+        options.append(f"label the nodes with {key}")
     if full:
-        ways += ["raise maxSkew", "lower minDomains" if too_few else "open the emptier domains to the pod"]
-    way_out = f"{', '.join(['Use whenUnsatisfiable: ScheduleAnyway', *ways[:-1]])}, or {''.join(ways[-1:])}."
-    return Rule("topologySpread", nodes.within(key, full) | (nodes.all - nodes.having(key)), words, way_out)
+        options += ["raise maxSkew", "lower minDomains" if too_few else "open the emptier domains to the pod"]
+    remedy = f"{', '.join(options[:-1])}, or {options[-1]}."
+    return Rule(
+        "topologySpread", full | unlabelled, words, remedy, f"its topology spread by {noun_for(key)} is at its limit"
+    )

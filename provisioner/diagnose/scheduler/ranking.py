@@ -1,87 +1,77 @@
-"""Orders the nodes that remain by the pod's preferred terms, with the default scheduler's weights."""
+"""Orders the nodes that remain by the pod's preferred terms, with the default scheduler's weights.
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+Each kind of preference gives every feasible node a share from 0 to 1, and the score is their weighted mean.
+"""
+
 from math import log
 
-from provisioner.diagnose.scheduler.nodes import Names, Nodes
-from provisioner.diagnose.scheduler.pod_index import PodIndex
+from provisioner.diagnose.scheduler.node_set import Levels, NodeSet
+from provisioner.diagnose.scheduler.nodes import Nodes
+from provisioner.diagnose.scheduler.pod_index import PodIndex, preferred_terms
 from provisioner.diagnose.scheduler.pod_rules import spread_counts
 from provisioner.diagnose.scheduler.rules import untolerated
-from provisioner.kube.api.pods import Pod, PodTerm
-
-Scores = Mapping[str, float]
+from provisioner.kube.api.pods import Pod
 
 
-def scores(nodes: Nodes, pod_index: PodIndex, pod: Pod, feasible: Names) -> dict[str, int]:
+def scores(nodes: Nodes, pod_index: PodIndex, pod: Pod, feasible: NodeSet) -> Levels:
     """From 0 to 100, the higher the better. Empty if nothing tells the nodes apart."""
+    if len(feasible) < 2:
+        return Levels({})
     parts = [
         (2, _node_affinity(nodes, pod, feasible)),
-        (2, _pod_affinity(nodes, pod_index, pod, feasible)),
+        (2, _pod_affinity(pod_index, pod, feasible)),
         (2, _spread(nodes, pod_index, pod, feasible)),
         (3, _soft_taints(nodes, pod, feasible)),
     ]
-    parts = [(weight, part) for weight, part in parts if len(set(part.values())) > 1]
-    total: dict[str, float] = dict.fromkeys(feasible, 0.0) if parts else {}
-    for weight, part in parts:
-        share = 100 * weight / sum(weight for weight, _ in parts)
-        for name, score in part.items():
-            total[name] += share * score
-    return {name: round(score) for name, score in total.items()}
+    telling = [(weight, shares) for weight, shares in parts if len(shares.sets) > 1]
+    all_weights = sum(weight for weight, _ in telling)
+    total = Levels({0: feasible} if telling else {})
+    for weight, shares in telling:
+        total = total.plus(shares, 100 * weight / all_weights)
+    return total.mapped(round)
 
 
-def _shares(points: Counter[str], feasible: Names) -> Scores:
-    most = max(points.values(), default=0)
-    return {name: points[name] / most for name in feasible} if most > 0 else {}
+def _as_shares(points: Levels) -> Levels:
+    most = max(points.sets)
+    return points.mapped(lambda number: number / most) if most > 0 else Levels({})
 
 
-def _node_affinity(nodes: Nodes, pod: Pod, feasible: Names) -> Scores:
-    points: Counter[str] = Counter()
+def _node_affinity(nodes: Nodes, pod: Pod, feasible: NodeSet) -> Levels:
+    points = Levels({0: feasible})
     for term in pod.spec.affinity.node_affinity.preferred:
-        points.update(dict.fromkeys(nodes.in_term(term.preference) & feasible, term.weight))
-    return _shares(points, feasible)
+        points = points.plus(Levels({term.weight: nodes.in_term(term.preference)}))
+    return _as_shares(points)
 
 
-def _soft_taints(nodes: Nodes, pod: Pod, feasible: Names) -> Scores:
-    tainted = untolerated(nodes, pod, ("PreferNoSchedule",)).values()
-    points = Counter(name for names in tainted for name in names if name in feasible)
-    return {name: 1 - share for name, share in _shares(points, feasible).items()}
+def _soft_taints(nodes: Nodes, pod: Pod, feasible: NodeSet) -> Levels:
+    points = Levels({0: feasible})
+    for tainted in untolerated(nodes, pod, ("PreferNoSchedule",)).values():
+        points = points.plus(Levels({1: tainted}))
+    return _as_shares(points).mapped(lambda share: 1 - share)
 
 
-def _preferred(pod: Pod) -> Iterator[tuple[PodTerm, int]]:
-    for sign, side in ((1, pod.spec.affinity.pod_affinity), (-1, pod.spec.affinity.pod_anti_affinity)):
-        yield from ((one.pod_affinity_term, sign * one.weight) for one in side.preferred)
+def _pod_affinity(pod_index: PodIndex, pod: Pod, feasible: NodeSet) -> Levels:
+    points = Levels({0: feasible})
+    for term, weight in preferred_terms(pod):
+        points = points.plus(pod_index.matching(term, pod).levels, weight)
+    for foreign, owners in pod_index.terms_about(pod):
+        if foreign.weight is not None:
+            points = points.plus(owners.levels, foreign.weight)
+    least = min(points.sets)
+    return _as_shares(points.mapped(lambda number: number - least))
 
 
-def _pod_affinity(nodes: Nodes, pod_index: PodIndex, pod: Pod, feasible: Names) -> Scores:
-    pulls = [(term, weight, other) for term, weight in _preferred(pod) for other in pod_index.matching(term, pod)]
-    for other in pod_index.interested_in(pod):
-        # Another pod's required affinity draws this one with the weight 1.
-        terms = (*_preferred(other), *((term, 1) for term in other.spec.affinity.pod_affinity.required))
-        pulls += [(term, weight, other) for term, weight in terms if pod_index.is_about(term, other, pod)]
-    by_domain: Counter[tuple[str, str]] = Counter()
-    for term, weight, other in pulls:
-        if (value := nodes.labels[other.spec.node_name].get(term.topology_key)) is not None:
-            by_domain[term.topology_key, value] += weight
-    points = dict.fromkeys(feasible if by_domain else (), 0)
-    for (key, value), weight in by_domain.items():
-        for name in nodes.domains(key)[value] & feasible:
-            points[name] += weight
-    least = min(points.values(), default=0)
-    return _shares(Counter({name: found - least for name, found in points.items()}), feasible)
-
-
-def _spread(nodes: Nodes, pod_index: PodIndex, pod: Pod, feasible: Names) -> Scores:
+def _spread(nodes: Nodes, pod_index: PodIndex, pod: Pod, feasible: NodeSet) -> Levels:
+    """A node that lacks one of the keys gets the share 0."""
     soft = [one for one in pod.spec.topology_spread_constraints if one.when_unsatisfiable == "ScheduleAnyway"]
-    if not soft:
-        return {}
-    labelled = set(feasible).intersection(*(nodes.having(spread.topology_key) for spread in soft))
-    crowding = dict.fromkeys(labelled, 0.0)
+    labelled = feasible
     for spread in soft:
-        counts, key = spread_counts(nodes, pod_index, pod, spread), spread.topology_key
-        weight = log(len(nodes.values(key, labelled)) + 2)
-        for name in labelled:
-            crowding[name] += counts.get(nodes.labels[name][key], 0) * weight + spread.max_skew - 1
-    least, most = min(crowding.values(), default=0), max(crowding.values(), default=0)
-    shares = {name: (most + least - found) / most if most else 1.0 for name, found in crowding.items()}
-    return dict.fromkeys(feasible, 0.0) | shares
+        labelled &= nodes.having(spread.topology_key)
+    if not soft or not labelled:
+        return Levels({})
+    crowding = Levels({sum(spread.max_skew - 1 for spread in soft): labelled})
+    for spread in soft:
+        weight = log(nodes.count_domains(spread.topology_key, labelled) + 2)
+        crowding = crowding.plus(spread_counts(nodes, pod_index, pod, spread).levels, weight)
+    least, most = min(crowding.sets), max(crowding.sets)
+    return crowding.mapped(lambda number: (most + least - number) / most if most else 1).within(feasible)

@@ -1,50 +1,47 @@
 """The rules that come from a pod's claims and volumes."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from provisioner.diagnose.scheduler.cluster import Cluster, is_reserved_for, place_labels, required_of
+from provisioner.diagnose.scheduler.binding import Offers, claims_of
+from provisioner.diagnose.scheduler.capacity import Demand
+from provisioner.diagnose.scheduler.cluster import Cluster, required_of, translated_affinity
 from provisioner.diagnose.scheduler.forecast import NO_PROVISIONER, driver_behind, driver_of
-from provisioner.diagnose.scheduler.nodes import NONE, Names
+from provisioner.diagnose.scheduler.node_set import NodeSet
+from provisioner.diagnose.scheduler.obstacles import MOVE_TO_CSI, obstacle
 from provisioner.diagnose.scheduler.rules import Rule, confining
-from provisioner.diagnose.snapshot.snapshot import Snapshot, key_of
+from provisioner.diagnose.snapshot.snapshot import key_of
 from provisioner.diagnose.wording import describe_terms, domains, listed
 from provisioner.errors import Refusal
-from provisioner.kube.api.pods import Pod
+from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
 from provisioner.kube.api.quantity import format_bytes
-from provisioner.kube.api.types import Claim, StorageClass, Volume
+from provisioner.kube.api.types import SELECTED_NODE, Claim, StorageClass, Volume
 from provisioner.topology.allowed import describe_allowed
-from provisioner.topology.segments import some
+from provisioner.topology.zone_labels import enforced_labels
 from provisioner.volumes.builder import belongs_to_populator
+from provisioner.volumes.preparation import ResolvedClaim
 
-NOT_BOUND = "binds immediately, and has no volume yet"
-_BIND_COMPLETED = "pv.kubernetes.io/bind-completed"
-_IMMUTABLE = "A volume cannot move: let the pod run where it is, or restore a snapshot of it elsewhere."
-
-
-class Obstacle(NamedTuple):
-    """`cause` follows the words `claim NAME`."""
-
-    cause: str
-    way_out: str
+_CANNOT_MOVE = "A volume cannot move: let the pod run where it is, or restore a snapshot of it elsewhere."
 
 
-def claims_of(snapshot: Snapshot, pod: Pod) -> dict[str, Claim | None]:
-    """An ephemeral volume's claim is made from its template if it does not exist yet."""
-    found: dict[str, Claim | None] = {}
-    for volume in pod.spec.volumes:
-        if name := pod.claim_name(volume):
-            found[name] = snapshot.claims.get((pod.metadata.namespace, name))
-            if found[name] is None and volume.ephemeral:
-                found[name] = from_template(volume.ephemeral.volume_claim_template, name, pod.metadata.namespace)
-    return found
+def unreachable(cluster: Cluster, volume: Volume) -> tuple[str, str]:
+    """For a PV that no node can reach: a clause that says what it needs, and the remedy."""
+    remedy = "Bring back a node with those labels, or restore a snapshot elsewhere."
+    required = required_of(volume)
+    if required is None or cluster.by_affinity(volume):
+        return f"is labelled with {_places(volume)}", remedy
+    translated = translated_affinity(volume)
+    if translated is None or not cluster.migrated_nodes(volume):
+        return f"needs {describe_terms(required)}", remedy
+    driver = driver_behind(volume)
+    if cluster.nodes.selected(required) - cluster.with_driver(driver):
+        remedy = f"Install the driver {driver}. The kubelet labels each node when the node plugin registers there."
+    return f"is an in-tree volume that {driver} has taken over, so it needs {describe_terms(translated)}", remedy
 
 
-def from_template(template: Claim, name: str, namespace: str) -> Claim:
-    return Claim(replace(template.metadata, name=name, namespace=namespace), template.spec)
+def _places(volume: Volume) -> str:
+    return " and ".join(
+        dict.fromkeys(domains(key, values) for key, values in enforced_labels(volume.metadata.labels).items())
+    )
 
 
 def _is_ephemeral(name: str, pod: Pod) -> bool:
@@ -55,78 +52,52 @@ def _is_foreign(claim: Claim, pod: Pod) -> bool:
     """Whether it only has the name of an ephemeral volume's claim. A manifest without UIDs or owners cannot tell."""
     if not _is_ephemeral(claim.metadata.name, pod):
         return False
-    own, owners = pod.metadata, claim.metadata.owner_references
+    own = pod.metadata
+    owners = claim.metadata.owner_references
     if any(owner.name == own.name and (not own.uid or owner.uid in ("", own.uid)) for owner in owners):
         return False
     return bool(owners or claim.metadata.uid)
 
 
-def mismatch(snapshot: Snapshot, claim: Claim, volume: Volume) -> str:
-    """Why Kubernetes will not bind the claim to the PV that it names. It does not check a PV reserved for the claim."""
-    if volume.spec.claim_ref or claim.status.phase == "Bound" or _BIND_COMPLETED in claim.metadata.annotations:
-        return ""
-    # A new claim that names no class gets the default one, even if it names a PV.
-    as_stored = claim if claim.metadata.uid else replace(claim, spec=replace(claim.spec, volume_name=""))
-    if (wanted := snapshot.class_name_of(as_stored)) != volume.class_name:
-        return f'whose class is "{volume.class_name}" and not "{wanted}"'
-    if volume.size < claim.size:
-        return f"which has {format_bytes(volume.size)} and not {format_bytes(claim.size)}"
-    if volume.spec.volume_mode != claim.spec.volume_mode:
-        return f"whose volumeMode is {volume.spec.volume_mode} and not {claim.spec.volume_mode}"
-    lacking = set(claim.spec.access_modes) - set(volume.spec.access_modes)
-    return f"which lacks the access mode {some(sorted(lacking))}" if lacking else ""
-
-
-def obstacle(cluster: Cluster, claim: Claim) -> Obstacle | None:
-    """What keeps a claim from having a volume, on whatever node."""
-    snapshot = cluster.snapshot
-    if name := claim.spec.volume_name:
-        volume = snapshot.volumes.get(name)
-        if volume is None:
-            lost = claim.status.phase == "Lost"
-            if not lost and not snapshot.knows("PersistentVolume") and (snapshot.live or claim.status.phase == "Bound"):
-                return None
-            cause = f"{'has lost' if lost else 'names'} the PV {name}, which {snapshot.absent('PersistentVolume')}"
-            return Obstacle(cause, "Create that PV again, or create the claim again without volumeName.")
-        if (owner := volume.spec.claim_ref) and not is_reserved_for(volume, claim):
-            earlier = " (an earlier one of that name)" if (owner.namespace, owner.name) == key_of(claim) else ""
-            cause = f"names the PV {name}, which belongs to claim {owner.namespace}/{owner.name}{earlier}"
-            return Obstacle(
-                cause, "Name another PV, or remove the claimRef of this one if its data may be handed over."
-            )
-        if claim.status.phase == "Pending" and (difference := mismatch(snapshot, claim, volume)):
-            return Obstacle(f"names the PV {name}, {difference}", "Change the PV, or create the claim again to fit it.")
-        return None
-    name = snapshot.class_name_of(claim)
-    if name in snapshot.classes or "StorageClass" in snapshot.unread or cluster.candidates(claim):
-        return None
-    choice = f"another class ({some(sorted(snapshot.classes))})" if snapshot.classes else "a class"
-    if name:
-        cause = f"needs the StorageClass {name}, which {snapshot.absent('StorageClass')}"
-        return Obstacle(cause, f"Create that class, or create the claim again with {choice}.")
-    if claim.spec.storage_class_name is None:
-        cause = "names no StorageClass, no class is the default, and no free PV fits it"
-        return Obstacle(cause, f"Mark a class as the default, or create the claim again with {choice}.")
-    return Obstacle('has storageClassName: "", and no free PV fits it', f"Create a PV for it, or name {choice}.")
-
-
 class Storage:
-    """The rules of one pod's claims. `static` has, for each claim and node, the PV that the claim would bind to."""
+    """Finds the rules of one pod's claims. All attributes but `rules` are by the claim's name."""
 
     def __init__(self, cluster: Cluster, pod: Pod) -> None:
-        self._cluster, self._pod, self._all = cluster, pod, cluster.nodes.all
+        self._cluster = cluster
+        self._pod = pod
+        self._all = cluster.nodes.all
         self.claims = claims_of(cluster.snapshot, pod)
-        self.static: dict[str, dict[str, Volume]] = defaultdict(dict)
-        self._taken: dict[str, set[str]] = defaultdict(set)  # By PV: the nodes on which another claim has it.
+        self.bound: dict[str, Volume] = {}
+        self.offers: dict[str, Offers] = {}  # For the claims that wait for this pod to be placed.
+        self.resolved: dict[str, ResolvedClaim] = {}  # For the claims whose volume the sidecar may have to make.
         self.rules: list[Rule] = []
         # As in the scheduler, smaller claims choose their PVs first.
         for name, claim in sorted(self.claims.items(), key=lambda item: item[1].size if item[1] else 0):
-            self.rules += self._for_claim(name, claim)
-        for driver in sorted({volume.csi.driver for volume in pod.spec.volumes if volume.csi}):
-            self.rules += self._needing(driver)
+            self._add(self._for_claim(name, claim))
+        self._add(self._for_inline_volumes())
 
-    def _blocked(self, name: str, cause: str, way_out: str) -> Rule:
-        return confining("claim", self._all, f"its claim {name} {cause}", way_out)
+    def free_volume(self, name: str, node: str) -> Volume | None:
+        """The existing PV that a claim would bind to on that node."""
+        return self.offers[name].on(node) if name in self.offers else None
+
+    def _add(self, rules: Iterator[Rule]) -> None:
+        """Two claims of one class give the same rule twice."""
+        for rule in rules:
+            alike = (known for known in self.rules if (known.kind, known.excluded) == (rule.kind, rule.excluded))
+            if rule.excluded and not any(known.words(rule.excluded) == rule.words(rule.excluded) for known in alike):
+                self.rules.append(rule)
+
+    def _blocked(self, name: str, clause: str, remedy: str, gist: str = "") -> Rule:
+        return confining("claim", self._all, f"its claim {name} {clause}", remedy, f"its claim {gist or clause}")
+
+    def _for_inline_volumes(self) -> Iterator[Rule]:
+        volumes = self._pod.spec.volumes
+        for driver in sorted({volume.csi.driver for volume in volumes if volume.csi}):
+            yield self._needing(driver, self._all)
+        for volume in volumes:
+            if plugin := volume.removed_plugin:
+                text = f"it has a volume of the in-tree plugin {plugin}, which Kubernetes has removed"
+                yield confining("removedPlugin", self._all, text, MOVE_TO_CSI)
 
     def _for_claim(self, name: str, claim: Claim | None) -> Iterator[Rule]:
         snapshot = self._cluster.snapshot
@@ -134,145 +105,192 @@ class Storage:
             if "PersistentVolumeClaim" not in snapshot.unread:
                 yield self._blocked(name, snapshot.absent("PersistentVolumeClaim"), "Create the claim.")
             return
-        if claim.metadata.deletion_timestamp:
-            yield self._blocked(name, "is being deleted", "Create the claim again once it has gone.")
-        if _is_foreign(claim, self._pod):
-            cause = "was not made for this pod, so its ephemeral volume cannot use it"
-            yield self._blocked(name, cause, "Rename the pod or its volume, or delete that claim if nothing needs it.")
-        if "ReadWriteOncePod" in claim.spec.access_modes and not self._pod.spec.node_name:
-            users = self._cluster.pod_index.users[key_of(claim)].keys() - {key_of(self._pod)}
-            if users:
-                cause = f"is ReadWriteOncePod, and in use by {listed('pod', (user for _, user in users))}"
-                yield self._blocked(name, cause, "Delete the other pod, or give this one a claim of its own.")
+        yield from self._for_use(name, claim)
         storage_class = snapshot.classes.get(snapshot.class_name_of(claim))
         if found := obstacle(self._cluster, claim):
-            yield self._blocked(name, *found)
+            rule = self._blocked(name, *found)._replace(claim=name)
+            lacks_volume = storage_class and storage_class.provisioner in NO_PROVISIONER and not claim.spec.volume_name
+            yield rule._replace(kind="staticVolume") if lacks_volume else rule
+        elif volume := snapshot.volumes.get(claim.spec.volume_name):
+            self.bound[name] = volume
+            yield from self._for_bound(name, volume)
         elif claim.spec.volume_name:
-            if volume := snapshot.volumes.get(claim.spec.volume_name):
-                yield from self._for_bound(name, volume)
-            elif not snapshot.live:
+            if not snapshot.live:
                 snapshot.note("The files hold no PersistentVolume, so the places of bound claims are not judged.")
         elif storage_class and storage_class.waits_for_pod:
             yield from self._for_waiting(name, claim, storage_class)
         elif storage_class or "StorageClass" not in snapshot.unread:
-            way_out = f"See `csi-provisioner explain pvc/{name}`. Class mode WaitForFirstConsumer avoids the wait."
-            yield self._blocked(name, NOT_BOUND, way_out)
+            remedy = "The pod is placed as soon as the claim is bound. A WaitForFirstConsumer class avoids the wait."
+            rule = self._blocked(name, "binds immediately, and has no volume yet", remedy)
+            yield rule._replace(claim=name, awaits_volume=True)
+
+    def _for_use(self, name: str, claim: Claim) -> Iterator[Rule]:
+        """What keeps this pod from a claim that may be sound otherwise."""
+        if claim.metadata.deletion_timestamp:
+            yield self._blocked(name, "is being deleted", "Create the claim again once it has gone.")
+        if _is_foreign(claim, self._pod):
+            clause = "was not made for this pod, so its ephemeral volume cannot use it"
+            yield self._blocked(name, clause, "Rename the pod or its volume, or delete that claim if nothing needs it.")
+        if "ReadWriteOncePod" in claim.spec.access_modes and not self._pod.spec.node_name:
+            users = self._cluster.pod_index.users[key_of(claim)]
+            if users:
+                clause = f"is ReadWriteOncePod, and in use by {listed('pod', (user for _, user in users))}"
+                remedy = "Delete the other pod, or give this one a claim of its own."
+                yield self._blocked(name, clause, remedy, "is ReadWriteOncePod, and in use by another pod")
 
     def _for_bound(self, name: str, volume: Volume) -> Iterator[Rule]:
-        nodes = self._cluster.nodes
         subject = "its volume" if len(self.claims) == 1 else f"the volume of claim {name}"
-        if required := required_of(volume):
-            reach = self._cluster.by_affinity(volume)
-            where = nodes.describe(reach)
-            if not reach:
-                text = f"{subject} needs {describe_terms(required)}, which no node has"
-            elif where.startswith("zone"):
-                text = f"{subject} is in {where}"
-            else:
-                text = f"{subject} needs {describe_terms(required)} ({where})"
-            way_out = _IMMUTABLE if reach else "Bring back a node with those labels, or restore a snapshot elsewhere."
-            yield confining("volumeAffinity", self._all - reach, text, way_out)
+        reach = self._cluster.by_affinity(volume)
+        if reach != self._all:
+            yield self._affinity_rule(name, subject, volume, reach)
         # The scheduler's check of zone labels passes over ephemeral volumes.
-        if (labels := place_labels(volume)) and not self._pod.spec.node_name and not _is_ephemeral(name, self._pod):
+        if not self._pod.spec.node_name and not _is_ephemeral(name, self._pod):
             excluded = self._all - self._cluster.by_labels(volume)
-            # The sidecar's PVs say the same in their labels as in their affinity.
-            if not required or not excluded.isdisjoint(reach):
-                places = " and ".join(dict.fromkeys(domains(key, values) for key, values in labels.items()))
-                way_out = (
-                    f"Let the pod run there, or correct the labels of PV {volume.metadata.name} if they are wrong."
-                )
-                yield confining("volumeZone", excluded, f"{subject} is labelled with {places}", way_out)
+            # The sidecar's PVs say the same in their labels as in their affinity, which needs no second rule.
+            if excluded & reach:
+                remedy = f"Let the pod run there, or correct the labels of PV {volume.metadata.name} if they are wrong."
+                labelled = f"is labelled with {_places(volume)}"
+                yield confining("volumeZone", excluded, f"{subject} {labelled}", remedy, f"its volume {labelled}")
         if driver := driver_behind(volume):
-            yield from self._needing(driver)
+            yield self._needing(driver, self._all)
 
-    def _needing(self, driver: str) -> Iterator[Rule]:
-        if self._cluster.snapshot.csi_nodes:
-            yield self._without(driver, self._all - self._cluster.with_driver(driver))
+    def _affinity_rule(self, name: str, subject: str, volume: Volume, reach: NodeSet) -> Rule:
+        nodes = self._cluster.nodes
+        required = required_of(volume)
+        if not reach or required is None:
+            needs, remedy = unreachable(self._cluster, volume)
+            text = f"{subject} {needs}, which no node has"
+            return confining("volumeAffinity", self._all, text, remedy, "no node can reach its volume")._replace(
+                claim=name
+            )
+        remedy = _CANNOT_MOVE
+        storage_class = self._cluster.snapshot.classes.get(volume.class_name)
+        if storage_class and not storage_class.waits_for_pod:
+            remedy += (
+                f" Class {volume.class_name} binds immediately, before the pod has a node. With volumeBindingMode: "
+                "WaitForFirstConsumer, a volume goes where its pod can run."
+            )
+        if nodes.whole_zones(reach):
+            place = gist = f"is in {nodes.describe(reach)}"
+        else:
+            place = f"needs {describe_terms(required)} ({nodes.describe(reach)})"
+            gist = "can be reached only from some nodes"
+        return confining("volumeAffinity", self._all - reach, f"{subject} {place}", remedy, f"its volume {gist}")
 
-    def _without(self, driver: str, excluded: Names) -> Rule:
+    def _needing(self, driver: str, among: NodeSet) -> Rule:
+        """Without any CSINode, nothing is known of where drivers run."""
+        having = self._cluster.with_driver(driver) if self._cluster.snapshot.csi_nodes else self._all
+        if having:
+            remedy = "Run the driver's node plugin there, or keep the pod off those nodes."
+        else:
+            remedy = f"No node has the driver {driver}. Install it, or correct its name in the class or PV."
         return Rule(
             "driver",
-            excluded,
-            lambda names: f"the driver {driver} is not registered on {listed('node', names)}",
-            "Run the driver's node plugin there, and check that the node's CSINode lists it.",
+            among - having,
+            lambda names: f"the driver {driver} is not registered on {names.listed()}",
+            remedy,
+            f"nodes lack the driver {driver}",
         )
 
     def _for_waiting(self, name: str, claim: Claim, storage_class: StorageClass) -> Iterator[Rule]:
-        if selected := claim.selected_node:
-            gone = "" if selected in self._all else ", which does not exist"
-            text = f"its claim {name} is being provisioned for node {selected}{gone}"
-            way_out = "Remove the claim's annotation volume.kubernetes.io/selected-node, so that a node is chosen anew."
-            yield confining("selectedNode", self._all - {selected}, text, way_out)
+        with_free_volume = self._cluster.nodes.none
+        if claim.selected_node:
+            yield self._selected_node_rule(name, claim.selected_node)
         elif self._pod.spec.node_name:
-            cause = "waits for the scheduler to choose a node, but a pod with nodeName passes the scheduler by"
-            yield self._blocked(name, cause, "Use a nodeSelector on kubernetes.io/hostname in place of nodeName.")
+            yield self._bypassed_rule(name)
             return
         else:
-            self._match(name, claim)
-        chosen = self.static[name]
-        drivers: dict[str, set[str]] = defaultdict(set)
-        for node, volume in chosen.items():
-            drivers[driver_behind(volume)].add(node)
-        for driver in sorted(filter(None, drivers)):
-            yield from (rule._replace(excluded=rule.excluded & drivers[driver]) for rule in self._needing(driver))
-        for rule in self._for_new(name, claim, storage_class):
-            yield rule._replace(excluded=rule.excluded - chosen.keys()) if chosen else rule
+            offers = self._cluster.free_volumes.offers(claim).after(self.offers.values())
+            self.offers[name] = offers
+            with_free_volume = offers.nodes
+            for driver, names in sorted(offers.nodes_by_driver().items()):
+                if driver:
+                    yield self._needing(driver, names)
+        for rule in self._for_new(name, claim, storage_class, with_free_volume):
+            yield rule._replace(excluded=rule.excluded - with_free_volume)
 
-    def _match(self, name: str, claim: Claim) -> None:
-        left = set(self._all)
-        for volume in self._cluster.candidates(claim):
-            if not left:
-                break
-            won = (left & self._cluster.by_affinity(volume, as_stored=True)) - self._taken[volume.metadata.name]
-            self.static[name].update(dict.fromkeys(won, volume))
-            self._taken[volume.metadata.name] |= won
-            left -= won
+    def _selected_node_rule(self, name: str, node: str) -> Rule:
+        gone = "" if node in self._all else ", which does not exist"
+        text = f"its claim {name} is being provisioned for node {node}{gone}"
+        remedy = f"Remove the claim's annotation {SELECTED_NODE}, so that a node is chosen anew."
+        gist = f"its claim is being provisioned for another node{gone}"
+        return confining("selectedNode", self._all - {node}, text, remedy, gist)
 
-    def _for_new(self, name: str, claim: Claim, storage_class: StorageClass) -> Iterator[Rule]:
-        cluster, class_name = self._cluster, storage_class.metadata.name
+    def _bypassed_rule(self, name: str) -> Rule:
+        """The pod has a node, but nobody has told the claim."""
+        scheduler = self._pod.spec.scheduler_name
+        if scheduler == DEFAULT_SCHEDULER:
+            clause = "waits for the scheduler to choose a node, but a pod with nodeName passes the scheduler by"
+            return self._blocked(name, clause, "Use a nodeSelector on kubernetes.io/hostname in place of nodeName.")
+        clause = f"has no selected node: the scheduler {scheduler} placed the pod without binding its volumes"
+        remedy = (
+            f"Enable the VolumeBinding plugin in {scheduler}, or use an Immediate class. "
+            f"For this claim, set the annotation {SELECTED_NODE} to the pod's node."
+        )
+        return self._blocked(name, clause, remedy)
+
+    def _for_new(self, name: str, claim: Claim, storage_class: StorageClass, with_free: NodeSet) -> Iterator[Rule]:
+        cluster = self._cluster
+        class_name = storage_class.metadata.name
         if storage_class.provisioner in NO_PROVISIONER:
             if "PersistentVolume" not in cluster.snapshot.unread:
-                where = cluster.nodes.describe(self.static[name].keys())
+                where = cluster.nodes.describe(with_free)
                 text = f"class {class_name} makes no volumes, and a free PV that fits claim {name} is on {where}"
-                yield confining("staticVolume", self._all, text, "Create a PV of that class, size and access mode.")
+                remedy = "Create a PV of that class, size and access mode."
+                yield confining("staticVolume", self._all, text, remedy, f"class {class_name} has too few free PVs")
             return
         allowed = cluster.allowed_by(storage_class)
         if storage_class.allowed_topologies:
             terms = describe_allowed(storage_class.allowed_topologies) or "an empty term"
             text = f"class {class_name} allows only {terms}{cluster.nodes.remark(allowed)}"
-            way_out = f"Use another class, or create {class_name} again with wider allowedTopologies."
-            yield confining("allowedTopologies", self._all - allowed, text, way_out)
-        if (pools := cluster.pools(storage_class, claim.size)) is not None:
-            wanted = f"no CSIStorageCapacity of class {class_name} has room for {format_bytes(claim.size)}"
-            yield Rule(
-                "capacity",
-                self._all - NONE.union(*pools.values()),
-                lambda names: f"{wanted} for {cluster.nodes.describe(names)}",
-                "Add storage there or ask for less, and check that the sidecar runs with --enable-capacity.",
-            )
+            remedy = f"Use another class, or create {class_name} again with wider allowedTopologies."
+            yield confining("allowedTopologies", self._all - allowed, text, remedy)
+        if claim.size and cluster.capacities.counts_for(storage_class):
+            yield self._capacity_rule(class_name, claim.size)
         if driver_of(storage_class) and not belongs_to_populator(claim):
             yield from self._from_sidecar(name, claim, storage_class, allowed)
 
-    def _from_sidecar(self, name: str, claim: Claim, storage_class: StorageClass, allowed: Names) -> Iterator[Rule]:
+    def _capacity_rule(self, class_name: str, size: int) -> Rule:
+        capacities, nodes = self._cluster.capacities, self._cluster.nodes
+        if capacities.is_published(class_name):
+            remedy = "Add storage there or ask for less, and check that the sidecar runs with --enable-capacity."
+        else:
+            remedy = (
+                f"Class {class_name} has no CSIStorageCapacity at all. Run the sidecar with --enable-capacity, "
+                "or set storageCapacity: false in the CSIDriver."
+            )
+        gist = f"no CSIStorageCapacity of class {class_name} has room"
+        return Rule(
+            "capacity",
+            self._all - capacities.with_room(class_name, Demand(size)),
+            lambda names: f"{gist} for {format_bytes(size)} for {nodes.describe(names)}",
+            remedy,
+            gist,
+        )
+
+    def _from_sidecar(self, name: str, claim: Claim, storage_class: StorageClass, allowed: NodeSet) -> Iterator[Rule]:
         """The scheduler does not know of these. It would choose such a node, and the claim would stay Pending."""
-        cluster, driver = self._cluster, driver_of(storage_class)
+        sidecar = self._cluster.sidecar
+        driver = driver_of(storage_class)
         try:
-            cluster.sidecar.order(claim, storage_class)
+            self.resolved[name] = sidecar.resolve(claim, storage_class)
         except Refusal as refusal:
-            cause, _, way_out = str(refusal).partition(". ")
-            text = f"the sidecar refuses claim {name}: {cause.rstrip('.')}"
-            yield confining("request", self._all, text, way_out or "Correct the claim or its class.")
+            cause = refusal.cause.rstrip(".")
+            text = f"the sidecar refuses claim {name}: {cause}"
+            rule = confining("request", self._all, text, refusal.remedy, f"the sidecar refuses its claim: {cause}")
+            yield rule._replace(claim=name)
             return
-        if not cluster.snapshot.knows("CSINode"):
+        if not self._cluster.snapshot.knows("CSINode"):
             return
-        having, troubles = cluster.with_driver(driver), cluster.sidecar.troubles(storage_class)
-        yield self._without(driver, self._all - having)
-        if refused := {node for node in troubles if node in having and node in allowed}:
+        yield self._needing(driver, self._all)
+        refused = sidecar.refused_nodes(storage_class)
+        if excluded := refused.nodes & allowed:
+            example = refused.reasons[excluded.first]
+            gist = f"the sidecar can make no volume of class {storage_class.metadata.name}"
             yield Rule(
                 "driverTopology",
-                refused,
-                lambda names: (
-                    f"the sidecar can make no volume of class {storage_class.metadata.name} for {listed('node', names)}"
-                ),
-                troubles[min(refused)],
+                excluded,
+                lambda names: f"{gist} for {names.listed()}",
+                f"{example.cause} {example.remedy}",
+                f"{gist} for the nodes",
             )

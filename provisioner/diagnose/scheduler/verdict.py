@@ -1,12 +1,17 @@
-"""All rules together: where one pod can go, and why nowhere."""
+"""All rules together: where one pod can go, and why nowhere.
 
+`rules` leave the `feasible` nodes. `risks` are what Kubernetes finds out only after it has placed the pod; the certain
+ones leave the `usable` nodes. A pod that has no node must not be in the cluster's pod index while it is judged.
+"""
+
+from collections.abc import Iterator
 from functools import cached_property
 
-from provisioner.diagnose.reports import Cause
 from provisioner.diagnose.scheduler import conflict, pod_rules, ranking, rules
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.nodes import Names
-from provisioner.diagnose.scheduler.rules import Rule
+from provisioner.diagnose.scheduler.node_set import Levels, NodeSet
+from provisioner.diagnose.scheduler.risks import risks
+from provisioner.diagnose.scheduler.rules import Rule, confining
 from provisioner.diagnose.scheduler.storage import Storage
 from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.selectors import Selector
@@ -14,40 +19,43 @@ from provisioner.kube.api.selectors import Selector
 NOT_JUDGED = [
     "CPU, memory and other resources",
     "host ports",
-    "limits on attached volumes",
-    "ReadWriteOnce volumes in use on another node",
     "preemption",
     "defaults from admission or a scheduler's configuration",
 ]
+# The scheduler would choose a node that only these rules exclude.
+_UNKNOWN_TO_SCHEDULER = ("driver", "driverTopology")
 
 
 class Verdict:
     def __init__(self, cluster: Cluster, pod: Pod) -> None:
-        self._cluster, self._pod = cluster, pod
+        self._cluster = cluster
+        self._pod = pod
+        nodes = cluster.nodes
         self.storage = Storage(cluster, pod)
-        # Two claims of one class give the same rule twice.
-        biting = (rule for rule in self._rules() if rule.excluded)
-        distinct = {(rule.kind, rule.words(rule.excluded), frozenset(rule.excluded)): rule for rule in biting}
-        self.rules = sorted(distinct.values(), key=lambda rule: not rule.confines)
-        self.feasible: Names = cluster.nodes.all.difference(*(rule.excluded for rule in self.rules))
+        has_started = bool(pod.spec.node_name) and pod.started
+        found = rules.name_rule(nodes, pod) if has_started else self._rules()
+        self.rules = sorted((rule for rule in found if rule.excluded), key=lambda rule: not rule.confines)
+        self.risks = [] if has_started else [rule for rule in risks(cluster, pod, self.storage) if rule.excluded]
+        self.feasible = nodes.all - nodes.union(rule.excluded for rule in self.rules)
+        self.usable = self.feasible - nodes.union(rule.excluded for rule in self.risks if rule.certain)
 
-    def _rules(self) -> list[Rule]:
+    def _rules(self) -> Iterator[Rule]:
         nodes, pod = self._cluster.nodes, self._pod
-        found = list(rules.name_rule(nodes, pod))
-        if pod.spec.node_name and pod.status.phase not in ("", "Pending"):
-            return found
-        found += self.storage.rules
+        yield from rules.name_rule(nodes, pod)
+        yield from self.storage.rules
+        yield from self._cluster.limits.rules(pod)
         # The kubelet checks labels when it admits a pod that named its node, and knows nothing of other pods' terms.
-        found += [*rules.label_rules(nodes, pod), *rules.taint_rules(nodes, pod)]
+        yield from rules.label_rules(nodes, pod)
+        yield from rules.taint_rules(nodes, pod)
         if not pod.spec.node_name:
             self._note_blind_terms()
             for family in (pod_rules.affinity_rules, pod_rules.anti_affinity_rules, pod_rules.spread_rules):
-                found += family(nodes, self._cluster.pod_index, pod)
-        return found
+                yield from family(nodes, self._cluster.pod_index, pod)
 
     def _note_blind_terms(self) -> None:
         """Terms that quietly match less than their author meant."""
-        snapshot, nodes, affinity = self._cluster.snapshot, self._cluster.nodes, self._pod.spec.affinity
+        snapshot, nodes = self._cluster.snapshot, self._cluster.nodes
+        affinity = self._pod.spec.affinity
         for term in affinity.pod_anti_affinity.required:
             if nodes.all and not nodes.having(term.topology_key):
                 snapshot.note(f"No node has the label {term.topology_key!r}, so anti-affinity by it excludes nothing.")
@@ -56,34 +64,42 @@ class Verdict:
                 snapshot.note("The files hold no Namespace, so a namespaceSelector sees only the namespaces' names.")
 
     @cached_property
-    def groups(self) -> dict[int, Names]:
-        return conflict.signatures(self._cluster.nodes.all, self.rules)
-
-    @cached_property
-    def scores(self) -> dict[str, int]:
+    def scores(self) -> Levels:
         return ranking.scores(self._cluster.nodes, self._cluster.pod_index, self._pod, self.feasible)
 
+    def best_of(self, among: NodeSet) -> NodeSet:
+        """Those with the highest score."""
+        return self.scores.mapped(lambda score: -score).lowest(among)
+
+    @property
     def best_node(self) -> str:
-        return min(self.feasible, key=lambda name: (-self.scores.get(name, 0), name), default="")
+        return self.best_of(self.usable).first
 
-    def causes(self) -> list[Cause]:
-        """The smallest set of rules that leaves no node. Empty if some node is left."""
-        snapshot = self._cluster.snapshot
-        if self.feasible:
+    def dangers(self) -> Iterator[tuple[Rule, NodeSet]]:
+        """The rules and risks that the scheduler does not check, each with the nodes on which it may run into one."""
+        nodes = self._cluster.nodes
+        unchecked = [rule for rule in self.rules if rule.kind in _UNKNOWN_TO_SCHEDULER]
+        choices = nodes.all - nodes.union(r.excluded for r in self.rules if r.kind not in _UNKNOWN_TO_SCHEDULER)
+        for rule in (*unchecked, *self.risks):
+            if met := rule.excluded & choices:
+                yield rule, met
+
+    def conflict(self) -> list[tuple[Rule, str]]:
+        """The smallest set of rules that leaves no usable node, each with its clause. Empty if some node is left."""
+        everything = self._cluster.nodes.all
+        if self.usable:
             return []
-        if not snapshot.nodes:
-            if snapshot.live:
-                return [Cause(rule="nodes", message="the cluster has no nodes", way_out="Add a node.")]
-            way_out = (
-                "Add the output of `kubectl get nodes,csinodes -o yaml` with -f, or give --kubeconfig or --context."
-            )
-            return [Cause(rule="nodes", message="the files hold no Node", way_out=way_out)]
-        chosen = [self.rules[number] for number in conflict.smallest_conflict(list(self.groups))]
-        clauses = conflict.tell(self._cluster.nodes.all, chosen)
-        return [
-            Cause(rule=r.kind, message=clause, way_out=r.way_out) for r, clause in zip(chosen, clauses, strict=True)
-        ]
+        if not everything:
+            rule = self._no_nodes()
+            return [(rule, rule.gist)]
+        candidates = self.rules + [rule for rule in self.risks if rule.certain and self.feasible]
+        masks = list(conflict.signatures(everything, candidates))
+        chosen = [candidates[number] for number in conflict.smallest_conflict(masks)]
+        return list(zip(chosen, conflict.clauses(everything, chosen), strict=True))
 
-
-def because(causes: list[Cause]) -> str:
-    return "; ".join(cause.message for cause in causes)
+    def _no_nodes(self) -> Rule:
+        nothing = self._cluster.nodes.none
+        if self._cluster.snapshot.live:
+            return confining("nodes", nothing, "the cluster has no nodes", "Add a node.")
+        remedy = "Add the output of `kubectl get nodes,csinodes -o yaml` with -f, or give --kubeconfig or --context."
+        return confining("nodes", nothing, "the files hold no Node", remedy)

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 
 from provisioner.diagnose.snapshot.kinds import KINDS, RBAC, WORKLOADS, Wanted
 from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.errors import UsageError
-from provisioner.kube.client import Client
+from provisioner.kube.client import Client, ReadOnlyClient
 from provisioner.kube.config import Config
-from provisioner.kube.errors import ApiError
+from provisioner.kube.errors import ApiError, Forbidden, NotFound
 
 _COSTS = {
     "Node": "no node is judged",
@@ -22,18 +23,18 @@ _COSTS = {
     "CSIDriver": "storage capacity is not judged",
     "CSIStorageCapacity": "storage capacity is not judged",
     **dict.fromkeys(("VolumeSnapshot", "VolumeSnapshotContent"), "the sources of restores are not checked"),
-    "Event": "the driver's own errors are not shown",
+    "Event": "what the sidecar, the driver and the kubelet have reported is not known",
     "Lease": "the leaders and journal entries in hidden Leases are not checked",
     "VolumeAttachment": "volumes that are still attached to another node are not found",
     "ReferenceGrant": "sources in other namespaces are not checked",
-    **dict.fromkeys(WORKLOADS, "a sidecar in a hidden one is not checked"),
+    **dict.fromkeys(WORKLOADS, "the flags and state of a sidecar in a hidden one are not known"),
     **dict.fromkeys(RBAC, "the sidecar's permissions are not checked"),
 }
 
 
 async def read_cluster(config: Config, snapshot: Snapshot, wanted: Iterable[Wanted]) -> None:
     snapshot.live = True
-    async with Client(config, timeout=30, fence=None) as client:
+    async with ReadOnlyClient(config, timeout=30) as client:
         outcomes = await asyncio.gather(*(_read(client, snapshot, one) for one in wanted), return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, ApiError):
@@ -45,30 +46,29 @@ async def read_cluster(config: Config, snapshot: Snapshot, wanted: Iterable[Want
 
 
 async def _read(client: Client, snapshot: Snapshot, wanted: Wanted) -> str:
-    """Returns what was missed, if anything."""
+    """Returns a note on what was missed, if anything."""
     resource, shape, namespaced = KINDS[wanted.kind]
     own = snapshot.namespace if namespaced else ""
-    scopes = [own] if wanted.local else list(dict.fromkeys(["", own]))
-    where = ""
-    for scope in scopes:
-        try:
-            snapshot.add(wanted.kind, await client.list_all(resource, shape, scope, wanted.query))
-        except ApiError as error:
-            if error.status == 404:  # The server is older than the kind.
-                return ""
-            if error.status != 403:
-                raise
-        else:
-            if scope == scopes[0]:
-                return ""
-            where = f" outside namespace {own}"
-            break
+    if await _listed(client, snapshot, wanted, own if wanted.local else ""):
+        return ""
     snapshot.unread.add(wanted.kind)
-    if wanted.name and not where:
-        try:
+    cost = _COSTS[wanted.kind]
+    if own and not wanted.local and await _listed(client, snapshot, wanted, own):
+        return f"No permission to list {resource.qualified} outside namespace {own}, so {cost}."
+    if wanted.name:
+        with suppress(Forbidden):
             found: object = await client.get(resource, shape, wanted.name, own)
             snapshot.add(wanted.kind, [found] if found else [])
-        except ApiError as error:
-            if error.status != 403:
-                raise
-    return f"No permission to list {resource.qualified}{where}, so {_COSTS[wanted.kind]}."
+    return f"No permission to list {resource.qualified}, so {cost}."
+
+
+async def _listed(client: Client, snapshot: Snapshot, wanted: Wanted, namespace: str) -> bool:
+    """False if we may not list the kind there."""
+    resource, shape, _ = KINDS[wanted.kind]
+    try:
+        snapshot.add(wanted.kind, await client.list_all(resource, shape, namespace, wanted.query))
+    except NotFound:  # The server does not serve the kind, so there is no such object.
+        return True
+    except Forbidden:
+        return False
+    return True

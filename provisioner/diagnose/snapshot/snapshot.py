@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from provisioner.diagnose.snapshot.kinds import KINDS
 from provisioner.kube.api import pods, storage, types
+from provisioner.kube.api.names import is_dns_label
 
 Key = tuple[str, str]  # Namespace and name.
 _DEFAULT_CLASS = ("storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class")
@@ -20,7 +21,8 @@ class Snapshot:
     """Objects of the cluster's scope go by their name, and the others by their Key."""
 
     def __init__(self, now: float, namespace: str = "default") -> None:
-        self.now, self.namespace = now, namespace
+        self.now = now
+        self.namespace = namespace
         self.live = False
         self.tables: dict[str, dict[Any, Any]] = {kind: {} for kind in KINDS}
         self.from_files: dict[tuple[str, Any], None] = {}  # Kinds and keys, in the files' order.
@@ -55,6 +57,9 @@ class Snapshot:
             if not obj.metadata.namespace:
                 obj = replace(obj, metadata=replace(obj.metadata, namespace=self.namespace))
             key = key_of(obj)
+            if not is_dns_label(key[0]):
+                invalid = f"the namespace {key[0][:100]!r}, which is not a valid name"
+                self.note(f"The files name {invalid}. The API server would refuse the objects in it.")
         table = self.tables[kind]
         if key not in table or _is_bound(obj) or not _is_bound(table[key]):
             table[key] = obj
@@ -82,12 +87,13 @@ class Snapshot:
         """A claim that names no class, not even the empty one, gets the newest default class."""
         if claim.spec.storage_class_name is not None or claim.class_name or claim.spec.volume_name:
             return claim.class_name
-        defaults = [
-            (-meta.creation_timestamp.timestamp() if meta.creation_timestamp else -self.now, name)
-            for name, found in self.classes.items()
-            if "true" in map((meta := found.metadata).annotations.get, _DEFAULT_CLASS)
-        ]
-        return min(defaults)[1] if defaults else ""
+        defaults = [found.metadata for found in self.classes.values() if _is_default(found)]
+        newest = min(defaults, key=lambda meta: (-(meta.created_at or self.now), meta.name), default=None)
+        return newest.name if newest else ""
+
+
+def _is_default(storage_class: types.StorageClass) -> bool:
+    return any(storage_class.metadata.annotations.get(key) == "true" for key in _DEFAULT_CLASS)
 
 
 def _is_bound(obj: object) -> bool:

@@ -13,6 +13,8 @@ from provisioner.kube.api.plugins import RemovedSources
 from provisioner.kube.api.selectors import Selector, check_operators
 from provisioner.kube.api.types import BriefMeta, Claim, CSISource, NodeSelector, SelectorTerm, Slim
 
+DEFAULT_SCHEDULER = "default-scheduler"
+
 
 class Toleration(Slim, frozen=True):
     key: str = ""
@@ -101,7 +103,7 @@ class PodSpec(Slim, frozen=True):
     tolerations: tuple[Toleration, ...] = ()
     topology_spread_constraints: tuple[Spread, ...] = ()
     volumes: tuple[PodVolume, ...] = ()
-    scheduler_name: str = "default-scheduler"
+    scheduler_name: str = DEFAULT_SCHEDULER
     scheduling_gates: tuple[Named, ...] = ()
 
 

@@ -77,7 +77,7 @@ STUCK = {
         "not Bound",
         "events",
     ),
-    "the driver refuses": ([NOW, claim("data", "fast"), FAILED], "quota is used up", "logs"),
+    "the driver refuses": ([NOW, claim("data", "fast"), FAILED], "quota is used up", "Free space or quota"),
     "PV is gone": ([bound("data")[0], volume("other")], "PV pv-data, which is not in the files", "Create that PV"),
     "PV of another": ([claim("data", "", volumeName="pv-old"), *bound("old")], "belongs to claim apps/old", "claimRef"),
     "PV out of reach": (bound("data", in_place(ZONE, "z")), f"needs {ZONE}=z", "Bring back"),
@@ -165,19 +165,14 @@ def test_a_driver_without_topology_gets_no_requirement(ask):
         ({"accessModes": ["ReadOnlyMany"]}, "lacks the access mode ReadWriteOnce"),
     ],
 )
-def test_a_named_pv_that_does_not_fit_leaves_a_claim_stuck_and_a_manifest_with_a_warning(ask, differs, cause):
+def test_a_named_pv_that_does_not_fit_leaves_a_claim_or_its_manifest_stuck(ask, differs, cause):
     spec, manifest = {"storageClassName": "fast", **differs}, objects.claim("data", "fast", volumeName="v")
     pending = manifest | {"status": {"phase": "Pending"}}
     stuck = ask([volume("v", **spec), pending], "explain", "pvc/data")
     assert stuck.status == 1 and cause in stuck.json["summary"]
-    assert cause in ask([volume("v", **spec), manifest], "explain", "pvc/data").json["warnings"][0]
+    assert cause in ask([volume("v", **spec), manifest], "explain", "pvc/data").json["summary"]
     reserved = volume("v", claimRef={"name": "data"}, **spec)
     assert ask([reserved, pending], "explain", "pvc/data").status == 0
-
-
-def test_a_pending_claim_with_nothing_wrong_points_to_the_sidecar(ask):
-    ran = ask([*ZONES, NOW, claim("data", "fast") | {"status": {"phase": "Pending"}}], "explain", "pvc/data")
-    assert ran.status == 0 and f"check that the sidecar of {DRIVER} runs" in ran.json["warnings"][-1]
 
 
 def test_a_lost_claim_is_stuck_even_if_pvs_cannot_be_read():

@@ -323,11 +323,12 @@ def test_a_running_pod_is_well_whatever_has_changed_around_it(ask):
     assert (ran.status, ran.json["feasibleNodes"]) == (0, ["a-1"])
 
 
-@pytest.mark.parametrize(("message", "status"), [("0/3 nodes: 3 Insufficient cpu.", 1), ("0/0 nodes are available", 0)])
-def test_the_schedulers_complaint_counts_only_if_it_is_beyond_our_rules(ask, message, status):
+@pytest.mark.parametrize("message", ["0/3 nodes: 3 Insufficient cpu.", "cannot allocate all claims"])
+def test_a_pod_that_the_scheduler_refuses_is_stuck_whatever_our_rules_say(ask, message):
     waiting = {"status": {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable", "message": message}]}}
     ran = ask([*ZONES, pod("it") | waiting], "explain", "pod/it")
-    assert (ran.status, ran.json["feasibleNodes"], ran.json["schedulerMessage"]) == (status, EVERY, message)
+    assert (ran.status, ran.json["feasibleNodes"], ran.json["schedulerMessage"]) == (1, EVERY, message)
+    assert message in ran.json["summary"]
 
 
 def test_files_without_csinodes_exclude_no_node_for_the_driver_and_say_so(ask):
@@ -363,8 +364,8 @@ def test_an_object_is_named_as_kubectl_allows_with_flags_on_either_side(tmp_path
     [
         ("pod/nope", "is not in the files"),
         ("pod/it -n other", "give -n apps"),
-        ("node/a-1", "Give pvc/NAME or pod/NAME"),
-        ("pod", "Give pvc/NAME or pod/NAME"),
+        ("node/a-1", "Give pvc/NAME, pod/NAME"),
+        ("pod", "Give pvc/NAME, pod/NAME"),
         ("pod/it --topology-key-map=x", "CSI_KEY=LABEL"),
         ("pod/it -o xml", "invalid choice"),
         ("pod/it --kubeconfig no-such-file", "no-such-file"),

@@ -1,0 +1,124 @@
+"""Where a claim stands by the cluster's objects alone, and what the sidecar asks for it."""
+
+from typing import NamedTuple
+
+from provisioner.diagnose.explain.reports import ClaimReport
+from provisioner.diagnose.reports import Json, Problem
+from provisioner.diagnose.scheduler.cluster import Cluster, required_of
+from provisioner.diagnose.scheduler.forecast import NO_PROVISIONER, driver_behind, driver_of
+from provisioner.diagnose.scheduler.obstacles import obstacle, overridden_class
+from provisioner.diagnose.scheduler.storage import unreachable
+from provisioner.errors import Refusal
+from provisioner.kube.api.selectors import node_selector_json
+from provisioner.kube.api.types import Claim, StorageClass, Volume
+from provisioner.volumes.builder import belongs_to_populator
+
+
+class Prediction(NamedTuple):
+    report: ClaimReport
+    volume: Volume | None = None  # The claim's PV, present or to come.
+
+
+def predict_claim(cluster: Cluster, claim: Claim, node: str = "", free_volume: Volume | None = None) -> Prediction:
+    """`node` is where the claim's pod goes, and `free_volume` the existing PV that the claim would get there."""
+    snapshot = cluster.snapshot
+    meta = claim.metadata
+    report = ClaimReport(namespace=meta.namespace, name=meta.name, storage_class=snapshot.class_name_of(claim))
+    storage_class = snapshot.classes.get(report.storage_class)
+    report.driver = driver_of(storage_class) if storage_class else ""
+    if found := obstacle(cluster, claim):
+        return Prediction(report.stuck(Problem(f"It {found.clause}.", found.remedy, f"The claim {found.gist}.")))
+    if claim.spec.volume_name:
+        return _with_named_volume(cluster, claim, report)
+    if overridden := overridden_class(claim):
+        report.warnings.append(f"Claim {meta.name} is of class {report.storage_class}, because {overridden}.")
+    waits_for_pod = storage_class is not None and storage_class.waits_for_pod
+    report.node = node if waits_for_pod else ""
+    volume = free_volume if waits_for_pod else cluster.free_volumes.offers(claim).best
+    if volume:
+        report.volume = volume.metadata.name
+        return _with_volume(cluster, report.in_state("Binding", f"It binds to PV {report.volume}."), volume)
+    if storage_class is None:
+        return Prediction(report.in_state("Unknown", "It has no volume yet, and its class cannot be read."))
+    if waits_for_pod and not node:
+        return Prediction(report.in_state("WaitingForPod", "It waits for a pod that uses it to be placed."))
+    return _with_new_volume(cluster, claim, storage_class, report)
+
+
+def affinity_json(volume: Volume) -> Json | None:
+    """spec.nodeAffinity as the API server prints it."""
+    required = required_of(volume)
+    return {"required": node_selector_json(required)} if required else None
+
+
+def out_of_reach(cluster: Cluster, volume: Volume) -> Problem | None:
+    if not cluster.nodes.all or cluster.reaching(volume):
+        return None
+    needs, remedy = unreachable(cluster, volume)
+    return Problem(
+        f"No node can reach PV {volume.metadata.name}, which {needs}.",
+        remedy,
+        f"No node can reach the PV, which {needs}.",
+    )
+
+
+def _with_named_volume(cluster: Cluster, claim: Claim, report: ClaimReport) -> Prediction:
+    name = report.volume = claim.spec.volume_name
+    volume = cluster.snapshot.volumes.get(name)
+    if volume is None:
+        report.in_state("Bound", f"It is bound to PV {name}, which {cluster.snapshot.absent('PersistentVolume')}.")
+        report.confirmed = False
+        return Prediction(report)
+    if claim.status.phase == "Pending":
+        report.in_state("Binding", f"It binds to PV {name}.")
+    else:
+        report.in_state("Bound", f"It is bound to PV {name}.")
+    if volume.metadata.deletion_timestamp:
+        report.warnings.append(
+            f"PV {name} is being deleted. It stays for as long as claim {report.name} does, but is not attached to "
+            f"another node, and its reclaim policy is {volume.spec.reclaim_policy}."
+        )
+    return _with_volume(cluster, report, volume)
+
+
+def _with_new_volume(cluster: Cluster, claim: Claim, storage_class: StorageClass, report: ClaimReport) -> Prediction:
+    snapshot = cluster.snapshot
+    if storage_class.provisioner in NO_PROVISIONER:
+        return Prediction(_without_provisioner(cluster, report))
+    if not report.driver:
+        summary = f"Its volume comes from {storage_class.provisioner}, which is not a CSI driver."
+        return Prediction(report.in_state("Provisioning", summary))
+    if belongs_to_populator(claim):
+        return Prediction(report.in_state("Provisioning", "Its volume comes from the populator of its data source."))
+    keys_known = not {"Node", "CSINode"} & snapshot.unread and (snapshot.knows("CSINode") or bool(claim.selected_node))
+    try:
+        forecast = cluster.sidecar.forecast(claim, storage_class, report.node, with_topology=keys_known)
+    except Refusal as refusal:
+        return Prediction(report.stuck(Problem(refusal.cause, refusal.remedy, refusal.cause)))
+    report.request = forecast.request
+    report.warnings += forecast.objections
+    if not (claim.spec.access_modes and claim.size):
+        report.warnings.append("The API server refuses a claim without accessModes or resources.requests.storage.")
+    if not keys_known:
+        report.warnings.append("The driver's topology keys are not known, so the request is shown without topology.")
+    report.in_state("Provisioning", f"Nothing keeps the sidecar from asking {report.driver} for its volume.")
+    return _with_volume(cluster, report, forecast.volume)
+
+
+def _without_provisioner(cluster: Cluster, report: ClaimReport) -> ClaimReport:
+    subject = f"Class {report.storage_class} makes no volumes"
+    if "PersistentVolume" in cluster.snapshot.unread:
+        return report.in_state("Unknown", f"{subject}, and PVs cannot be read.")
+    summary = f"{subject}, and no free PV fits the claim on its node."
+    return report.stuck(Problem(summary, "Create a PV of that class, size and access mode.", summary))
+
+
+def _with_volume(cluster: Cluster, report: ClaimReport, volume: Volume) -> Prediction:
+    report.driver = driver_behind(volume)
+    report.node_affinity = affinity_json(volume)
+    if problem := out_of_reach(cluster, volume):
+        if report.state == "Provisioning":
+            report.warnings.append(f"The volume {unreachable(cluster, volume)[0]}, which no node has yet.")
+        else:
+            report.stuck(problem)
+    return Prediction(report, volume)

@@ -1,0 +1,173 @@
+"""Many objects at once: those that are stuck, grouped by cause.
+
+A pod that waits for a stuck claim has that claim's cause, and a claim that waits for a stuck pod has that pod's. So one
+fault makes one group, and each object is in exactly one.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from provisioner.diagnose.explain import reported
+from provisioner.diagnose.explain.claims import explain_claim
+from provisioner.diagnose.explain.pods import PodDiagnosis, explain_pod
+from provisioner.diagnose.explain.reports import Group, Triage
+from provisioner.diagnose.explain.volumes import explain_volume, volume_problem
+from provisioner.diagnose.reports import Problem
+from provisioner.diagnose.scheduler.cluster import Cluster
+from provisioner.diagnose.scheduler.verdict import NOT_JUDGED
+from provisioner.diagnose.snapshot.manifests import Workload
+from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
+from provisioner.diagnose.wording import counted
+from provisioner.kube.api.pods import Pod
+
+POD, CLAIM, VOLUME, STATEFUL_SET = "Pod", "PersistentVolumeClaim", "PersistentVolume", "StatefulSet"
+_SHORT_NAMES = {POD: "pod", CLAIM: "pvc", VOLUME: "pv", STATEFUL_SET: "sts"}
+
+
+class Subject(NamedTuple):
+    kind: str
+    obj: Any
+
+    @property
+    def title(self) -> str:
+        return title(self.kind, key_of(self.obj))
+
+
+def title(kind: str, key: Key) -> str:
+    """`pvc/NAMESPACE/NAME` or `pv/NAME`, which `explain` also takes as an operand."""
+    namespace, name = key
+    return "/".join([_SHORT_NAMES[kind], name] if kind == VOLUME else [_SHORT_NAMES[kind], namespace, name])
+
+
+def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
+    """Every claim, PV, and pod with volumes. A namespace has the PVs whose claim is or was in it."""
+    snapshot = cluster.snapshot
+    claims = [claim for claim in snapshot.claims.values() if namespace in (None, claim.metadata.namespace)]
+    volumes = [
+        volume
+        for volume in snapshot.volumes.values()
+        if namespace in (None, volume.spec.claim_ref.namespace if volume.spec.claim_ref else "")
+    ]
+    pods = [pod for pod in snapshot.pods.values() if namespace in (None, pod.metadata.namespace) and _has_volumes(pod)]
+    problems = [
+        *((Subject(CLAIM, claim), explain_claim(cluster, claim).problem) for claim in claims),
+        *((Subject(VOLUME, volume), volume_problem(cluster, volume)) for volume in volumes),
+        *((Subject(POD, pod), PodDiagnosis(cluster, pod).problem) for pod in pods),
+    ]
+    groups = _grouped((subject.title, problem) for subject, problem in problems if problem)
+    scope = (
+        f"{counted(len(claims), 'claim')}, {counted(len(volumes), 'PV')} and {counted(len(pods), 'pod')} with volumes"
+    )
+    summary = _summary(groups, scope)
+    pending = sum(claim.status.phase == "Pending" for claim in claims) + sum(not pod.started for pod in pods)
+    if pending and not groups:
+        summary += f" But {pending:,} of them {'is' if pending == 1 else 'are'} still Pending."
+    if unseen := [kind for kind in (CLAIM, VOLUME, POD) if not snapshot.knows(kind)]:
+        summary += f" Not seen, or not all: {', '.join(f'{kind}s' for kind in unseen)}."
+    confirmed = bool(problems) and not (groups or pending or unseen)
+    return Triage(ok=not groups, confirmed=confirmed, summary=summary, groups=groups, not_judged=NOT_JUDGED)
+
+
+def explain_named(cluster: Cluster, subjects: Sequence[Subject]) -> Triage:
+    """A StatefulSet stands for its pods and claims, and is itself stuck if it lacks a pod."""
+    parts = {part.title: part for subject in subjects for part in _parts_of(cluster.snapshot, subject)}
+    report = Triage(ok=True, confirmed=False, summary="", groups=[], not_judged=NOT_JUDGED)
+    problems: dict[str, Problem | None] = {}
+    for name, (kind, obj) in parts.items():
+        if kind == POD:
+            report.pods.append(explain_pod(cluster, obj))
+            problems[name] = report.pods[-1].problem
+        elif kind == CLAIM:
+            report.claims.append(explain_claim(cluster, obj))
+            problems[name] = report.claims[-1].problem
+        elif kind == VOLUME:
+            report.volumes.append(explain_volume(cluster, obj))
+            problems[name] = report.volumes[-1].problem
+        else:
+            problems[name] = _missing_pod(cluster, obj)
+    report.groups = _grouped((name, problem) for name, problem in problems.items() if problem)
+    report.ok = not report.groups
+    each = [*report.pods, *report.claims, *report.volumes]
+    report.confirmed = report.ok and bool(each) and all(one.confirmed and not one.warnings for one in each)
+    report.summary = _summary(report.groups, counted(len(parts), "object"))
+    return report
+
+
+def _has_volumes(pod: Pod) -> bool:
+    return any(pod.claim_name(volume) or volume.csi or volume.removed_plugin for volume in pod.spec.volumes)
+
+
+def _grouped(problems: Iterable[tuple[str, Problem]]) -> list[Group]:
+    """The largest group first."""
+    by_cause: dict[str, dict[str, Problem]] = defaultdict(dict)
+    for name, problem in problems:
+        by_cause[problem.cause][name] = problem
+    groups = []
+    for cause, members in by_cause.items():
+        first, example = next(iter(members.items()))
+        # A remedy that names an object holds for the others with their own names.
+        is_shared = all(problem.remedy == example.remedy for problem in members.values())
+        remedy = example.remedy if is_shared else f"For {first}: {example.remedy}"
+        groups.append(Group(cause=cause, way_out=remedy, objects=list(members), example=example.summary))
+    return sorted(groups, key=lambda group: (-len(group.objects), group.cause))
+
+
+def _summary(groups: list[Group], scope: str) -> str:
+    stuck = sum(len(group.objects) for group in groups)
+    if not stuck:
+        return f"Of {scope}, none is stuck."
+    return f"Of {scope}, {stuck:,} {'is' if stuck == 1 else 'are'} stuck, with {counted(len(groups), 'cause')}."
+
+
+def _parts_of(snapshot: Snapshot, subject: Subject) -> Iterator[Subject]:
+    yield subject
+    if subject.kind != STATEFUL_SET:
+        return
+    workload: Workload = subject.obj
+    stem = workload.metadata.name
+    for pod in _numbered(snapshot.pods, workload, stem).values():
+        yield Subject(POD, pod)
+    for template in workload.spec.volume_claim_templates:
+        for ordinal, claim in _numbered(snapshot.claims, workload, f"{template.metadata.name}-{stem}").items():
+            if ordinal in _ordinals(workload):
+                yield Subject(CLAIM, claim)
+
+
+def _ordinals(workload: Workload) -> range:
+    return range(workload.spec.ordinals.start, workload.spec.ordinals.start + workload.spec.replicas)
+
+
+def _numbered(table: dict[Key, Any], workload: Workload, stem: str) -> dict[int, Any]:
+    """The objects called STEM-N in the workload's namespace, by N."""
+    found = {}
+    for (namespace, name), obj in table.items():
+        own_stem, _, ordinal = name.rpartition("-")
+        if (namespace, own_stem) == (workload.metadata.namespace, stem) and ordinal.isdecimal() and len(ordinal) < 12:
+            found[int(ordinal)] = obj
+    return dict(sorted(found.items()))
+
+
+def _missing_pod(cluster: Cluster, workload: Workload) -> Problem | None:
+    snapshot = cluster.snapshot
+    stem = workload.metadata.name
+    pods = _numbered(snapshot.pods, workload, stem)
+    missing = next((ordinal for ordinal in _ordinals(workload) if ordinal not in pods), None)
+    if missing is None or "Pod" in snapshot.unread:
+        return None
+    subject = f"Its pod {stem}-{missing} {snapshot.absent('Pod')}"
+    before = pods.get(missing - 1)
+    if before and workload.spec.pod_management_policy == "OrderedReady":
+        problem = PodDiagnosis(cluster, before).problem
+        if problem:
+            return problem._replace(summary=f"{subject}, and is not created until {before.metadata.name} is ready.")
+        if before.status.phase != "Running":
+            return None
+    for event in cluster.evidence.warnings_of(STATEFUL_SET, workload.metadata):
+        problem = reported.from_event(event, [stem], "Correct what that message names.")
+        return problem._replace(summary=f"{subject}. {problem.summary}")
+    remedy = (
+        "Under OrderedReady, check that the pod before it is ready. Otherwise see the StatefulSet's events. "
+        "For a StatefulSet that is not applied yet, use `csi-provisioner plan`."
+    )
+    return Problem(f"{subject}.", remedy, f"A pod of the StatefulSet {snapshot.absent('Pod')}.")
