@@ -3,7 +3,7 @@
 Each piece of work belongs to a Share, which names its queue, its priority and its group (a StorageClass, say).
 A free slot goes first to a queue, then to one of that queue's priorities, and then to one of that priority's groups.
 At each step, the one that holds the fewest slots wins, and among those the one that has used them for the shortest
-time. Within a share, the first to come is served first.
+time, or else the newest. Within a share, the first to come is served first.
 
 So a share that has work waiting always gets a turn, and calls that hang cost their own share, not the others.
 Time that a share did not use is not saved up for later.
@@ -46,19 +46,26 @@ _SHORTEST_TURN_SECONDS = 0.001
 
 @dataclass(slots=True)
 class _Account:
-    """What a queue, a priority or a group uses. It exists only while it has work that waits or runs."""
+    """What a queue, a priority or a group uses. It is forgotten when its parent has no work that waits or runs."""
 
     weight: int = 1
     used: float = 0  # Seconds, divided by the weight.
     held: int = 0
     waiting: int = 0
     children: dict[Hashable, "_Account"] = field(default_factory=dict)
-    clock: float = 0  # What the child that was served last had used. A new child starts from there.
+
+    @property
+    def idle(self) -> bool:
+        return not self.held and not self.waiting
 
     def child(self, name: Hashable, weight: int = 1) -> "_Account":
         if name not in self.children:
-            self.children[name] = _Account(weight, used=self.clock)
+            self.children[name] = _Account(weight)
         return self.children[name]
+
+    def least_used(self) -> float:
+        """Of the children that have work. One that was idle starts from here, and so has saved up nothing."""
+        return min((child.used for child in self.children.values() if not child.idle), default=0)
 
     def rank(self) -> tuple[float, float]:
         return self.held / self.weight, self.used
@@ -91,8 +98,12 @@ class FairLine(Generic[T]):
     def add(self, item: T, share: Share) -> None:
         self._shares[item] = share
         self._items.setdefault(share, OrderedDict())[item] = None
+        parent = self._root
         for account in self._accounts(share):
+            if account.idle:
+                account.used = max(account.used, parent.least_used())
             account.waiting += 1
+            parent = account
 
     def discard(self, item: T) -> None:
         share = self._shares.pop(item, None)
@@ -103,19 +114,16 @@ class FairLine(Generic[T]):
             del self._items[share]
         for account in self._accounts(share):
             account.waiting -= 1
-        self._close_idle_accounts(share)
+        self._forget_idle_accounts(share)
 
     def take(self) -> tuple[T, Share] | None:
         """The item whose turn it is, or None if no item may have a slot just now."""
         share = self._next_share()
         if share is None:
             return None
-        parent = self._root
-        parent.held += 1
+        self._root.held += 1
         for account in self._accounts(share):
             account.held += 1
-            parent.clock = account.used
-            parent = account
         if share.priority is Priority.RETRY:
             self._running_retries += 1
         item = next(iter(self._items[share]))
@@ -130,12 +138,12 @@ class FairLine(Generic[T]):
             account.used += max(seconds, _SHORTEST_TURN_SECONDS) / account.weight
         if share.priority is Priority.RETRY:
             self._running_retries -= 1
-        self._close_idle_accounts(share)
+        self._forget_idle_accounts(share)
 
     def _next_share(self) -> Share | None:
         if self._root.held >= self._slots:
             return None
-        admitted = [share for share in self._items if self._admits(share)]
+        admitted = [share for share in reversed(self._items) if self._admits(share)]
         if len(admitted) == 1:
             return admitted[0]
         return min(admitted, key=lambda share: [account.rank() for account in self._accounts(share)], default=None)
@@ -150,14 +158,14 @@ class FairLine(Generic[T]):
         priority = queue.child(share.priority, _WEIGHTS[share.priority])
         return queue, priority, priority.child(share.group)
 
-    def _close_idle_accounts(self, share: Share) -> None:
-        parent = self._root
-        for name in share:
-            account = parent.children[name]
-            if not account.held and not account.waiting:
-                del parent.children[name]
+    def _forget_idle_accounts(self, share: Share) -> None:
+        if not self._root.held and not self._shares:
+            self._root.children.clear()
+            return
+        for account in self._accounts(share):
+            if account.idle:
+                account.children.clear()
                 return
-            parent = account
 
 
 class FairSemaphore:

@@ -23,6 +23,16 @@ async def test_one_group_may_use_every_slot_and_another_gets_the_next_that_is_fr
 
 
 @on_virtual_time
+async def test_a_new_group_goes_first_but_gains_nothing_by_leaving_and_coming_back():
+    semaphore = FairSemaphore(1)
+    slow = asyncio.gather(*(hold(semaphore, 10, group) for group in "abcabc"))
+    await asyncio.sleep(1)
+    turns = [await hold(semaphore, 10, "new") for _ in range(2)]
+    assert turns[0] == 10 and turns[1] >= 40
+    await slow
+
+
+@on_virtual_time
 async def test_reserved_slots_go_at_once_to_a_group_that_holds_none():
     semaphore = FairSemaphore(4, reserved=2)
     slow = asyncio.gather(*(hold(semaphore, 10, "slow") for _ in range(4)))
