@@ -48,7 +48,8 @@ class Service:
         told: dict[str, str] = {}
         while True:
             with suppress(TimeoutError):
-                return await asyncio.wait_for(informers.synced(), _TELL_SECONDS)
+                async with asyncio.timeout(_TELL_SECONDS):
+                    return await informers.synced()
             missing = [
                 f"{cache.trouble.verb} {cache.trouble.resource.qualified}"
                 for cache in informers.caches

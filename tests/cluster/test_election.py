@@ -139,7 +139,7 @@ def test_the_lease_is_released_on_exit_only_with_the_feature_gate(api, driver, s
 
 
 def test_an_orphan_is_retained_if_a_leader_without_a_journal_came_after_its_entry(api, driver, start_sidecar):
-    before, after = journal.order("before"), journal.order("after")
+    before, after = journal.volume_request("before"), journal.volume_request("after")
     # Term 1 was another program's, so the run of terms in the annotation begins at 2.
     api.create(leader_lease("dead", 2, {TERMS: "2-2"}))
     api.create(journal.page(journal.entry(before, term=0) | journal.entry(after, term=2)))
@@ -152,12 +152,12 @@ def test_an_orphan_is_retained_if_a_leader_without_a_journal_came_after_its_entr
 
 
 def test_another_programs_term_ends_the_run_of_journaled_terms(api, driver, start_sidecar):
-    ordered = journal.order()
+    request = journal.volume_request()
     api.create(leader_lease("go-sidecar", 4, {TERMS: "0-3"}))
-    api.create(journal.page(journal.entry(ordered, term=3)))
+    api.create(journal.page(journal.entry(request, term=3)))
     start_sidecar(driver, *election(60, 50))
 
-    assert api.wait("PersistentVolume", ordered.name)["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
+    assert api.wait("PersistentVolume", request.name)["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
     assert api.get("Lease", LEASE, CSI)["metadata"]["annotations"][TERMS] == "5-5"
 
 

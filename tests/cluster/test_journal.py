@@ -32,8 +32,8 @@ def submit(api, name, class_name="fast"):
     return api.create(handed_claim(name, class_name, node="a-1"))
 
 
-def policy_of(api, ordered):
-    return api.wait("PersistentVolume", ordered.name)["spec"]["persistentVolumeReclaimPolicy"]
+def policy_of(api, request):
+    return api.wait("PersistentVolume", request.name)["spec"]["persistentVolumeReclaimPolicy"]
 
 
 def failing(code, when):
@@ -107,8 +107,8 @@ def test_each_kind_of_entry_that_a_run_can_inherit_meets_its_own_end(api, driver
     names = ("fresh", "old", "written", "small", "old-and-small", "expired", "newer")
     fresh, old, written, small, old_and_small, expired, newer = map(journal.order, names)
     class_uid = api.get("StorageClass", "fast")["metadata"]["uid"]
-    wanted = journal.order("live", live["metadata"]["uid"], node="a-1", class_uid=class_uid)
-    locked = journal.order("locked", secrets={"provisioner": SecretRef(CSI, "missing")})
+    wanted = journal.volume_request("live", live["metadata"]["uid"], node="a-1", class_uid=class_uid)
+    locked = journal.volume_request("locked", secrets={"provisioner": SecretRef(CSI, "missing")})
     [(newer_key, text)] = journal.entry(newer).items()
     unreadable = {newer_key: json.dumps(json.loads(text) | {"version": 2}), f"{ENTRY}cut": text[:40]}
     unreadable[f"{ENTRY}deep"] = '{"x":' + "[" * 50_000
@@ -199,7 +199,7 @@ def test_a_claim_with_a_parked_entry_can_be_rescheduled(api, driver, start_sidec
 
 
 def test_an_entry_that_is_removed_by_hand_ends_with_a_warning(api, driver, start_sidecar):
-    stuck = journal.order()
+    stuck = journal.volume_request()
     page = api.create(journal.page(journal.entry(stuck)))
     driver.hook = failing(StatusCode.INTERNAL, lambda request: request.name == stuck.name)
     sidecar = start_sidecar(driver)
@@ -238,7 +238,7 @@ def test_pages_carry_the_election_labels_and_a_refused_journal_stops_claims_only
 
 def test_without_permission_it_works_from_memory_until_the_permission_comes(api, driver, permissions, start_sidecar):
     claim = submit(api, "kept")
-    api.create(journal.page(journal.entry(journal.order("kept", claim["metadata"]["uid"]))))
+    api.create(journal.page(journal.entry(journal.volume_request("kept", claim["metadata"]["uid"]))))
     permissions.withhold("leases")
     sidecar = start_sidecar(driver)
     pv = wait_for_volume(api, claim)

@@ -24,7 +24,7 @@ def entries(api, claim=None):
     return annotations(api, stored.ENTRY + (claim["metadata"]["uid"] if claim else ""))
 
 
-def order(name="data", uid=None, **fields):
+def volume_request(name="data", uid=None, **fields):
     uid = uid or str(uuid.uuid4())
     usual = {
         "name": f"pvc-{uid}",
@@ -40,10 +40,10 @@ def order(name="data", uid=None, **fields):
     return VolumeRequest(**usual | fields)
 
 
-def entry(ordered, age=0, term=None):
-    """The annotation that an earlier run would have left for this order."""
-    text, _ = stored.encode(stored.Record(ordered, None, time.time() - age, term))
-    return {f"{stored.ENTRY}{ordered.claim.uid}.00000000": text}
+def entry(request, age=0, term=None):
+    """The annotation that an earlier run would have left for this request."""
+    text, _ = stored.encode(stored.Record(request, None, time.time() - age, term))
+    return {f"{stored.ENTRY}{request.claim.uid}.00000000": text}
 
 
 def page(notes, number=0):
@@ -51,9 +51,9 @@ def page(notes, number=0):
     return objects.named("Lease", stored.page_name(DRIVER, "", number), CSI, metadata=metadata)
 
 
-def claim_of(ordered):
-    """Enough of the order's claim to look up its events."""
-    return objects.named("PersistentVolumeClaim", ordered.claim.name, objects.APPS, metadata={"uid": ordered.claim.uid})
+def claim_of(request):
+    """Enough of the request's claim to look up its events."""
+    return objects.named("PersistentVolumeClaim", request.claim.name, objects.APPS, metadata={"uid": request.claim.uid})
 
 
 def balanced(api, driver, count):

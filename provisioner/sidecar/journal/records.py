@@ -156,7 +156,8 @@ class Records:
             self._move_lingering()
             self._remove_unused_tables()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._activity.wait(), self._timing.unused_table)
+                async with asyncio.timeout(self._timing.unused_table):
+                    await self._activity.wait()
 
     def _all(self) -> list[StoredRecord]:
         return [stored for records in self._by_volume.values() for stored in records]

@@ -21,7 +21,7 @@ from provisioner.sidecar.journal.format import (
 from provisioner.topology.requirement import Requirement
 from provisioner.topology.segments import in_order, segment
 from provisioner.volumes.volume_request import SecretRef, Source, VolumeRequest
-from tests.harness.journal import order
+from tests.harness.journal import volume_request
 
 # Pages like this one are in users' clusters. It is never edited: a new format gets a new sample.
 SAMPLE = json.loads(Path(__file__).with_name("version-1.json").read_text())["metadata"]
@@ -51,7 +51,11 @@ FULL = VolumeRequest(
 )
 IN_SAMPLE = [
     Record(FULL, Requirement(((("zone", "a"),), (("zone", "b"),)), 1), 1767225600.25, 7),
-    Record(order("logs", OTHER_UID), Requirement(tuple((("host", f"n{n:02}"),) for n in range(20)), 13), 1767225601.0),
+    Record(
+        volume_request("logs", OTHER_UID),
+        Requirement(tuple((("host", f"n{n:02}"),) for n in range(20)), 13),
+        1767225601.0,
+    ),
 ]
 
 
@@ -63,14 +67,14 @@ def record_of(chance):
     keys = [text_of(chance) for _ in range(chance.randint(1, 3))]
     count = chance.choice([0, 1, 4, 5, 12, 13, 200])
     places = in_order(segment({key: text_of(chance) for key in keys}) for _ in range(count))
-    ordered = order(
+    request = volume_request(
         size=chance.randrange(1 << 63),
         block=chance.random() < 0.5,
         parameters={text_of(chance): text_of(chance) for _ in range(chance.randrange(4))},
         mount_options=tuple(text_of(chance) for _ in range(chance.randrange(3))),
     )
     requirement = Requirement(places, chance.randrange(len(places))) if places else None
-    return Record(ordered, requirement, chance.uniform(0, 4e9), chance.choice([None, 0, 12]))
+    return Record(request, requirement, chance.uniform(0, 4e9), chance.choice([None, 0, 12]))
 
 
 def test_the_stored_sample_of_version_1_reads_as_it_did():
@@ -96,7 +100,7 @@ def test_any_record_reads_back_as_it_was_written(seed):
 def test_entries_with_thousands_of_segments_are_small_and_share_their_chunks():
     chance = random.Random(1)
     places = in_order(segment({"host": chance.randbytes(16).hex()}) for _ in range(10_000))
-    records = [Record(order(), Requirement(places, start), 1.0) for start in (0, 9_999)]
+    records = [Record(volume_request(), Requirement(places, start), 1.0) for start in (0, 9_999)]
     (first, chunks), (second, same) = map(encode, records)
     assert chunks == same
     assert len(chunks) > 1

@@ -1,0 +1,64 @@
+"""The invariants of the state machine, checked over all states and outcomes, and the drawing of it in the docs."""
+
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+
+from provisioner.sidecar.journal.entry import Effect, Outcome, State, transition
+
+STEPS = [(state, outcome, *transition(state, outcome)) for state, outcome in itertools.product(State, Outcome)]
+FAILURES = (Outcome.NOT_SENT, Outcome.UNKNOWN, Outcome.INTERNAL_ERROR, Outcome.REFUSED, Outcome.STALLED)
+
+
+def after(*outcomes, state=State.NEW):
+    for outcome in outcomes:
+        state = transition(state, outcome).state
+    return state
+
+
+@pytest.mark.parametrize("first", [Outcome.UNKNOWN, Outcome.INTERNAL_ERROR, Outcome.DISK_MADE])
+def test_once_a_disk_may_exist_no_run_of_failures_ends_the_entry(first):
+    for failures in itertools.product(FAILURES, repeat=4):
+        assert after(first, *failures) is not State.ENDED
+
+
+def test_a_first_refusal_ends_the_entry_quietly():
+    state, effects = transition(State.NEW, Outcome.REFUSED)
+    assert state is State.ENDED
+    assert Effect.WARN_ABANDONED not in effects
+
+
+def test_an_entry_that_may_have_a_disk_ends_quietly_only_if_the_disk_is_accounted_for():
+    for state, outcome, following, effects in STEPS:
+        ends = following is State.ENDED and state is not State.ENDED
+        accounted_for = outcome in (Outcome.PV_EXISTS, Outcome.DISK_DISPOSED) or state in (State.NEW, State.FAILED)
+        assert (Effect.WARN_ABANDONED in effects) == (ends and not accounted_for), (state, outcome)
+
+
+def test_whoever_waits_for_an_entry_is_told_when_it_lets_go():
+    for state, outcome, following, effects in STEPS:
+        if following is State.ENDED and state is not State.ENDED:
+            assert {Effect.REMOVE, Effect.UNBLOCK_DELETION} <= set(effects), (state, outcome)
+        assert (Effect.RELEASE_SOURCE in effects) == (state.needs_source and not following.needs_source)
+
+
+def test_every_entry_can_expire_and_none_comes_back():
+    assert {after(Outcome.EXPIRED, state=state) for state in State} == {State.ENDED}
+    assert {transition(State.ENDED, outcome) for outcome in Outcome} == {(State.ENDED, ())}
+
+
+def test_a_stalled_entry_frees_its_claim_and_stays_parked_through_further_timeouts():
+    assert after(Outcome.UNKNOWN).pins_claim
+    parked = after(Outcome.UNKNOWN, Outcome.STALLED, Outcome.UNKNOWN)
+    assert (parked, parked.pins_claim, parked.needs_source) == (State.PARKED, False, False)
+
+
+def test_each_arrow_in_the_docs_is_a_transition():
+    docs = (Path(__file__).parents[4] / "docs" / "journal.md").read_text()
+    arrows = re.findall(r"^ +([A-Z]+) --> ([A-Z]+): (.+)$", docs, re.MULTILINE)
+    assert {name for arrow in arrows for name in arrow[:2]} == {state.name for state in State}
+    for start, end, outcomes in arrows:
+        for outcome in outcomes.split(", "):
+            assert transition(State[start], Outcome[outcome]).state is State[end], (start, outcome)

@@ -1,0 +1,316 @@
+"""The journal and its pages, on a virtual clock and an API server in memory."""
+
+import asyncio
+import json
+import random
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from provisioner.sidecar.journal.batching import Arrival
+from provisioner.sidecar.journal.entry import Outcome, State
+from provisioner.sidecar.journal.format import ENTRY, TABLE, Record, read_entries
+from provisioner.sidecar.journal.journal import Journal, JournalUnavailable
+from provisioner.sidecar.journal.options import JournalOptions, Limits
+from provisioner.topology.requirement import Requirement
+from tests.harness.journal import volume_request
+from tests.simulation.rest import StoreTransport, client_of
+from tests.simulation.store import Refused, Store
+from tests.unit.kube.virtual_time import now, on_virtual_time
+
+DRIVER = "ebs.csi.aws.com"
+THREE_ZONES = Requirement(tuple((("topology.ebs.csi.aws.com/zone", f"us-east-1{zone}"),) for zone in "abc"))
+
+
+def wide(seed, count=200):
+    chance = random.Random(seed)
+    return Requirement(tuple((("host", chance.randbytes(50).hex()),) for _ in range(count)))
+
+
+class Cluster(StoreTransport):
+    def __init__(self):
+        super().__init__(Store(lambda: "2026-01-01T00:00:00Z"))
+        self.warnings = []
+        self.written_bytes = 0
+        self.away = False
+        self.store.watchers["leases"].append(self._count)
+
+    def _count(self, change):
+        annotations = change.new["metadata"].get("annotations", {}) if change.new else {}
+        self.written_bytes += sum(len(key) + len(text) for key, text in annotations.items())
+
+    async def exchange(self, request, authorization):
+        await asyncio.sleep(0.01)
+        if self.away:
+            raise ConnectionError("the server is away")
+        return await super().exchange(request, authorization)
+
+    def refuse(self, status, when=lambda old, new: True):
+        def judge(_, old, new):
+            if when(old, new):
+                raise Refused(status, "refused by the cluster's policy")
+
+        self.store.admission.append(judge)
+
+    def pages(self):
+        return self.store.all("leases")
+
+    def annotations(self, prefix=""):
+        pairs = (pair for page in self.pages() for pair in page["metadata"].get("annotations", {}).items())
+        return {key: text for key, text in pairs if key.startswith(prefix)}
+
+    def recoverable(self):
+        """The names of the volumes that a restart at this moment would find."""
+        records = (record for _, record in read_entries(self.annotations()))
+        return {record.request.name for record in records if isinstance(record, Record)}
+
+    @asynccontextmanager
+    async def journal(self, **options):
+        """Leaving the block is a crash."""
+        events = SimpleNamespace(warning=lambda about, reason, _: self.warnings.append((reason, about.name)))
+        journal = Journal(client_of(self), events, JournalOptions("csi", DRIVER, "me", **options), None)
+        await journal.open()
+        running = asyncio.create_task(journal.run())
+        await asyncio.sleep(0.1)
+        try:
+            yield journal
+        finally:
+            running.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await running
+
+
+async def add(journal, name="data", requirement=THREE_ZONES, padding=0, arrival=Arrival.FIRST_TRY, **fields):
+    request = volume_request(name, parameters={"padding": "x" * padding}, **fields)
+    entry = await journal.add(request, requirement, arrival)
+    journal.call_begins(entry)
+    journal.call_failed(entry, Outcome.UNKNOWN)
+    return entry
+
+
+async def add_many(journal, count, **options):
+    return await asyncio.gather(*(add(journal, arrival=Arrival.BACKLOG, **options) for _ in range(count)))
+
+
+def names(entries):
+    return {entry.request.name for entry in entries}
+
+
+@on_virtual_time
+async def test_a_page_of_the_first_release_is_recovered_whole():
+    cluster = Cluster()
+    sample = json.loads(Path(__file__).with_name("version-1.json").read_text())
+    cluster.store.create("leases", sample, "csi")
+    expected = [record for _, record in read_entries(sample["metadata"]["annotations"])]
+    async with cluster.journal() as journal:
+        await asyncio.sleep(300)
+        assert [entry.stored.record for entry in journal.entries] == expected
+        assert [entry.state for entry in journal.entries] == [State.UNVERIFIED] * 2
+        assert cluster.recoverable() == names(journal.entries)
+
+
+@on_virtual_time
+async def test_what_cannot_be_read_is_kept_with_its_tables():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        await add(journal, requirement=wide(1))
+    [(key, text)] = cluster.annotations(ENTRY).items()
+    newer = {key: json.dumps(json.loads(text) | {"version": 2})}
+    cluster.store.patch("leases", cluster.pages()[0]["metadata"]["name"], {"metadata": {"annotations": newer}}, "csi")
+    kept = cluster.annotations(TABLE) | newer
+    async with cluster.journal() as journal:
+        journal.report(await add(journal, requirement=wide(2)), Outcome.PV_EXISTS)
+        await asyncio.sleep(300)
+    assert cluster.annotations(TABLE) | cluster.annotations(ENTRY) == kept
+    assert [reason for reason, _ in cluster.warnings] == ["JournalEntryUnreadable"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+@on_virtual_time
+async def test_after_every_write_a_restart_would_find_each_entry_once_and_in_the_end_nothing_is_left(seed):
+    cluster, chance, live, lost = Cluster(), random.Random(seed), {}, []
+    cluster.store.watchers["leases"].append(lambda _: lost.extend(live.keys() - cluster.recoverable()))
+    for _ in range(6):
+        async with cluster.journal() as journal:
+            for entry in journal.entries:
+                if entry.request.name not in live:  # The crash came before its removal was written.
+                    journal.report(entry, Outcome.PV_EXISTS)
+            assert sorted(entry.request.name for entry in journal.entries) == sorted(live)
+            for _ in range(8):
+                if live and chance.random() < 0.4:
+                    name = chance.choice(list(live))
+                    del live[name]
+                    journal.report(*journal.of_volume(name), Outcome.PV_EXISTS)
+                else:
+                    entry = await add(journal, requirement=wide(chance.randrange(4), 30), padding=20_000)
+                    live[entry.request.name] = None
+                await asyncio.sleep(chance.choice([0, 0.5, 1, 3]))
+    assert not lost
+    assert len(cluster.pages()) > 2
+
+    live.clear()
+    async with cluster.journal() as journal:
+        for entry in journal.entries:
+            journal.report(entry, Outcome.PV_EXISTS)
+        await asyncio.sleep(200)
+    assert not cluster.annotations(ENTRY) | cluster.annotations(TABLE)
+
+
+@on_virtual_time
+async def test_a_full_journal_holds_up_no_call_and_stores_the_entry_when_there_is_room():
+    cluster = Cluster()
+    async with cluster.journal(limits=Limits(pages=2)) as journal:
+        stuck = await add_many(journal, 4, padding=110_000)
+        assert journal.durable
+        began = now()
+        late = [await add(journal, padding=110_000) for _ in range(2)]
+        assert now() == began
+        assert not journal.durable
+        assert [reason for reason, _ in cluster.warnings] == ["JournalUnavailable"]
+
+        for entry in stuck:
+            journal.report(entry, Outcome.PV_EXISTS)
+        await asyncio.sleep(40)
+        assert cluster.recoverable() == names(late)
+        assert journal.durable
+
+
+@on_virtual_time
+async def test_a_request_larger_than_a_page_goes_ahead_unless_the_journal_is_required():
+    async with Cluster().journal() as journal:
+        await add(journal, padding=250_000)
+        assert not journal.durable
+    async with Cluster().journal(required=True) as journal:
+        with pytest.raises(JournalUnavailable, match="Shorten the parameters of class fast"):
+            await add(journal, padding=250_000)
+        assert not journal.entries
+
+
+@on_virtual_time
+async def test_under_a_quota_of_one_page_durable_means_that_every_entry_is_stored():
+    cluster = Cluster()
+    cluster.refuse(403, lambda old, _: old is None and cluster.pages())
+    async with cluster.journal() as journal:
+        seen = set()
+        for _ in range(10):
+            await add_many(journal, 10, padding=3000)
+            await asyncio.sleep(3)
+            assert journal.durable == (cluster.recoverable() == names(journal.entries))
+            seen.add(journal.durable)
+        assert seen == {True, False}
+        assert len(cluster.recoverable()) > 60
+
+
+@pytest.mark.parametrize(("status", "patience"), [(403, 10), (422, 10), (500, 30)])
+@on_virtual_time
+async def test_claims_wait_only_once_for_writes_that_begin_to_fail(status, patience):
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        first = await add(journal)
+        cluster.refuse(status)
+        began = now()
+        await add(journal, "second")
+        assert patience <= now() - began < patience + 3
+        assert ("ProvisioningFailed", "second") in cluster.warnings
+        began = now()
+        await add(journal)
+        assert now() == began
+        assert not journal.durable
+
+        # The first entry cannot be removed. Its disk may go, but its PV may not be let go with the disk kept.
+        journal.report(first, Outcome.PV_EXISTS)
+        await journal.cleared(first.request.name, deleting=True)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(journal.cleared(first.request.name, deleting=False), 600)
+
+        cluster.store.admission.clear()
+        await journal.cleared(first.request.name, deleting=False)
+        await asyncio.sleep(5)
+        assert journal.durable
+        assert cluster.recoverable() == names(journal.entries)
+
+
+@on_virtual_time
+async def test_no_call_goes_ahead_while_the_whole_api_server_is_away():
+    cluster = Cluster()
+
+    async def open_and_add():
+        async with cluster.journal() as journal:
+            cluster.away = True
+            asyncio.get_running_loop().call_later(600, setattr, cluster, "away", False)
+            return await add(journal)
+
+    cluster.away = True
+    asyncio.get_running_loop().call_later(600, setattr, cluster, "away", False)
+    entry = await open_and_add()
+    assert now() > 1200
+    assert cluster.recoverable() == names([entry])
+    assert "JournalUnavailable" not in dict(cluster.warnings)
+
+
+@on_virtual_time
+async def test_deleted_pages_and_tables_are_written_again_but_an_entry_removed_by_hand_is_not():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        kept, removed = await add_many(journal, 2, requirement=wide(1))
+        for page in cluster.pages():
+            cluster.store.delete("leases", page["metadata"]["name"], "csi")
+        await asyncio.sleep(35)
+        assert cluster.recoverable() == names([kept, removed])
+
+        gone = dict.fromkeys([*removed.stored.keys, *cluster.annotations(TABLE)])
+        for page in cluster.pages():
+            cluster.store.patch("leases", page["metadata"]["name"], {"metadata": {"annotations": gone}}, "csi")
+        await asyncio.sleep(35)
+        assert cluster.recoverable() == names([kept])
+        assert (kept.state, removed.state) == (State.OPEN, State.WITHDRAWN)
+
+
+@on_virtual_time
+async def test_parked_entries_of_deleted_claims_give_way_and_the_oldest_goes_first():
+    cluster = Cluster()
+    async with cluster.journal(limits=Limits(orphan_bytes=50_000)) as journal:
+        entries = [await add(journal, str(number), padding=20_000) for number in range(5)]
+        for number, entry in enumerate(entries):
+            entry.stored.record = entry.stored.record._replace(created=number)
+            journal.report(entry, Outcome.STALLED)
+            if number:
+                journal.claim_went_without_volume(entry)
+        await asyncio.sleep(40)
+    assert sorted(cluster.warnings) == [("VolumeAbandoned", "1"), ("VolumeAbandoned", "2")]
+    async with cluster.journal() as journal:
+        found = {entry.request.claim.name: entry.trusted for entry in journal.entries}
+    assert found.keys() == {"0", "3", "4"}
+    assert found["3"] and found["4"]
+
+
+@on_virtual_time
+async def test_a_claim_beside_stuck_ones_costs_etcd_little():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        for _ in range(80):
+            await add(journal)
+            await asyncio.sleep(0.2)
+        before = cluster.written_bytes
+        for _ in range(100):
+            journal.report(await add(journal), Outcome.PV_EXISTS)
+            await asyncio.sleep(0.2)
+    assert (cluster.written_bytes - before) / 100 < 6_000
+
+
+@on_virtual_time
+async def test_a_long_outage_costs_etcd_a_few_times_what_it_stores():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        entries = [entry for _ in range(40) for entry in await add_many(journal, 96)]
+        await asyncio.sleep(5)
+        assert journal.durable
+        random.Random(1).shuffle(entries)
+        for entry in entries:
+            journal.report(entry, Outcome.PV_EXISTS)
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(5)
+    assert not cluster.annotations(ENTRY)
+    assert cluster.written_bytes / len(entries) < 5_000
