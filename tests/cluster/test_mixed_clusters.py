@@ -1,8 +1,8 @@
-"""With the real scheduler: pods and their volumes stay off the nodes that cannot use the driver."""
+"""Pods and their volumes stay off the nodes that cannot use the driver, or cannot reach a copy's source."""
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import SELECTED_NODE, ZONE
-from tests.harness import affinity, handed_claim, wait_for_volume
+from tests.harness import affinity, bind, handed_claim, wait_for_volume
 from tests.harness.asking import refusal
 from tests.harness.labelling import node_of
 
@@ -49,3 +49,22 @@ def test_a_translated_pv_shuts_out_fargate_and_takes_a_new_node_of_its_zone(
     refusal(api, misplaced, "Node metal does not match --topology-node-selector")
     api.wait("PersistentVolumeClaim", "misplaced", lambda claim: SELECTED_NODE not in claim["metadata"]["annotations"])
     assert len(driver.calls("CreateVolume")) == 1
+
+
+def test_in_per_node_mode_the_node_that_reaches_the_source_takes_a_clone(api, start_driver, start_sidecar):
+    api.create(objects.storage_class("local", immediate=True, allowed=[{"nvram": ["true"]}]))
+    drivers = {}
+    # Left to the election alone, the quick node would win.
+    for node, delay in (("quick", "0s"), ("slow", "1s")):
+        api.create_all(objects.node(node, {"nvram": "true"}, None))
+        drivers[node] = start_driver(per_node=True, node_id=node)
+        flags = ("--node-deployment", f"--node-deployment-base-delay={delay}", "--http-endpoint=")
+        start_sidecar(drivers[node], *flags, env={"NODE_NAME": node})
+    original = api.create(handed_claim("original", "local", "slow"))
+    source = wait_for_volume(api, original)
+    bind(api, original, source)
+    wait_for_volume(api, api.create(handed_claim("elsewhere", "local", "quick")))
+
+    copy = handed_claim("copy", "local", dataSource={"kind": "PersistentVolumeClaim", "name": "original"})
+    assert affinity(wait_for_volume(api, api.create(copy))) == affinity(source)
+    assert len(drivers["quick"].calls("CreateVolume")) == 1
