@@ -12,8 +12,8 @@ from provisioner.kube.api.names import is_dns_subdomain, is_label_value
 from provisioner.labelling.nodes.csv_rows import csv_rows, find_table
 from provisioner.labelling.nodes.labels import Machine, Placement
 from provisioner.labelling.nodes.rows import EXPECTED, NODE, Cell, Row
-from provisioner.labelling.nodes.yaml_rows import yaml_rows
-from provisioner.textfiles import FileError, text_of, yaml_documents
+from provisioner.labelling.nodes.yaml_rows import documents_in, yaml_rows
+from provisioner.textfiles import FileError, text_of
 from provisioner.topology.segments import some
 
 MAX_BYTES = 4 << 20
@@ -76,9 +76,9 @@ def _rows(text: str, suffix: str) -> Iterable[Row]:
     if suffix in (".csv", ".tsv") or not text.strip():
         raise FileError(1, _NO_TABLE)
     if named_as_yaml:
-        return yaml_rows(yaml_documents(text))
+        return yaml_rows(documents_in(text))
     try:
-        documents = list(yaml_documents(text))
+        documents = list(documents_in(text))
     except FileError as error:
         raise FileError(error.line, f"{_NO_TABLE}. If it is YAML: {error}") from None
     if all(isinstance(document, yaml.ScalarNode) for document in documents):  # To YAML, any text is a scalar.

@@ -1,11 +1,19 @@
 """The rows of an inventory in YAML or JSON."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 import yaml
 
 from provisioner.labelling.nodes.rows import EXPECTED, NODE, Cell, Row, check_spelling, field_named, trimmed
-from provisioner.textfiles import FileError, fields_of, is_null, line_of
+from provisioner.textfiles import FileError, fields_of, is_null, line_of, yaml_documents
+
+_ESCAPED_SURROGATE = re.compile(r"\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
+
+
+def documents_in(text: str) -> Iterator[yaml.Node]:
+    """JSON is YAML, but for tabs around it and the way that it escapes an emoji. No field of ours can hold one."""
+    return yaml_documents(_ESCAPED_SURROGATE.sub(r"\\ufffd", text.rstrip().lstrip("\t")))
 
 
 def yaml_rows(documents: Iterable[yaml.Node]) -> list[Row]:

@@ -34,7 +34,8 @@ SAME = {
     "yaml documents": "---\n" + YAML.replace("- node: n2", "---\n- node: n2") + "---\n",
     "yaml by name": "n1: {physical-host: h1, rack: 010}\nn2: {physical-host: h2, rack: no}\n",
     "yaml merges": "- &a {node: n1, physical-host: h1, rack: 010}\n- {<<: *a, node: n2, physical-host: h2, rack: no}",
-    "json with tabs": json.dumps(ROWS, indent="\t"),
+    "json with tabs": "\t" + json.dumps(ROWS, indent="\t") + "\n\t\n",
+    "json with an emoji": json.dumps([row | {"note": "\N{FIRE}"} for row in ROWS]),
 }
 
 
