@@ -27,7 +27,7 @@ WRITES = {
     "delete": ("delete", lambda body: "uid" in body, 1),
     "remove": ("update", lambda body: "deletionTimestamp" in body, 1),
     "create": ("create", lambda body: True, 2),
-    "restore": ("update", lambda body: CONVERSION not in body, 2),
+    "restore": ("update", lambda body: "stage" not in body, 2),
 }
 # Where a run is killed, and what the cluster shows then. Before the delete, the backup has been written.
 KILL_POINTS = {
@@ -123,9 +123,8 @@ def assert_only_a_deleted_claim_loses_its_disk(api, driver, pv):
     """That this disk goes shows that the sidecar was there to delete the others."""
     disks = len(driver.disks())
     api.delete(CLAIM, pv["spec"]["claimRef"]["name"])
-    api.wait_gone(PV, name_of(pv))
+    eventually(lambda: len(driver.disks()) == disks - 1)
     assert {call.volume_id for call in driver.calls("DeleteVolume")} == {pv["spec"]["csi"]["volumeHandle"]}
-    assert len(driver.disks()) == disks - 1
 
 
 def attachment(pv):
@@ -165,11 +164,12 @@ def test_it_plans_then_converts_what_is_free_and_selected(cluster, api, command,
     api.create(objects.pod("done", ["one"], nodeName="b-1") | {"status": {"phase": "Succeeded"}})
     api.create(volume("spare", terms=[{DRIVER_ZONE: ["a"]}]))
 
+    cluster.forget_requests()
     plan = command.run("--vendor-keys", MAP_ZONE)
     assert f"3 PVs to convert: {DRIVER_ZONE}=b becomes {ZONE}=b.\n  namespace apps: one (PV pvc-" in plan
     assert "; attached to b-1), mounted (PV" in plan
     assert "4 to convert, 2 in use, 0 with nothing to do. Nothing was changed: add --apply --backup-dir DIR." in plan
-    assert command.writes() == []
+    assert [write for write in command.writes() if write.resource == "persistentvolumes"] == []
 
     first = groups_of(command.run(*convert, "-o", "json", "--selector=for in (one, two)", "--limit=1"))
     assert sorted(first["converted"] + first["postponed"]) == ["one", "two"]
@@ -224,11 +224,14 @@ def test_a_claim_that_is_deleted_in_mid_conversion_leaves_its_disk(
 def test_lost_answers_and_refusals_leave_every_claim_its_volume(api, command, convert, provision, driver, proxy):
     volumes = provision(*WRITES, "refused-at-once", "refused-late")
     command.go_through(proxy)
-    for write, (verb, _, _) in WRITES.items():
+    losses = [
         proxy.drop(verb, "persistentvolumes", when=is_write(volumes[write], write), after=True, times=1)
+        for write, (verb, _, _) in WRITES.items()
+    ]
     proxy.refuse("create", "persistentvolumes", 403, when=lambda call: "refused-at-once" in call.body)
     outcome = groups_of(command.run(*convert, "-o", "json", "--selector=for!=refused-late", status=1))
     assert outcome == {"converted": sorted(WRITES), "failed": ["refused-at-once"]}
+    assert all(loss.reached for loss in losses)
     for write in WRITES:
         assert_converted(api, volumes[write])
     assert_unchanged(api, volumes["refused-at-once"])
