@@ -67,7 +67,7 @@ def print_report(report: Report, flags_to_apply: str, *, wide: bool) -> None:
         console.print()
     counts = [f"{count:,} {status}" for status, count in report.counts.items()]
     summary = ", ".join([*counts, f"{report.nothing_to_do:,} with nothing to do."])
-    if not report.applied and any(status in report.counts for status in _PLANNED):
+    if any(report.counts.get(status) for status in _PLANNED):
         summary += f" Nothing was changed: add {flags_to_apply}."
     console.print(summary, style="bold")
 

@@ -18,6 +18,9 @@ from provisioner.kube.client import Client
 from provisioner.labelling import lifetime
 from provisioner.labelling.upgrade.command import Selection, UpgradeVolumes
 from provisioner.labelling.upgrade.converter import Patience
+from provisioner.labelling.upgrade.results import Report, Status
+
+_CONNECTIONS = 16  # Enough that a hold need not queue behind the conversions in hand.
 
 
 def _label_selector(text: str) -> tuple[Expression, ...]:
@@ -80,19 +83,24 @@ async def _carry_out(command: UpgradeVolumes, options: argparse.Namespace) -> No
         await command.plan_upgrades()
 
 
-def _print(command: UpgradeVolumes, options: argparse.Namespace) -> None:
+def _goal(options: argparse.Namespace) -> Status:
+    if options.vendor_keys:
+        return Status.CONVERTED if options.apply else Status.TO_CONVERT
+    return Status.UPGRADED if options.apply else Status.TO_UPGRADE
+
+
+def _print(report: Report, options: argparse.Namespace) -> None:
     if options.output in ("json", "yaml"):
-        print_document(command.report(), options.output)
+        print_document(report, options.output)
     else:
         needs_folder = options.vendor_keys and not options.backup_dir
-        to_apply = "--apply --backup-dir DIR" if needs_folder else "--apply"
-        print_report(command.report(), to_apply, wide=options.output == "wide")
+        print_report(report, "--apply --backup-dir DIR" if needs_folder else "--apply", wide=options.output == "wide")
 
 
 async def _run(options: argparse.Namespace) -> int:
     policy = policy_from(vars(options))
     progress = ProgressDisplay(every_volume=options.wait)
-    async with Client(config_from(options), fence=None) as client:
+    async with Client(config_from(options), connections=_CONNECTIONS, fence=None) as client:
         command = UpgradeVolumes(client, policy, Selection(options.selector, options.limit), progress)
         if options.replacement is not None:
             manifest = await command.replacement_manifest(options.replacement)
@@ -103,10 +111,11 @@ async def _run(options: argparse.Namespace) -> int:
                 await _carry_out(command, options)
         except BaseException:
             if progress.finished:  # What a run has done is reported even if it is interrupted.
-                _print(command, options)
+                _print(command.report(_goal(options)), options)
             raise
-    _print(command, options)
-    return 0 if command.report().ok else 1
+    report = command.report(_goal(options))
+    _print(report, options)
+    return 0 if report.ok else 1
 
 
 def main(argv: list[str]) -> int:

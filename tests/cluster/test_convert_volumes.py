@@ -185,7 +185,7 @@ def test_it_plans_then_converts_what_is_free_and_selected(cluster, api, command,
     saved = {path.name: essentials(json.loads(path.read_text())) for path in folder.iterdir()}
     now = api.get(PV, name_of(volumes["one"]))
     assert saved == {"old.json": essentials(volumes["one"]), "new.json": essentials(now)}
-    assert_only_a_deleted_claim_loses_its_disk(api, driver, volumes["one"])
+    assert_only_a_deleted_claim_loses_its_disk(api, driver, volumes["two"])
 
 
 def test_killed_between_any_two_writes_it_finishes_when_run_again(
@@ -260,7 +260,7 @@ def test_a_pod_that_comes_after_the_plan_is_noticed(api, command, convert, provi
 def test_with_wait_a_rolling_restart_converts_a_stateful_set(api, command, convert, provision, scheduler, workspace):
     """The test plays the kubelet and the attach-detach controller."""
     volumes = provision("data-db-0", "data-db-1")
-    api.create_all([objects.stateful_set("db", "fast", 2, terminationGracePeriodSeconds=30)])
+    api.create(objects.stateful_set("db", "fast", 2))
     assert [node_of(api, pod) for pod in ("db-0", "db-1")] == ["b-1", "b-1"]
     api.create_all(map(attachment, volumes.values()))
     running = command.child(workspace, *convert, "--wait")
@@ -268,9 +268,9 @@ def test_with_wait_a_rolling_restart_converts_a_stateful_set(api, command, conve
 
     def restart(pod):
         pv = volumes[f"data-{pod}"]
-        api.delete("Pod", pod)
+        api.request("DELETE", api.path("Pod", pod), {"gracePeriodSeconds": 30})
         api.wait(PV, name_of(pv), lambda pv: labels_of(pv).get(REGION) == HOLD_REGION)
-        api.delete("Pod", pod, force=True)
+        api.delete("Pod", pod)
         api.wait("Pod", pod, lambda pod: "Unschedulable" in str(pod["status"]))
         return pv
 

@@ -56,11 +56,10 @@ class UpgradeVolumes:
         self._indexes = Indexes()
         self._results: dict[str, Result] = {}
         self._selected: list[Volume] = []
-        self.applied = False
 
-    def report(self) -> Report:
+    def report(self, goal: Status) -> Report:
         nothing_to_do = sum(volume.metadata.name not in self._results for volume in self._selected)
-        return report_of(self._results.values(), nothing_to_do, applied=self.applied)
+        return report_of(self._results.values(), nothing_to_do, goal)
 
     async def plan_upgrades(self) -> list[Result]:
         """Returns the PVs that have only labels, and are to get affinity. Those with a vendor key are only listed."""
@@ -71,7 +70,7 @@ class UpgradeVolumes:
 
     async def upgrade(self) -> None:
         planned = await self.plan_upgrades()
-        self._begin_writing(len(planned))
+        self._progress.expect(len(planned))
         for each in planned:
             try:
                 self._finish(await self._upgrade(each.volume))
@@ -109,12 +108,12 @@ class UpgradeVolumes:
             usage = Usage() if wait else None
             batch = Batch(Converter(self._client, backups, self._replacement, patience), usage, patience, self._finish)
             interrupted = await self._interrupted(backups)
-            self._begin_writing(len(interrupted))
+            self._progress.expect(len(interrupted))
             await batch.resume(interrupted)
             if batch.stopped:
                 return
             planned = await self.plan_conversions(wait=wait)
-            self._begin_writing(len(planned))
+            self._progress.expect(len(planned))
             async with self._watching(usage):
                 await batch.convert(planned)
 
@@ -147,10 +146,6 @@ class UpgradeVolumes:
     def _note(self, result: Result | None) -> None:
         if result:
             self._results[result.name] = result
-
-    def _begin_writing(self, count: int) -> None:
-        self.applied = True
-        self._progress.expect(count)
 
     def _finish(self, result: Result) -> None:
         self._note(result)

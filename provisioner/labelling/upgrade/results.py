@@ -75,7 +75,8 @@ class Report(msgspec.Struct, rename="camel"):
         return Status.FAILED not in self.counts and Status.UNFINISHED not in self.counts
 
 
-def report_of(results: Iterable[Result], nothing_to_do: int, *, applied: bool) -> Report:
+def report_of(results: Iterable[Result], nothing_to_do: int, goal: Status) -> Report:
+    """`goal` is the status that the run is after, which is counted even if no PV has it."""
     members: dict[tuple[Status, str, str], list[ReportedVolume]] = defaultdict(list)
     counts: Counter[Status] = Counter()
     for result in results:
@@ -91,4 +92,9 @@ def report_of(results: Iterable[Result], nothing_to_do: int, *, applied: bool) -
         for key, volumes in members.items()
     ]
     groups.sort(key=lambda group: (list(Status).index(group.status), -len(group.volumes), group.summary))
-    return Report(applied, {status: counts[status] for status in Status if counts[status]}, nothing_to_do, groups)
+    return Report(
+        applied=goal in (Status.UPGRADED, Status.CONVERTED),
+        counts={status: counts[status] for status in Status if counts[status] or status is goal},
+        nothing_to_do=nothing_to_do,
+        groups=groups,
+    )
