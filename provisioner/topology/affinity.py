@@ -8,7 +8,7 @@ from provisioner.kube.api.selectors import node_selector_json
 from provisioner.kube.api.types import Expression, NodeSelector, SelectorTerm
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.segments import REGION, ZONE, Segment, some
-from provisioner.topology.zone_labels import ZONE_JOINT as ZONE_JOINT
+from provisioner.topology.zone_labels import ZONE_JOINT
 
 Term = tuple[tuple[str, tuple[str, ...]], ...]  # Sorted by key; the values are sorted too.
 Affinity = tuple[Term, ...]  # Empty for a volume that every node can reach.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from provisioner.errors import UsageError
 from provisioner.kube.api.types import Expression
-from provisioner.topology.presets import PRESETS as PRESETS
+from provisioner.topology.presets import PRESETS
 
 
 @dataclass(frozen=True)

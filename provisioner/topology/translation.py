@@ -10,7 +10,6 @@ from typing import NamedTuple
 from provisioner.kube.api.types import Expression, NodeSelector, SelectorTerm
 from provisioner.topology.affinity import Affinity, Term, expressions_of_term, from_segments
 from provisioner.topology.index import NodeIndex
-from provisioner.topology.original import ORIGINAL_TOPOLOGY as ORIGINAL_TOPOLOGY
 from provisioner.topology.original import original_annotation
 from provisioner.topology.policy import KeyRule, Policy
 from provisioner.topology.proof import Objection, key_map_flag, prove

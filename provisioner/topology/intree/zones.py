@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from provisioner.errors import Refusal
 from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE, some
 from provisioner.topology.zone_labels import ZONE_JOINT
 
@@ -13,7 +12,7 @@ _MAX_LABEL = 63
 Expressions = list[dict[str, Any]]
 
 
-class NotConvertible(Refusal):
+class NotConvertible(ValueError):
     """A volume has no in-tree form, or no CSI form. The text is a clause, which the plugin puts into a Refusal."""
 
 

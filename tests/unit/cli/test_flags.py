@@ -9,7 +9,7 @@ from provisioner.cli.gates import GATES, IDLE_GATES, gate_warnings
 from provisioner.cli.parser import Parser
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
 from provisioner.errors import UsageError
-from provisioner.topology.policy import PRESETS
+from provisioner.topology.presets import PRESETS
 
 DOCS = Path(__file__).parents[3] / "docs"
 
