@@ -9,13 +9,13 @@ ENGINE ?= docker
 EXTRAS ?=
 IMAGE ?= csi-provisioner:0.1.0$(if $(EXTRAS),-$(EXTRAS))
 
-.PHONY: demo test test-oldest test-image-python test-oldest-kubernetes lint bench image e2e constraints clean
+.PHONY: demo test test-oldest test-image-python test-oldest-kubernetes lint bytecode bench image e2e constraints clean
 .DELETE_ON_ERROR:
 
 demo: $(DEMO)/installed $(if $(findstring ebs,$(ARGS)),$(DEMO)/installed-moto)
 	@$(DEMO)/bin/csi-provisioner demo $(ARGS)
 
-test: lint $(DEV)/wheels/fetched
+test: lint bytecode $(DEV)/wheels/fetched
 	$(DEV)/bin/pytest $(ARGS)
 
 lint: $(DEV)/installed
@@ -23,6 +23,10 @@ lint: $(DEV)/installed
 	$(DEV)/bin/ruff format --check
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
+
+# Tests and benchmarks start the sidecar hundreds of times, also where PYTHONDONTWRITEBYTECODE is set.
+bytecode: $(DEV)/installed
+	@$(DEV)/bin/python -m compileall -q provisioner drivers
 
 # The tests again, on the lower bounds of pyproject.toml. The stub generator needs a newer gRPC than those.
 test-oldest: .venv-oldest/bin/pip
@@ -36,10 +40,10 @@ test-image-python:
 	$(MAKE) test PYTHON=$(IMAGE_PYTHON) DEV=.venv-image-python
 
 # The tests that use a control plane, on the oldest Kubernetes that is supported.
-test-oldest-kubernetes: $(DEV)/wheels/fetched
+test-oldest-kubernetes: bytecode $(DEV)/wheels/fetched
 	KUBE_VERSION=1.31 $(DEV)/bin/pytest tests/cluster $(ARGS)
 
-bench: $(DEV)/installed
+bench: bytecode
 	$(DEV)/bin/python -m hack.bench $(ARGS)
 
 image:
