@@ -1,6 +1,8 @@
-"""Times `csi-provisioner explain pod` on JSON snapshots of growing size, as `kubectl get -o json` prints them.
+"""Times `explain pod`, `explain -A` and `plan` on JSON snapshots of growing size, as `kubectl get -o json` prints them.
 
 Usage: python hack/bench_explain.py [--nodes 1250 2500 5000] [--runs 3] [--keep FOLDER]
+
+For every five nodes, one pod is stuck. `plan` places as many replicas as there are nodes.
 """
 
 import argparse
@@ -15,13 +17,15 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Object = dict[str, Any]
 PODS_PER_NODE = 10
+NODES_PER_STUCK_POD = 5
 DRIVER, DRIVER_ZONE = "ebs.csi.aws.com", "topology.ebs.csi.aws.com/zone"
 ZONE, HOSTNAME = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 WHEN = "2025-06-01T12:00:00Z"
 
 
@@ -53,7 +57,9 @@ def node(number: int) -> Iterator[Object]:
     taints = [{"effect": "NoSchedule", "key": "gpu", "value": "true"}] if number % 20 == 7 else []
     spec = {"taints": taints, "unschedulable": number % 100 == 9}
     yield stored("v1", "Node", name, {"labels": labels}, spec=spec, status=status)
-    drivers = [{"name": DRIVER, "nodeID": f"i-{number:017x}", "topologyKeys": [DRIVER_ZONE]}]
+    drivers = [
+        {"name": DRIVER, "nodeID": f"i-{number:017x}", "topologyKeys": [DRIVER_ZONE], "allocatable": {"count": 25}}
+    ]
     yield stored("storage.k8s.io/v1", "CSINode", name, {}, spec={"drivers": drivers})
 
 
@@ -119,8 +125,62 @@ def bound(name: str, namespace: str, zone: str) -> Iterator[Object]:
     yield stored("v1", "PersistentVolume", f"pv-{name}", {}, spec=given, status={"phase": "Bound"})
 
 
+def pending(name: str, namespace: str, class_name: str) -> Object:
+    return stored(
+        "v1",
+        "PersistentVolumeClaim",
+        name,
+        {"namespace": namespace},
+        spec=new_claim(class_name),
+        status={"phase": "Pending"},
+    )
+
+
+def new_claim(class_name: str) -> Object:
+    return {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": "1Gi"}},
+        "storageClassName": class_name,
+    }
+
+
+def stuck(number: int) -> Iterator[Object]:
+    """A pod with claims of its own, which is stuck for one of four causes. The first meets most kinds of rule."""
+    name = f"stuck-{number}"
+    data, scratch = f"data-{name}", f"scratch-{name}"
+    yield from bound(data, "default", zone_of(number))
+    yield pending(scratch, "default", "missing" if number % 4 == 1 else "gp3")
+    if number % 4 == 0:
+        affinity = {
+            "podAffinity": {REQUIRED: [term("db", ZONE)]},
+            "podAntiAffinity": {REQUIRED: [term("db", HOSTNAME)]},
+        }
+        yield pod(name, "default", "db", [data, scratch], affinity=affinity, topologySpreadConstraints=spread("db"))
+    elif number % 4 == 2:
+        yield pod(name, "default", name, [data, scratch], nodeSelector={ZONE: zone_of(number + 1)})
+    else:
+        refusal = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "Insufficient cpu."}
+        yield pod(name, "default", name, [data, scratch]) | {"status": {"phase": "Pending", "conditions": [refusal]}}
+
+
+def spread(app: str) -> list[Object]:
+    return [{"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", **term(app, ZONE)}]
+
+
+def stateful_set(replicas: int) -> Object:
+    """Each replica has a new volume, a spread over zones, and a preference for a node of its own."""
+    apart = {"podAntiAffinity": {PREFERRED: [{"weight": 100, "podAffinityTerm": term("new", HOSTNAME)}]}}
+    template = {
+        "metadata": {"labels": {"app": "new"}},
+        "spec": {"affinity": apart, "topologySpreadConstraints": spread("new")},
+    }
+    claims = [{"metadata": {"name": "data"}, "spec": new_claim("gp3")}]
+    spec = {"replicas": replicas, "template": template, "volumeClaimTemplates": claims}
+    return {"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "new"}, "spec": spec}
+
+
 def cluster(nodes: int) -> Iterator[Object]:
-    """Half of the pods have anti-affinity and a tenth a volume. The pod `stuck` meets most kinds of rule."""
+    """Half of the pods have anti-affinity and a tenth a volume."""
     mode = "WaitForFirstConsumer"
     yield stored("storage.k8s.io/v1", "StorageClass", "gp3", {}, provisioner=DRIVER, volumeBindingMode=mode)
     for number in range(nodes):
@@ -132,12 +192,8 @@ def cluster(nodes: int) -> Iterator[Object]:
             apart = {"affinity": {"podAntiAffinity": {REQUIRED: [term(app, HOSTNAME)]}}} if slot % 2 == 0 else {}
             yield pod(name, namespace, app, [] if slot else [name], **spec, **apart)
             yield from () if slot else bound(name, namespace, zone_of(number))
-    yield from bound("data", "default", zone_of(0))
-    new = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}, "storageClassName": "gp3"}
-    yield stored("v1", "PersistentVolumeClaim", "scratch", {"namespace": "default"}, spec=new)
-    affinity = {"podAffinity": {REQUIRED: [term("db", ZONE)]}, "podAntiAffinity": {REQUIRED: [term("db", HOSTNAME)]}}
-    spread = [{"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", **term("db", ZONE)}]
-    yield pod("stuck", "default", "db", ["data", "scratch"], affinity=affinity, topologySpreadConstraints=spread)
+    for number in range(nodes // NODES_PER_STUCK_POD):
+        yield from stuck(number)
 
 
 def write(path: Path, nodes: int) -> None:
@@ -148,14 +204,35 @@ def write(path: Path, nodes: int) -> None:
         file.write('\n    ],\n    "kind": "List"\n}\n')
 
 
-def timed(path: Path) -> tuple[float, float, float]:
+class Command(NamedTuple):
+    """A run counts only if it ends with this status and prints these words."""
+
+    title: str
+    arguments: list[str]
+    status: int
+    words: str
+
+
+def commands(folder: Path, nodes: int) -> list[Command]:
+    manifest = folder / f"manifest-{nodes}.json"
+    manifest.write_text(json.dumps(stateful_set(nodes)))
+    stuck_objects = 2 * (nodes // NODES_PER_STUCK_POD)  # Each stuck pod has a Pending claim.
+    return [
+        Command("explain pod", ["explain", "pod/stuck-0"], 1, "No node can take it"),
+        Command("explain -A", ["explain", "-A"], 1, f"{stuck_objects:,} are stuck"),
+        Command("plan", ["plan", "-f", str(manifest)], 0, f"{nodes:,} of {nodes:,} pods can be placed"),
+    ]
+
+
+def timed(command: Command, snapshot: Path) -> tuple[float, float, float]:
     """Wall seconds, CPU seconds and peak MiB of the whole command, from its start to its end."""
-    command, began = [sys.executable, "-m", "provisioner", "explain", "pod/stuck", "-f", str(path)], time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+    words = [sys.executable, "-m", "provisioner", *command.arguments, "-f", str(snapshot)]
+    began = time.monotonic()
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as child:
         said = child.stdout.read() if child.stdout else ""
         _, status, usage = os.wait4(child.pid, 0)
-    if os.waitstatus_to_exitcode(status) != 1 or "No node can take it" not in said:
-        sys.exit(f"explain did not find the pod stuck:\n{said}")
+    if os.waitstatus_to_exitcode(status) != command.status or command.words not in said:
+        sys.exit(f"{command.title} did not say {command.words!r}:\n{said}")
     peak = usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
     return time.monotonic() - began, usage.ru_utime + usage.ru_stime, peak
 
@@ -166,16 +243,19 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="The median is shown.")
     parser.add_argument("--keep", type=Path, help="A folder in which to keep the snapshots for the next time.")
     args = parser.parse_args()
-    print("| Nodes | Pods | JSON | Wall | CPU | CPU per 1,000 pods | Peak memory |\n|---|---|---|---|---|---|---|")
+    print("| Command | Nodes | Running pods | JSON | Wall | CPU | Peak memory |\n|---|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
+        folder = args.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
         for nodes in args.nodes:
-            path, pods = (args.keep or Path(scratch)) / f"snapshot-{nodes}.json", nodes * PODS_PER_NODE
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write(path, nodes)
-            wall, cpu, peak = map(statistics.median, zip(*(timed(path) for _ in range(args.runs)), strict=True))
-            times = f"{wall:.1f} s | {cpu:.1f} s | {cpu / pods * 1e6:.0f} ms"
-            print(f"| {nodes:,} | {pods:,} | {path.stat().st_size >> 20} MiB | {times} | {peak:,.0f} MiB |", flush=True)
+            snapshot = folder / f"snapshot-{nodes}.json"
+            if not snapshot.exists():
+                write(snapshot, nodes)
+            size = f"{nodes:,} | {nodes * PODS_PER_NODE:,} | {snapshot.stat().st_size >> 20} MiB"
+            for command in commands(folder, nodes):
+                runs = [timed(command, snapshot) for _ in range(args.runs)]
+                wall, cpu, peak = map(statistics.median, zip(*runs, strict=True))
+                print(f"| `{command.title}` | {size} | {wall:.1f} s | {cpu:.1f} s | {peak:,.0f} MiB |", flush=True)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,16 @@ class SnapshotStatus(Slim, frozen=True):
     snapshot_handle: str | None = None
 
 
+class SnapshotSource(Slim, frozen=True):
+    persistent_volume_claim_name: str = ""
+
+
+class SnapshotSpec(Slim, frozen=True):
+    source: SnapshotSource = SnapshotSource()
+
+
 class Snapshot(Object, frozen=True):
+    spec: SnapshotSpec = SnapshotSpec()
     status: SnapshotStatus | None = None
 
     @property

@@ -118,7 +118,8 @@ def test_feasible_nodes_are_exactly_the_schedulers(seed, api, cluster, start_wit
             report = reports[pod["metadata"]["name"]]
             assert report.feasible_nodes == theirs.get(report.name, []), (pod, report.rules, report.scheduler_message)
     assert theirs
-    print(f"{len(scene.probes)} pods agree; {len(theirs)} of them have a node")
+    limited = sum(any(rule.rule == "volumeLimit" for rule in report.rules) for report in reports.values())
+    print(f"{len(scene.probes)} pods agree; {len(theirs)} of them have a node, and {limited} meet a volume limit")
 
 
 @pytest.mark.parametrize("seed", SEEDS[:2])
@@ -155,7 +156,9 @@ def test_the_scheduler_places_a_pod_on_a_feasible_node_or_neither_finds_one(seed
             namespace,
         )
         if node := tried["spec"].get("nodeName"):
-            assert node in ran.json["feasibleNodes"] and ran.status == 0
+            assert node in ran.json["feasibleNodes"]
+            # The scheduler places a pod even where it cannot mount its volume.
+            assert ran.status == 0 or any(cause["rule"] == "readWriteOnce" for cause in ran.json["conflict"])
         else:
             assert ran.json["feasibleNodes"] == [] and ran.status == 1
             api.delete("Pod", name, namespace)

@@ -1,13 +1,11 @@
 """Where a claim stands. One that waits for a pod is as stuck as all of its pods are."""
 
-from provisioner.diagnose.explain.placement import danger_warning
 from provisioner.diagnose.explain.pods import PodDiagnosis
-from provisioner.diagnose.explain.prediction import predict_claim
+from provisioner.diagnose.explain.prediction import predict_claim, source_warnings
 from provisioner.diagnose.explain.progress import weigh
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.risks import source_rule
 from provisioner.diagnose.scheduler.verdict import Verdict
 from provisioner.diagnose.wording import listed
 from provisioner.kube.api.pods import ClaimSource, Pod, PodSpec, PodVolume, Toleration
@@ -22,7 +20,7 @@ def explain_claim(cluster: Cluster, claim: Claim) -> ClaimReport:
         return _being_deleted(cluster, claim, report)
     if report.state != "WaitingForPod":
         if report.request and report.node:
-            report.warnings += _source_warnings(cluster, claim, report)
+            report.warnings += source_warnings(cluster, claim, cluster.nodes.named([report.node]))
         return weigh(cluster, claim, report)
     users = [pod for pod in cluster.users(claim) if not pod.finished and not pod.metadata.deletion_timestamp]
     if users:
@@ -54,12 +52,6 @@ def _being_deleted(cluster: Cluster, claim: Claim, report: ClaimReport) -> Claim
     )
 
 
-def _source_warnings(cluster: Cluster, claim: Claim, report: ClaimReport) -> list[str]:
-    resolved = cluster.sidecar.resolve(claim, cluster.snapshot.classes[report.storage_class])
-    rules = [rule for rule in source_rule(cluster, resolved) if report.node in rule.excluded]
-    return [danger_warning(rule, rule.excluded & {report.node}) for rule in rules]
-
-
 def _waiting_for(cluster: Cluster, claim: Claim, users: list[Pod], report: ClaimReport) -> ClaimReport:
     problems = []
     for pod in users:
@@ -74,9 +66,10 @@ def _waiting_for(cluster: Cluster, claim: Claim, users: list[Pod], report: Claim
                 "WaitingForPod", f"It waits for the scheduler to place pod {pod.metadata.name}.{outlook}"
             )
         if diagnosis.conflict:
-            problems.append(
-                problem._replace(summary=f"{subject}, which no node can take: {diagnosis.conflict.because}.")
-            )
+            summary = f"{subject}, which no node can take: {diagnosis.conflict.because}."
+            if diagnosis.complaint:
+                report.warnings.append(f"The scheduler last said of pod {pod.metadata.name}: {diagnosis.complaint}")
+            problems.append(problem._replace(summary=summary))
         else:
             problems.append(problem._replace(summary=f"{subject}, which is stuck. {problem.summary}"))
     return report.stuck(problems[0])

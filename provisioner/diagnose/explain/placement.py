@@ -10,10 +10,14 @@ from provisioner.diagnose.scheduler.node_set import NodeSet
 from provisioner.diagnose.scheduler.rules import Rule
 from provisioner.diagnose.scheduler.verdict import Verdict
 from provisioner.diagnose.wording import sentence
+from provisioner.kube.api.pods import Pod
 
 # No further node lifts these rules.
-_BEYOND_NEW_NODES = {"claim", "request", "nodeName", "selectedNode", "staticVolume", "removedPlugin", "readWriteOnce"}
-_BEYOND_NEW_NODES |= {"sameVolume", "volumeDeleted"}
+_BEYOND_NEW_NODES = {
+    *("claim", "request", "nodeName", "selectedNode", "staticVolume", "removedPlugin"),
+    *("readWriteOnce", "sameVolume", "volumeDeleted"),
+}
+VOLUME_BEING_DELETED = "The PV is being deleted, but is still bound to its claim."
 
 
 class Conflict(NamedTuple):
@@ -31,17 +35,22 @@ class Conflict(NamedTuple):
         return " ".join(dict.fromkeys(cause.way_out for cause in self.causes))
 
 
-def conflict_of(verdict: Verdict, claims: Mapping[str, ClaimReport]) -> Conflict | None:
+def conflict_of(pod: Pod, verdict: Verdict, claims: Mapping[str, ClaimReport]) -> Conflict | None:
     """`claims` are the reports of the pod's claims, which know more about a claim than its rule does."""
     rules = verdict.conflict()
     if not rules:
         return None
+    if pod.spec.node_name and pod.status.phase:
+        # Its nodeName is the scheduler's work, and no rule that its author could lift.
+        rules = [(rule, clause) for rule, clause in rules if rule.kind != "nodeName"] or rules
+    head = "The pod cannot start on its node" if pod.spec.node_name else "No node can take the pod"
+    general = f"{head}: {'; '.join(rule.gist for rule, _ in rules)}."
     causes = []
-    gists = "; ".join(rule.gist for rule, _ in rules if rule.kind != "nodeName" or len(rules) == 1)
-    general = f"No node can take the pod: {gists}."
     for rule, clause in rules:
         cause = Cause(rule=rule.kind, message=clause, way_out=rule.remedy)
-        if problem := claims[rule.claim].problem if rule.claim in claims else None:
+        if rule.kind == "volumeDeleted":
+            general = VOLUME_BEING_DELETED
+        elif problem := claims[rule.claim].problem if rule.claim in claims else None:
             general = problem.cause
             if rule.awaits_volume:
                 cause.message = f"its claim {rule.claim} gets no volume: {problem.summary.rstrip('.')}"

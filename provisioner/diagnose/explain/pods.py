@@ -20,7 +20,7 @@ from provisioner.diagnose.scheduler.rules import Rule
 from provisioner.diagnose.scheduler.verdict import NOT_JUDGED, Verdict
 from provisioner.diagnose.wording import counted, listed
 from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
-from provisioner.kube.api.types import Claim
+from provisioner.kube.api.types import Claim, Event
 
 _UNREACHABLE = "node.kubernetes.io/unreachable"
 _STARTING = ("", "ContainerCreating", "PodInitializing")
@@ -53,9 +53,11 @@ class PodDiagnosis:
         snapshot = self._cluster.snapshot
         if "Node" in snapshot.unread or self._pod.finished or (self._node and self._pod.started):
             return None
+        if self._container_fault():  # The kubelet has got past the volumes, whatever our model says.
+            return None
         if not snapshot.knows("Node") and (self._node or self.complaint):
             return None
-        return conflict_of(self.verdict, self.claims)
+        return conflict_of(self._pod, self.verdict, self.claims)
 
     @cached_property
     def complaint(self) -> str:
@@ -77,9 +79,15 @@ class PodDiagnosis:
             return None
         if self._node and pod.started:
             return self._lost_node()
-        if problem := self._no_node() or self._stuck_claim():
+        if problem := self._container_fault() or self._no_node() or self._stuck_claim():
             return problem
         return self._not_starting() if self._node else self._not_scheduled()
+
+    @cached_property
+    def _node_warning(self) -> Event | None:
+        """The last warning from the kubelet, or from the controller that attaches volumes."""
+        events = self._evidence.warnings_of("Pod", self._pod.metadata)
+        return next((event for event in events if event.reason != "FailedScheduling"), None)
 
     @cached_property
     def _own_names(self) -> set[str]:
@@ -111,10 +119,7 @@ class PodDiagnosis:
             return reported.from_scheduler(scheduler, self.complaint, self._own_names)
         waited = self._evidence.long_wait(self._pod.metadata.created_at)
         # While a volume is made for it, a pod has neither a node nor a condition.
-        if not waited or any(
-            claim and claim.selected_node and not claim.spec.volume_name
-            for claim in self.verdict.storage.claims.values()
-        ):
+        if not waited or any(claim.selected_node for claim in self.verdict.storage.waiting.values()):
             return None
         if self._pod.spec.scheduling_gates:
             awaited = f"its scheduling {self._gates()} to be removed"
@@ -124,21 +129,23 @@ class PodDiagnosis:
             remedy = f"Check that {scheduler} runs, and that the pod's schedulerName is spelled right."
         return Problem(f"It has waited {waited} for {awaited}.", remedy, f"The pod has waited long for {awaited}.")
 
-    def _not_starting(self) -> Problem | None:
-        pod = self._pod
-        for container, waiting in pod.waiting_containers.items():
+    def _container_fault(self) -> Problem | None:
+        for container, waiting in self._pod.waiting_containers.items():
             if waiting.reason not in _STARTING:
                 detail = f": {reported.quoted(waiting.message)}" if waiting.message else ""
                 remedy = "The kubelet has mounted the volumes. Correct the container's image or configuration."
                 summary = f"It is on node {self._node}, but container {container} is in {waiting.reason}{detail}."
                 return Problem(summary, remedy, f"A container of the pod is in {waiting.reason}.")
+        return None
+
+    def _not_starting(self) -> Problem | None:
+        pod = self._pod
         for volume in self.verdict.storage.bound.values():
             if problem := attachment_error(self._cluster, volume, self._node):
                 return problem
         remedy = "See the logs of the kubelet and of the driver's node plugin on that node."
-        for event in self._evidence.warnings_of("Pod", pod.metadata):
-            if event.reason != "FailedScheduling":
-                return reported.from_event(event, self._own_names, remedy)
+        if self._node_warning:
+            return reported.from_event(self._node_warning, self._own_names, remedy)
         if problem := self._lost_node():
             return problem
         assigned = pod.status.start_time.timestamp() if pod.status.start_time else None
@@ -221,7 +228,8 @@ class PodDiagnosis:
     def _warnings(self) -> list[str]:
         if self.conflict:
             hint = autoscaler_hint(self._cluster, self.conflict.causes)
-            return [hint] if hint else []
+            last_warning = reported.from_event(self._node_warning, ()).summary if self._node_warning else ""
+            return [warning for warning in (last_warning, hint) if warning]
         warnings = [danger_warning(rule, nodes) for rule, nodes in self.verdict.dangers()]
         if self._pod.status.phase == "Running":
             waiting = self._pod.waiting_containers.items()

@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+from provisioner.diagnose.explain.placement import danger_warning
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.reports import Json, Problem
 from provisioner.diagnose.scheduler.cluster import Cluster, required_of
+from provisioner.diagnose.scheduler.copies import source_rules
 from provisioner.diagnose.scheduler.forecast import NO_PROVISIONER, driver_behind, driver_of
+from provisioner.diagnose.scheduler.node_set import NodeSet
 from provisioner.diagnose.scheduler.obstacles import obstacle, overridden_class
 from provisioner.diagnose.scheduler.storage import unreachable
 from provisioner.errors import Refusal
@@ -26,12 +29,12 @@ def predict_claim(cluster: Cluster, claim: Claim, node: str = "", free_volume: V
     report = ClaimReport(namespace=meta.namespace, name=meta.name, storage_class=snapshot.class_name_of(claim))
     storage_class = snapshot.classes.get(report.storage_class)
     report.driver = driver_of(storage_class) if storage_class else ""
+    if overridden := overridden_class(claim):
+        report.warnings.append(f"Claim {meta.name} is of class {report.storage_class}, because {overridden}.")
     if found := obstacle(cluster, claim):
         return Prediction(report.stuck(Problem(f"It {found.clause}.", found.remedy, f"The claim {found.gist}.")))
     if claim.spec.volume_name:
         return _with_named_volume(cluster, claim, report)
-    if overridden := overridden_class(claim):
-        report.warnings.append(f"Claim {meta.name} is of class {report.storage_class}, because {overridden}.")
     waits_for_pod = storage_class is not None and storage_class.waits_for_pod
     report.node = node if waits_for_pod else ""
     volume = free_volume if waits_for_pod else cluster.free_volumes.offers(claim).best
@@ -60,6 +63,11 @@ def out_of_reach(cluster: Cluster, volume: Volume) -> Problem | None:
         remedy,
         f"No node can reach the PV, which {needs}.",
     )
+
+
+def source_warnings(cluster: Cluster, claim: Claim, users: NodeSet) -> list[str]:
+    """For a copy that is made for these nodes, if none of them can reach its source."""
+    return [danger_warning(rule, users) for rule in source_rules(cluster, claim) if users and not users - rule.excluded]
 
 
 def _with_named_volume(cluster: Cluster, claim: Claim, report: ClaimReport) -> Prediction:
@@ -101,6 +109,8 @@ def _with_new_volume(cluster: Cluster, claim: Claim, storage_class: StorageClass
         report.warnings.append("The API server refuses a claim without accessModes or resources.requests.storage.")
     if not keys_known:
         report.warnings.append("The driver's topology keys are not known, so the request is shown without topology.")
+    if not report.node:
+        report.warnings += source_warnings(cluster, claim, cluster.reaching(forecast.volume))
     report.in_state("Provisioning", f"Nothing keeps the sidecar from asking {report.driver} for its volume.")
     return _with_volume(cluster, report, forecast.volume)
 

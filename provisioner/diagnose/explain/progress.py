@@ -13,10 +13,11 @@ _LONG_COPY = 1800  # Restoring or cloning a large volume takes its time.
 
 def weigh(cluster: Cluster, claim: Claim, report: ClaimReport) -> ClaimReport:
     """For a claim that should get its volume now, or as soon as its pod is placed."""
-    if not report.ok:
-        return report
     warnings = cluster.evidence.warnings_of("PersistentVolumeClaim", claim.metadata)
     names = (claim.metadata.name, claim.metadata.namespace)
+    if not report.ok:
+        report.warnings += [reported.from_event(event, names).summary for event in warnings[:1]]
+        return report
     if report.state == "Bound":
         # A warning from before the claim was bound is history, but one about resizing or modifying it is not.
         later = [event for event in warnings if event.reason != "ProvisioningFailed"]

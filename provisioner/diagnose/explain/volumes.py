@@ -1,6 +1,7 @@
 """Where a PV stands, and why one that should be gone is still there."""
 
 from provisioner.diagnose.explain import reported
+from provisioner.diagnose.explain.placement import VOLUME_BEING_DELETED
 from provisioner.diagnose.explain.prediction import affinity_json, out_of_reach
 from provisioner.diagnose.explain.reports import VolumeReport
 from provisioner.diagnose.reports import Problem
@@ -131,7 +132,7 @@ def _terminating(cluster: Cluster, volume: Volume) -> Problem | None:
             f"It is being deleted, but is still bound to claim {owner.namespace}/{owner.name}.",
             "It goes once the claim is deleted. To keep the data, set the PV's reclaim policy to Retain first, and "
             "create the PV again afterwards.",
-            "The PV is being deleted, but is still bound to its claim.",
+            VOLUME_BEING_DELETED,
         )
     overdue = cluster.evidence.long_wait(meta.deleted_at)
     if not overdue:

@@ -157,7 +157,7 @@ class _Planner:
         predecessor = self._cluster.evict(key_of(pod))
         claims = {name: self._settle(claim) for name, claim in claims_of(self._snapshot, pod).items() if claim}
         verdict = Verdict(self._cluster, pod)
-        if conflict := conflict_of(verdict, claims):
+        if conflict := conflict_of(pod, verdict, claims):
             if predecessor:
                 self._cluster.place(predecessor)
             run.replicas[number] = _unplaced(run, number, pod, conflict, list(claims.values()))

@@ -185,7 +185,7 @@ class FreeVolumes:
         """A PV that is reserved for the claim is the only one, whatever its access modes and labels."""
         class_name = self._snapshot.class_name_of(claim)
         for volume in self._naming(claim):
-            if is_reserved_for(volume, claim) and not any(differences(claim, class_name, volume)):
+            if is_reserved_for(volume, claim) and not any(self._differences_if_reserved(claim, volume)):
                 return Offers([self._offer(volume)], self._nodes)
         question = _question(claim, class_name)
         if question not in self._offers:
@@ -201,7 +201,7 @@ class FreeVolumes:
         if volumes := self._naming(claim):
             volume = volumes[0]
             reasons = [] if is_reserved_for(volume, claim) else [held_by_another(volume)]
-            return _told(volume, [*reasons, *differences(claim, class_name, volume)])
+            return _told(volume, [*reasons, *self._differences_if_reserved(claim, volume)])
         question = _question(claim, class_name)
         if question not in self._near_misses:
             selector = _selector_of(claim)
@@ -216,6 +216,14 @@ class FreeVolumes:
         if name in self._snapshot.volumes:
             for offers in self._offers.values():
                 offers.withdraw(name)
+
+    def _differences_if_reserved(self, claim: Claim, volume: Volume) -> Iterator[Difference]:
+        """Kubernetes binds a reserved PV of any class, but the scheduler looks only at those of the claim's."""
+        class_name = self._snapshot.class_name_of(claim)
+        storage_class = self._snapshot.classes.get(class_name)
+        return differences(
+            claim, class_name if storage_class and storage_class.waits_for_pod else volume.class_name, volume
+        )
 
     def _offer(self, volume: Volume) -> Offer:
         affinity = volume.spec.node_affinity

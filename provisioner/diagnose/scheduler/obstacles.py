@@ -119,5 +119,5 @@ def _with_near_miss(cluster: Cluster, claim: Claim, found: Obstacle) -> Obstacle
     if near is None:
         return found
     return Obstacle(
-        f"{found.clause}; the nearest is {near.clause}", f"{found.remedy} For the nearest PV: {near.remedy}", found.gist
+        f"{found.clause}; the nearest is {near.clause}", f"{near.remedy} Otherwise: {found.remedy}", found.gist
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from provisioner.diagnose.scheduler.capacity import Demand
 from provisioner.diagnose.scheduler.cluster import Cluster
+from provisioner.diagnose.scheduler.copies import source_rules
 from provisioner.diagnose.scheduler.forecast import driver_behind
 from provisioner.diagnose.scheduler.limits import Disk, disk_of
 from provisioner.diagnose.scheduler.node_set import NodeSet
@@ -14,9 +15,7 @@ from provisioner.diagnose.snapshot.snapshot import key_of
 from provisioner.diagnose.wording import listed
 from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.quantity import format_bytes
-from provisioner.kube.api.selectors import without_fields
 from provisioner.kube.api.types import Volume
-from provisioner.volumes.preparation import ResolvedClaim
 
 READ_WRITE_ONCE = "readWriteOnce"
 
@@ -30,8 +29,8 @@ def risks(cluster: Cluster, pod: Pod, storage: Storage) -> Iterator[Rule]:
             yield from _attached_elsewhere(cluster, pod, name, volume)
     yield from _mounted_twice(cluster, pod, storage)
     yield from _total_capacity(cluster, storage)
-    for resolved in storage.resolved.values():
-        yield from source_rule(cluster, resolved)
+    for claim in storage.waiting.values():
+        yield from source_rules(cluster, claim)
 
 
 def _is_attached(cluster: Cluster, volume: Volume) -> bool:
@@ -114,9 +113,8 @@ def _mounted_twice(cluster: Cluster, pod: Pod, storage: Storage) -> Iterator[Rul
 def _total_capacity(cluster: Cluster, storage: Storage) -> Iterator[Rule]:
     """The scheduler holds each claim against the whole capacity, as if the others did not exist."""
     by_class: dict[str, dict[str, int]] = defaultdict(dict)
-    for name in storage.offers:
-        if claim := storage.claims[name]:
-            by_class[cluster.snapshot.class_name_of(claim)][name] = claim.size
+    for name, claim in storage.waiting.items():
+        by_class[cluster.snapshot.class_name_of(claim)][name] = claim.size
     for class_name, sizes in by_class.items():
         if len(sizes) > 1 and cluster.capacities.counts_for(cluster.snapshot.classes[class_name]):
             yield _total_capacity_rule(cluster, storage, class_name, sizes)
@@ -127,7 +125,8 @@ def _total_capacity_rule(cluster: Cluster, storage: Storage, class_name: str, si
     demand = Demand(max(sizes.values()), sum(sizes.values()))
     short = capacities.with_room(class_name, Demand(demand.largest)) - capacities.with_room(class_name, demand)
     # A free PV takes no room, and a node with several pools may get one volume from each.
-    spared = capacities.with_several_pools(class_name) | nodes.union(storage.offers[name].nodes for name in sizes)
+    with_free_volume = nodes.union(offers.nodes for name, offers in storage.offers.items() if name in sizes)
+    spared = capacities.with_several_pools(class_name) | with_free_volume
 
     def words(names: NodeSet) -> str:
         return (
@@ -137,20 +136,3 @@ def _total_capacity_rule(cluster: Cluster, storage: Storage, class_name: str, si
 
     gist = f"no CSIStorageCapacity of class {class_name} has room for all of its claims"
     return Rule("totalCapacity", short - spared, words, "Add storage there, or ask for less.", gist)
-
-
-def source_rule(cluster: Cluster, resolved: ResolvedClaim) -> Iterator[Rule]:
-    """The scheduler chooses the node for a copy without regard to where the original is."""
-    nodes, source = cluster.nodes, resolved.request.source
-    reach = nodes.selected(without_fields(resolved.placement.source))
-    if source is None or reach == nodes.all:
-        return
-
-    def words(names: NodeSet) -> str:
-        return (
-            f"claim {resolved.placement.claim_name} is a copy of {source}, which can be reached from "
-            f"{nodes.describe(reach)} and not from {nodes.describe(names)}"
-        )
-
-    remedy = "Most drivers copy only within one place. Give the pod a node affinity for the place of the source."
-    yield Rule("source", nodes.all - reach, words, remedy, "its claim's source is in another place", certain=False)

@@ -18,7 +18,6 @@ from provisioner.kube.api.types import SELECTED_NODE, Claim, StorageClass, Volum
 from provisioner.topology.allowed import describe_allowed
 from provisioner.topology.zone_labels import enforced_labels
 from provisioner.volumes.builder import belongs_to_populator
-from provisioner.volumes.preparation import ResolvedClaim
 
 _CANNOT_MOVE = "A volume cannot move: let the pod run where it is, or restore a snapshot of it elsewhere."
 
@@ -68,8 +67,8 @@ class Storage:
         self._all = cluster.nodes.all
         self.claims = claims_of(cluster.snapshot, pod)
         self.bound: dict[str, Volume] = {}
-        self.offers: dict[str, Offers] = {}  # For the claims that wait for this pod to be placed.
-        self.resolved: dict[str, ResolvedClaim] = {}  # For the claims whose volume the sidecar may have to make.
+        self.waiting: dict[str, Claim] = {}  # Those of a WaitForFirstConsumer class that have no volume yet.
+        self.offers: dict[str, Offers] = {}  # For those of them that have no selected node either.
         self.rules: list[Rule] = []
         # As in the scheduler, smaller claims choose their PVs first.
         for name, claim in sorted(self.claims.items(), key=lambda item: item[1].size if item[1] else 0):
@@ -118,6 +117,7 @@ class Storage:
             if not snapshot.live:
                 snapshot.note("The files hold no PersistentVolume, so the places of bound claims are not judged.")
         elif storage_class and storage_class.waits_for_pod:
+            self.waiting[name] = claim
             yield from self._for_waiting(name, claim, storage_class)
         elif storage_class or "StorageClass" not in snapshot.unread:
             remedy = "The pod is placed as soon as the claim is bound. A WaitForFirstConsumer class avoids the wait."
@@ -273,7 +273,7 @@ class Storage:
         sidecar = self._cluster.sidecar
         driver = driver_of(storage_class)
         try:
-            self.resolved[name] = sidecar.resolve(claim, storage_class)
+            sidecar.resolve(claim, storage_class)
         except Refusal as refusal:
             cause = refusal.cause.rstrip(".")
             text = f"the sidecar refuses claim {name}: {cause}"

@@ -40,6 +40,11 @@ def bound(name, where=None, labels=None, namespace=APPS, **spec):
     return [claim | {"status": {"phase": "Bound"}}, pv]
 
 
+def attachment(volume_name, node, **status):
+    spec = {"attacher": DRIVER, "nodeName": node, "source": {"persistentVolumeName": volume_name}}
+    return named("VolumeAttachment", f"{volume_name}-on-{node}", spec=spec, **({"status": status} if status else {}))
+
+
 def capacity(name, class_name, labels, size, **fields):
     topology = {} if labels is None else {"nodeTopology": {"matchLabels": labels}}
     return named("CSIStorageCapacity", name, APPS, storageClassName=class_name, capacity=size, **topology, **fields)
@@ -76,6 +81,7 @@ class RandomCluster:
         ]
         self._storage()
         self.objects += [self._resident(f"r{number}") for number in range(self.random.randint(2, 14))]
+        self._limit_volumes()
         self.probes = [self._probe(f"p{number}") for number in range(probes)]
 
     def _chance(self, share):
@@ -212,6 +218,19 @@ class RandomCluster:
             picky = self._some(0.3 if class_name == "local" else 0, selector=[{"matchLabels": {"kind": "p"}}])
             made.append(objects.claim(f"w{number}", class_name, size=f"{900 + 250 * number}Mi", node=node, **picky))
         self.objects += [*made, objects.claim("unbound", "now"), objects.claim("classless", "missing")]
+
+    def _limit_volumes(self):
+        """Gives most nodes room for only a few volumes, some of which pods and VolumeAttachments take."""
+        for obj in self.objects:
+            if obj["kind"] == "CSINode" and self._chance(0.7):
+                obj["spec"]["drivers"][0]["allocatable"] = {"count": self.random.randint(0, 3)}
+        claims = [*(f"b{n}" for n in range(4)), *(f"w{n}" for n in range(8)), "unbound", "classless", "no"]
+        for number in range(self.random.randint(2, 6)):
+            used = self.random.sample(claims, self.random.randint(1, 2))
+            pod = self._pod(f"holder{number}", used, nodeName=self.random.choice(self.nodes))
+            self.objects.append(pod | ({"status": {"phase": "Succeeded"}} if self._chance(0.15) else {}))
+        for number in range(self.random.randint(0, 4)):
+            self.objects.append(attachment(f"pv-b{number}", self.random.choice(self.nodes)))
 
     def _probe(self, name):
         affinity, spec, claims = {}, {}, []
