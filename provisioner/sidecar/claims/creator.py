@@ -72,7 +72,9 @@ class VolumeCreator:
         if not self._is_in_doubt(entry):
             return False
         request = entry.request
-        claim = await self._live_claim(request)
+        claim = self._informers.pending.get(request.claim.uid)
+        if claim is None or not entry.trusted:
+            claim = await self._live_claim(request)
         volume = await self._context.client.get(VOLUMES, Volume, request.name)
         outcome = self._judge(entry, claim, volume)
         if outcome is Outcome.PV_EXISTS:

@@ -199,11 +199,9 @@ class Journal:
         await self._records.until(is_clear)
 
     async def flush(self) -> None:
-        """Returns once the removal of each entry that has ended is stored, where the cluster allows that."""
+        """Returns once every change is stored, where the cluster allows that."""
         self._store.flush()
-        await self._records.until(
-            lambda: all(self._store.is_refused(key) for key, _ in self._records.pending_removals())
-        )
+        await self._records.until(lambda: self._store.written)
 
     def _carry_out(self, effect: Effect, entry: Entry, because: str) -> None:
         request = entry.request

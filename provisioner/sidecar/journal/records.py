@@ -121,12 +121,11 @@ class Records:
         """The records whose calls may have been sent, and which a restart would lose."""
         return sum(not self.is_stored(stored) for stored in self._live() if stored not in self._arriving)
 
-    def pending_removals(self, volume_name: str | None = None) -> list[tuple[str, Record]]:
-        """The keys of removed records that a later run could still find: of one volume, or of all."""
-        records = self._all() if volume_name is None else self._by_volume.get(volume_name, ())
+    def pending_removals(self, volume_name: str) -> list[tuple[str, Record]]:
+        """The keys of this volume's removed records that a later run could still find."""
         return [
             (key, stored.record)
-            for stored in records
+            for stored in self._by_volume.get(volume_name, ())
             if stored.removed
             for key in stored.keys
             if self.store.may_hold(key)
@@ -185,7 +184,7 @@ class Records:
                 self.store.put({key: text}, aside=taken + len(text) > _FIRST_PAGE_TABLE_BYTES)
 
     def _put_batch(self) -> None:
-        batch = list(self._batch)
+        batch = [stored for stored in self._batch if not stored.removed]
         self._batch.clear()
         self._put(batch, aside=False)
         self.announce()

@@ -69,6 +69,11 @@ class Store:
         """Whether a small key could be stored now, and found again after a restart."""
         return self._list_error is None and self.has_room(1)
 
+    @property
+    def written(self) -> bool:
+        """Whether no change waits for a page that the cluster accepts."""
+        return all(writer.refused or not writer.page.differs for writer in self._writers)
+
     def has_room(self, size: int) -> bool:
         return self._choose(size, size, aside=False) is not None
 
