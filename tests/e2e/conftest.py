@@ -35,4 +35,4 @@ def _show_cluster_on_failure(k8s):
     """pytest shows a test's output only if it fails."""
     yield
     print(k8s.run("get", "pods,pvc,pv", "--all-namespaces", "--output=wide"))
-    print(k8s.run("get", "events", "--all-namespaces", "--field-selector=type=Warning"))
+    print(k8s.run("get", "events", "--all-namespaces", "--field-selector=type=Warning,reason!=MissingClusterDNS"))

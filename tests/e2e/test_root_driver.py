@@ -90,22 +90,20 @@ def test_a_statefulset_keeps_its_files_in_three_zones_until_its_claims_go(k8s):
 
 
 def test_a_swap_that_cannot_open_the_socket_stalls_and_the_old_pods_go_on(k8s):
-    old_pods = {pod["metadata"]["name"] for pod in k8s.pods("csi-provisioner")}
+    def sidecars():
+        return {pod["metadata"]["name"]: pod for pod in k8s.pods("csi-provisioner")}
+
+    old_pods = sidecars().keys()
     container = {"name": "csi-provisioner", "securityContext": {"runAsUser": 65532}}
     patch = {"spec": {"template": {"spec": {"containers": [container]}}}}
     k8s.run("patch", DEPLOYMENT, f"--patch={json.dumps(patch)}", namespace=CSI)
     try:
-
-        def ended():
-            [pod] = [pod for pod in k8s.pods("csi-provisioner") if pod["metadata"]["name"] not in old_pods] or [None]
-            assert pod and "containerStatuses" in pod["status"]
-            status = container_status(pod, "csi-provisioner")
-            assert not status["ready"]
-            return (status["lastState"].get("terminated") or status["state"].get("terminated")) and pod
-
-        name = until(ended)["metadata"]["name"]
-        until(lambda: "runAsUser" in k8s.run("logs", name, "--container=csi-provisioner", "--previous", namespace=CSI))
-        assert {pod["metadata"]["name"] for pod in k8s.pods("csi-provisioner")} == {*old_pods, name}
+        [new_pod] = until(lambda: sidecars().keys() - old_pods)
+        # There is a previous log only once the container has exited.
+        logs = ["logs", new_pod, "--container=csi-provisioner", "--previous"]
+        until(lambda: "runAsUser" in k8s.run(*logs, namespace=CSI))
+        assert not container_status(sidecars()[new_pod], "csi-provisioner")["ready"]
+        assert sidecars().keys() == {*old_pods, new_pod}
         provision(k8s, "meanwhile")
     finally:
         k8s.run("rollout", "undo", DEPLOYMENT, namespace=CSI)
