@@ -1,6 +1,7 @@
 """Builders of objects for the tests of explain, plan and doctor, and a seeded maker of random clusters."""
 
 import random
+from datetime import UTC, datetime, timedelta
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, DRIVER, DRIVER_ZONE, HOSTNAME, ZONE, named
@@ -269,3 +270,26 @@ class RandomCluster:
         key = self.random.choice(["gpu", "spot", "node.kubernetes.io/unschedulable", ""])
         how = {"operator": "Exists"} if not key or self._chance(0.5) else self._some(value="uv")
         return {"key": key, **how, **self._some(0.4, effect=["NoSchedule", "NoExecute"])}
+
+
+def ago(seconds):
+    return (datetime.now(UTC) - timedelta(seconds=seconds)).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def stored(obj, age=0, phase=None, status=None, **metadata):
+    """The object as an API server would return it, `age` seconds after it was created."""
+    own = {"uid": f"uid-{obj['metadata']['name']}", "creationTimestamp": ago(age)}
+    status = obj.get("status", {}) | ({"phase": phase} if phase else {}) | (status or {})
+    return obj | {"metadata": obj["metadata"] | own | metadata, "status": status}
+
+
+def warning(obj, reason, message):
+    meta = obj["metadata"]
+    about = {"kind": obj["kind"], **{key: meta[key] for key in ("name", "namespace", "uid") if key in meta}}
+    fields = {"type": "Warning", "reason": reason, "message": message, "involvedObject": about}
+    return named("Event", f"{meta['name']}.{reason}", meta.get("namespace", "default"), **fields)
+
+
+def lease(age, name="mock-csi-example-com", namespace=objects.CSI):
+    spec = {"holderIdentity": "someone", "leaseDurationSeconds": 15, "renewTime": ago(age)}
+    return named("Lease", name, namespace, spec=spec)

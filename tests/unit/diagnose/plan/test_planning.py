@@ -13,7 +13,7 @@ from provisioner.devcluster.objects import (
     storage_class,
 )
 from tests.unit.diagnose.running import run, saved
-from tests.unit.diagnose.scenes import REQUIRED, bound, capacity, deployment, in_place, term, volume
+from tests.unit.diagnose.scenes import REQUIRED, bound, capacity, deployment, in_place, lease, term, volume
 
 ZONES = [*objects.zonal_nodes("abc", 2), storage_class("fast")]
 WEB = {"app": "web"}
@@ -177,3 +177,52 @@ def test_what_is_stuck_in_a_dump_does_not_fail_the_plan_of_a_manifest(ask):
     assert (ran.status, [one["name"] for one in ran.json["workloads"]], ran.json["claims"]) == (0, ["web"], [])
     alone = ask([*ZONES, *dumped], "plan")
     assert (alone.status, len(alone.json["workloads"]), len(alone.json["claims"])) == (1, 1, 1)
+
+
+DATABASE = {"apiVersion": "example.com/v1", "kind": "Database", "metadata": {"name": "orders"}}
+WARNINGS = {
+    "an operator's kind": ([DATABASE, deployment("web", 1)], "kind Database"),
+    "a node without the driver": ([*objects.node("metal", {}, None), stateful_set("web", "fast", 1)], "node metal"),
+    "a volume that is in the right zone by luck": (
+        [
+            storage_class("now", immediate=True),
+            stateful_set("web", "now", 1, affinity={"nodeAffinity": {REQUIRED: in_place(ZONE, "a", "b")}}),
+        ],
+        "WaitForFirstConsumer",
+    ),
+    "another scheduler": ([deployment("web", 1, schedulerName="batch")], "scheduler batch"),
+    "a dead sidecar": ([lease(3600), stateful_set("web", "fast", 1)], "has expired"),
+}
+
+
+@pytest.mark.parametrize(("scene", "words"), WARNINGS.values(), ids=WARNINGS)
+def test_a_warning_costs_the_tick_and_with_fail_on_the_exit_status(ask, scene, words):
+    ran = ask([*ZONES, *scene], "plan", output="text")
+    assert ran.status == 0 and words in ran.out and ran.out.splitlines()[1].startswith("! ")
+    strict = ask([*ZONES, *scene], "plan", "--fail-on=warning")
+    assert (strict.status, strict.json["ok"]) == (1, False) and words in " ".join(strict.json["warnings"])
+
+
+def test_a_plan_without_warnings_passes_fail_on_warning(ask):
+    scene = [*ZONES, stateful_set("web", "fast", 2), named("Service", "web", APPS)]
+    ran = ask(scene, "plan", "--fail-on=warning", output="text")
+    assert ran.status == 0 and ran.out.splitlines()[1].startswith("✓ ")
+
+
+@pytest.mark.parametrize(
+    ("trace", "class_name", "said"),
+    [
+        (objects.node("k", {"karpenter.sh/nodepool": "default"}, None), "fast", "Karpenter"),
+        (
+            [objects.pod("cluster-autoscaler-5d", nodeName="a-1") | {"status": {"phase": "Running"}}],
+            "fast",
+            "Cluster Autoscaler",
+        ),
+        (objects.node("k", {"karpenter.sh/nodepool": "default"}, None), "typo", None),
+        ([], "fast", None),
+    ],
+)
+def test_an_autoscaler_is_named_only_where_a_new_node_would_help(ask, trace, class_name, said):
+    ran = ask([*ZONES, *trace, stateful_set("web", class_name, 1, nodeSelector={"gpu": "yes"})], "plan")
+    assert ran.status == 1
+    assert [one.partition(" is an autoscaler")[0] for one in ran.json["warnings"]] == ([said] if said else [])
