@@ -8,6 +8,7 @@ from google.protobuf.json_format import MessageToDict
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, ZONE, apart, named
+from provisioner.kube.api.names import lease_name
 from tests.harness import MAP_ZONE, eventually, handed_claim, run_cli, wait_for_event, wait_for_volume
 from tests.unit.diagnose.running import run, saved
 from tests.unit.diagnose.scenes import bound, in_place
@@ -111,6 +112,36 @@ def test_the_request_affinity_and_refusal_are_the_sidecars_own(api, cluster, sta
     said = explain(refused)
     event = wait_for_event(api, refused, "ProvisioningFailed", f"{said['summary']} {said['wayOut']}")
     assert "csi-provisioner explain pvc/refused" in event["message"]
+
+
+def test_a_triage_groups_the_sidecars_real_warnings_and_finds_it_dead(api, cluster, driver, start_sidecar):
+    secret = {f"csi.storage.k8s.io/provisioner-secret-{part}": "absent" for part in ("name", "namespace")}
+    classes = [
+        objects.storage_class("locked", immediate=True, parameters=secret),
+        objects.storage_class("now", immediate=True),
+    ]
+    api.create_all([*objects.zonal_nodes("ab"), *classes])
+    locked = api.create_all(handed_claim(name, "locked") for name in ("one", "two"))
+    api.create(objects.pod("web", ["one"]))
+    sidecar = start_sidecar(driver, "--leader-election")
+    for claim in locked:
+        wait_for_event(api, claim, "ProvisioningFailed")
+
+    def groups():
+        ran = run("explain", "-A", "--kubeconfig", cluster.kubeconfig(), "-o", "json")
+        assert ran.status == 1
+        return ran.json["groups"]
+
+    [group] = groups()
+    assert group["objects"] == [f"pvc/{APPS}/one", f"pvc/{APPS}/two", f"pod/{APPS}/web"]
+    assert "absent" in group["cause"] and "Create that Secret" in group["wayOut"]
+
+    sidecar.kill()
+    api.create(handed_claim("three", "now"))
+    long_ago = {"spec": {"renewTime": "2020-01-01T00:00:00.000000Z"}}
+    api.patch("Lease", lease_name(objects.DRIVER), long_ago, objects.CSI)
+    [group] = groups()
+    assert len(group["objects"]) == 4 and "has expired" in group["cause"]
 
 
 @pytest.mark.usefixtures("controller_manager", "scheduler")

@@ -53,7 +53,7 @@ class PodDiagnosis:
         snapshot = self._cluster.snapshot
         if "Node" in snapshot.unread or self._pod.finished or (self._node and self._pod.started):
             return None
-        if self._container_fault():  # The kubelet has got past the volumes, whatever our model says.
+        if self._container_fault():  # Then the kubelet has mounted the volumes, whatever our model says.
             return None
         if not snapshot.knows("Node") and (self._node or self.complaint):
             return None

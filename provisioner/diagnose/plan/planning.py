@@ -175,7 +175,8 @@ class _Planner:
             self._settle(claim, node, free_volumes[name]) for name, claim in verdict.storage.claims.items() if claim
         ]
         self._warn_of_updates(run, pod, verdict)
-        self._cluster.place(replace(pod, spec=replace(pod.spec, node_name=node)))
+        if not causes:  # A pod that cannot mount the volume must not pass for one that holds it.
+            self._cluster.place(replace(pod, spec=replace(pod.spec, node_name=node)))
         run.count(node)
         summary = f"{run.subject(number)} has {counted(len(verdict.usable), 'possible node')}"
         if causes:

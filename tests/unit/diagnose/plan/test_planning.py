@@ -116,9 +116,9 @@ def test_a_workload_that_runs_keeps_its_volumes_and_is_not_in_its_own_way(ask):
 
 
 def test_replicas_that_share_a_claim_follow_its_volume_and_only_one_node_can_mount_it(ask):
-    ran = ask([*ZONES, objects.claim("shared", "fast"), deployment("web", 2, ["shared"])], "plan")
-    assert [one["node"] for one in replicas(ran)] == ["a-1", "a-2"]
-    assert [one["ok"] for one in replicas(ran)] == [True, False] and ran.status == 1
+    ran = ask([*ZONES, objects.claim("shared", "fast"), deployment("web", 4, ["shared"])], "plan")
+    assert [one["node"] for one in replicas(ran)] == ["a-1", "a-2", "a-2", "a-1"]
+    assert [one["ok"] for one in replicas(ran)] == [True, False, False, True] and ran.status == 1
     assert "ReadWriteOnce, and in use by pod web#1 on node a-1" in replicas(ran)[1]["summary"]
     assert "strategy Recreate" in ran.json["workloads"][0]["warnings"][0]
 
