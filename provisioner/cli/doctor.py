@@ -14,8 +14,8 @@ from provisioner.diagnose.snapshot.kinds import RBAC, Wanted
 from provisioner.diagnose.snapshot.sidecars import find_sidecars, sidecar_for
 
 _AUDITED = (
-    *("Node", "CSINode", "StorageClass", "PersistentVolume", "PersistentVolumeClaim", "CSIDriver"),
-    *("CSIStorageCapacity", "VolumeAttributesClass", "Lease", *RBAC),
+    *map(Wanted, (*common.FOR_PLACEMENT, "Lease", *RBAC)),
+    Wanted("Event", query={"fieldSelector": "type=Warning"}),
 )
 
 
@@ -41,16 +41,18 @@ def main(argv: list[str]) -> int:
     # Disks are listed before PVs, or a volume that is made in between would look leaked.
     driver_disks = asyncio.run(list_driver_disks(args.csi_address)) if args.csi_address else None
     ebs_disks = list_ebs_disks(args.ebs_cluster_id) if args.ebs_cluster_id else None
-    snapshot = common.read_snapshot(args, [*wanted_workloads(target), *map(Wanted, _AUDITED)])
+    snapshot = common.read_snapshot(args, [*wanted_workloads(target), *_AUDITED])
     installed = find_sidecars(snapshot, flags.parse, args.sidecar)
     chosen = [sidecar_named(snapshot, args, installed, target)] if target else sidecars_to_check(snapshot, installed)
+    given = flags.parse(args.sidecar)
 
     @cache
     def cluster_for(driver: str) -> Cluster:
         sidecar = sidecar_for(chosen, driver) or sidecar_for(installed, driver)
-        return common.cluster_of(snapshot, sidecar.settings if sidecar else flags.parse(args.sidecar))
+        return common.cluster_of(snapshot, sidecar.settings if sidecar else given)
 
+    cluster = common.cluster_of(snapshot, given, installed)
     report = diagnose(
-        snapshot, chosen, parse=flags.parse, cluster_for=cluster_for, driver_disks=driver_disks, ebs_disks=ebs_disks
+        cluster, chosen, parse=flags.parse, cluster_for=cluster_for, driver_disks=driver_disks, ebs_disks=ebs_disks
     )
     return common.answer(args, report, snapshot.notes, show_diagnosis)

@@ -7,7 +7,7 @@ import msgspec
 from rich.text import Text
 
 from provisioner.diagnose.compare.reports import ActionKind, Comparison, StartAction, VolumeDifference, VolumeGroup
-from provisioner.diagnose.terminal import BAD, FAINT, GOOD, ODD, Terminal, text
+from provisioner.diagnose.terminal import BAD, FAINT, ODD, Terminal, text
 from provisioner.diagnose.wording import counted
 from provisioner.volumes.comparison import AFFINITY
 
@@ -21,7 +21,8 @@ _ACTIONS: dict[ActionKind, tuple[str, str]] = {
 
 
 def show_comparison(page: Terminal, report: Comparison, notes: list[str]) -> None:
-    _headline(page, report)
+    source = f", with the flags of {report.sidecar}" if report.sidecar else ""
+    page.headline(f"Driver {report.driver}{source}", report.ok, report.summary, confirmed=report.compared > 0)
     _differences(page, "Unintended differences", [one for one in report.differences if not one.intended], BAD)
     _differences(page, "Intended differences", [one for one in report.differences if one.intended], FAINT)
     _groups(page, "Changed since provisioning, which is no difference", report.drift, FAINT)
@@ -34,16 +35,6 @@ def show_comparison(page: Terminal, report: Comparison, notes: list[str]) -> Non
         page.heading("It would not yet")
         _actions(page, report.held_back)
     page.footer(notes)
-
-
-def _headline(page: Terminal, report: Comparison) -> None:
-    """With nothing compared there is no evidence, so that gets no tick."""
-    source = f", with the flags of {report.sidecar}" if report.sidecar else ""
-    style = GOOD if report.ok else BAD
-    if not report.compared:
-        style = ODD
-    page.show(text(f"Driver {report.driver}{source}", "bold"))
-    page.pairs([(page.mark(style), text(report.summary, f"bold {style}"))], indent=0, gap=1)
 
 
 def _differences(page: Terminal, heading: str, differences: Sequence[VolumeDifference], style: str) -> None:

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from provisioner.diagnose.doctor import keys
 from provisioner.diagnose.doctor.classes import class_findings
 from provisioner.diagnose.doctor.journal import journal_findings
 from provisioner.diagnose.doctor.leaks import driver_disk_findings, ebs_disk_findings
 from provisioner.diagnose.doctor.reports import CHECKS, Diagnosis, DriverReport, Finding
+from provisioner.diagnose.doctor.stuck import stuck_findings
 from provisioner.diagnose.doctor.swap import check_swap
 from provisioner.diagnose.doctor.volumes import VolumeAudit, shared_disk_findings
 from provisioner.diagnose.scheduler.cluster import Cluster
@@ -31,7 +33,7 @@ def sidecars_to_check(snapshot: Snapshot, installed: Sequence[InstalledSidecar])
 
 
 def diagnose(
-    snapshot: Snapshot,
+    cluster: Cluster,
     sidecars: Sequence[InstalledSidecar],
     *,
     parse: ParseFlags,
@@ -40,6 +42,9 @@ def diagnose(
     ebs_disks: EbsDisks | None,
 ) -> Diagnosis:
     """`sidecars` are those to check for a swap. `cluster_for` gives the cluster as a driver's sidecar sees it."""
+    snapshot = cluster.snapshot
+    if driver_disks and len(sidecars) == 1 and not sidecars[0].identified:
+        sidecars = [replace(sidecars[0], drivers=(driver_disks.driver,))]  # The socket tells which driver it runs.
     findings: list[Finding] = []
     sidecar_reports = []
     for sidecar in sidecars:
@@ -49,16 +54,14 @@ def diagnose(
     drivers = {*known_drivers(snapshot), *([driver_disks.driver] if driver_disks else [])}
     driver_reports, of_storage = _audit(snapshot, drivers, cluster_for)
     findings += of_storage
+    findings += stuck_findings(cluster, of_storage)
     findings += journal_findings(snapshot)
     if driver_disks:
         findings += driver_disk_findings(snapshot, driver_disks)
     if ebs_disks:
         findings += ebs_disk_findings(snapshot, ebs_disks)
 
-    if not sidecars and not snapshot.unread.intersection(WORKLOADS):
-        snapshot.note("No workload with a csi-provisioner container was found, so no swap is checked.")
-    if not snapshot.nodes and "Node" not in snapshot.unread:
-        snapshot.note("There is no Node to go by, so classes and PVs are not matched against nodes.")
+    _note_gaps(snapshot, sidecars)
     compared_disks = (driver_disks or ebs_disks) and snapshot.knows("PersistentVolume")
     checked_something = bool(sidecars or snapshot.nodes or findings or compared_disks)
     findings = sorted(_merged(findings), key=lambda finding: (list(CHECKS).index(finding.check), finding.severity))
@@ -90,6 +93,13 @@ def _audit(
         findings += VolumeAudit(cluster, driver, report).findings(volumes_of[driver])
         findings += shared_disk_findings(driver, volumes_of[driver])
     return reports, findings
+
+
+def _note_gaps(snapshot: Snapshot, sidecars: Sequence[InstalledSidecar]) -> None:
+    if not sidecars and not snapshot.unread.intersection(WORKLOADS):
+        snapshot.note("No workload with a csi-provisioner container was found, so no swap is checked.")
+    if not snapshot.nodes and "Node" not in snapshot.unread:
+        snapshot.note("There is no Node to go by, so classes and PVs are not matched against nodes.")
 
 
 def _merged(findings: Iterable[Finding]) -> list[Finding]:

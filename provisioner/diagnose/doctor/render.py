@@ -14,7 +14,9 @@ _MOST_OBJECTS = 10
 
 
 def show_diagnosis(page: Terminal, report: Diagnosis, notes: list[str]) -> None:
-    page.headline("Doctor", report.ok, report.summary)
+    # The tick needs evidence, so a swap whose permissions are unknown does not get it.
+    confirmed = all(sidecar.permissions_ok is not None for sidecar in report.sidecars)
+    page.headline("Doctor", report.ok, report.summary, confirmed=confirmed)
     for sidecar in report.sidecars:
         page.heading(f"Sidecar {sidecar.container} of {sidecar.object}")
         page.pairs(_sidecar_rows(page, sidecar), gap=1)
@@ -25,6 +27,8 @@ def show_diagnosis(page: Terminal, report: Diagnosis, notes: list[str]) -> None:
     for check, alike in groupby(report.findings, lambda finding: finding.check):
         page.heading(CHECKS[check])
         _findings(page, list(alike), only_sidecar)
+        if check == "stuck":
+            page.show(text("`csi-provisioner explain -A` has the details, and the pods that wait too.", FAINT), 2)
     page.footer(notes)
 
 

@@ -14,7 +14,7 @@ from provisioner.sidecar.settings import Settings
 
 # Rebuilds keep the name and add a suffix, as in csi-provisioner:v4.0.1-eks-1-30-2. OpenShift's ose-* images are
 # numbered after OpenShift.
-_IMAGE = re.compile(r"(?!ose-)[^:@]*(?:csi|external)-provisioner[^:@]*:v?(\d{1,3})\.\d")
+_IMAGE = re.compile(r"(?!ose-)[^:@]*(?:csi|external)-provisioner[^:@]*:v?(\d{1,3})(?!\w)")
 _OUR_MAJOR_VERSION = 0
 _FIRST_WITH_TOPOLOGY_ON = 5
 _FIRST_TO_HONOR_RECLAIM_POLICY = 5

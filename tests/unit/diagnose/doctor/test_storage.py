@@ -81,3 +81,12 @@ def test_a_near_miss_raises_no_alarm(ask, more):
 
 def test_a_pv_needs_no_affinity_where_all_nodes_are_in_one_place(ask):
     assert ask([*objects.zonal_nodes("a", 2, key=ZONE), volume("x")], "doctor").json["findings"] == []
+
+
+def test_stuck_claims_are_summed_up_by_cause_but_not_in_a_chart(ask):
+    claims = [objects.claim(name, "typo") for name in ("one", "two")]
+    ran = ask([*NODES, FAST, *claims, objects.claim("waits-for-its-pod", "fast")], "doctor")
+    [finding] = ran.json["findings"]
+    assert (ran.status, finding["check"], finding["objects"]) == (1, "stuck", ["pvc/apps/one", "pvc/apps/two"])
+    assert "typo" in finding["message"]
+    assert ask([FAST, *claims], "doctor").json["findings"] == []

@@ -26,6 +26,7 @@ def severities(ran, check):
         ("v5.0.1", [], []),
         ("0.1.0", [], []),
         ("v4.0.1", [], ["Topology=false"]),
+        ("v4", [], ["Topology=false"]),
         (f"v4.0.1-eks-1-30-2@sha256:{'0' * 64}", [], ["Topology=false"]),
         ("v4.0.1", ["--feature-gates=Topology=true"], []),
         ("v4.0.1", ["--feature-gates", "Topology=false"], []),
