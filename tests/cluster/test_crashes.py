@@ -24,7 +24,7 @@ CREATING = [(effect, policy) for effect in ("CreateVolume", "PV write") for poli
 CREATING += [("finalizer", "Retain")]
 DELETING = [("DeleteVolume", "Delete"), ("PV delete", "Delete"), ("finalizer", "Delete")]
 # One write of the journal holds up all claims, so each of these needs a kill of its own.
-JOURNALING = [("journal write", "Delete"), ("strike", "Delete")]
+JOURNALING = [("journal write", "Delete"), ("entry removal", "Delete")]
 
 
 @dataclass(eq=False)
@@ -113,7 +113,7 @@ class World:
 
     def faults(self):
         """What is not as promised. Once this is empty, nothing is left that could change it."""
-        found = [*self.broken, *(f"{key} is not struck" for key in journal.entries(self.api))]
+        found = [*self.broken, *(f"{key} is not removed" for key in journal.entries(self.api))]
         disks = {disk.name: disk.id for disk in self.driver.disks()}
         volumes = {pv["metadata"]["name"]: pv for pv in self.api.list("PersistentVolume")}
         for case in self.cases:
@@ -158,12 +158,12 @@ class World:
         def names_it(call):
             return case.volume in call.name + call.body
 
-        def strikes_it(call):
+        def removes_it(call):
             return not names_it(call) and any(map(names_it, self.proxy.seen("create update", "leases")))
 
         verb, resource, when = {
             "journal write": ("create update", "leases", names_it),
-            "strike": ("update", "leases", strikes_it),
+            "entry removal": ("update", "leases", removes_it),
             "PV write": ("create", "persistentvolumes", names_it),
             "PV delete": ("delete", "persistentvolumes", names_it),
             "finalizer": ("patch", "persistentvolumes", names_it),

@@ -59,7 +59,8 @@ class PageWriter:
         self._changed = changed
         self._loop = asyncio.get_running_loop()
         self._due = asyncio.Event()
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
+        self._timer_due = 0.0  # uvloop's handle of a timer that is already due cannot tell this.
         self._failing_since = 0.0
         self._writes = 0
 
@@ -68,9 +69,10 @@ class PageWriter:
 
     def write_within(self, seconds: float) -> None:
         due = self._loop.time() + seconds
-        if self._timer is None or due < self._timer.when():
+        if self._timer is None or due < self._timer_due:
             self._cancel_timer()
             self._timer = self._loop.call_at(due, self._due.set)
+            self._timer_due = due
 
     async def run(self) -> None:
         while True:

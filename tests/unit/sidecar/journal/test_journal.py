@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import uvloop
 
 from provisioner.sidecar.journal.batching import Arrival
 from provisioner.sidecar.journal.entry import Outcome, State
@@ -230,6 +231,19 @@ async def test_claims_wait_only_once_for_writes_that_begin_to_fail(status, patie
         await asyncio.sleep(5)
         assert journal.durable
         assert cluster.recoverable() == names(journal.entries)
+
+
+def test_two_deletions_can_hurry_one_page_on_the_sidecars_own_event_loop():
+    async def delete_both():
+        cluster = Cluster()
+        async with cluster.journal() as journal:
+            entries = await asyncio.gather(add(journal), add(journal))
+            for entry in entries:
+                journal.report(entry, Outcome.PV_EXISTS)
+            await asyncio.gather(*(journal.cleared(name, deleting=True) for name in names(entries)))
+            assert not cluster.recoverable()
+
+    uvloop.run(delete_both())
 
 
 @on_virtual_time
