@@ -1,6 +1,6 @@
 """What a service account may do, worked out from roles and bindings, so that it holds for files too."""
 
-from provisioner.diagnose.snapshot.manifests import Permission, Role
+from provisioner.diagnose.snapshot.manifests import Binding, Permission, Role
 from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.kube.api.resources import Resource
 from provisioner.kube.api.selectors import matches
@@ -11,23 +11,28 @@ class Account:
     """`missing_roles` are bound to it but not in the snapshot. `bound` is whether any binding names it at all."""
 
     def __init__(self, snapshot: Snapshot, namespace: str, name: str) -> None:
-        self._namespace, self._name, self._roles = namespace, name, snapshot.tables["ClusterRole"]
+        self._namespace = namespace
+        self._name = name
+        self._roles = snapshot.tables["Role"]
+        self._cluster_roles = snapshot.tables["ClusterRole"]
         self._granted: list[tuple[str, Permission]] = []  # With the namespace in which each holds, or "" for all.
         self.missing_roles: list[str] = []
         self.bound = False
-        for binding in (*snapshot.tables["ClusterRoleBinding"].values(), *snapshot.tables["RoleBinding"].values()):
-            wide = snapshot.tables["ClusterRoleBinding"].get(binding.metadata.name) is binding
-            scope, role = "" if wide else binding.metadata.namespace, binding.role_ref
-            if not any(self._is(subject, scope) for subject in binding.subjects):
-                continue
-            self.bound = True
-            found = (
-                snapshot.tables["Role"].get((scope, role.name)) if role.kind == "Role" else self._roles.get(role.name)
-            )
-            if found is None:
-                self.missing_roles.append(f"{role.kind} {role.name}")
-            else:
-                self._granted += [(scope, rule) for rule in self._rules_of(found)]
+        for binding in snapshot.tables["ClusterRoleBinding"].values():
+            self._add(binding, scope="")
+        for binding in snapshot.tables["RoleBinding"].values():
+            self._add(binding, scope=binding.metadata.namespace)
+
+    def _add(self, binding: Binding, scope: str) -> None:
+        if not any(self._is(subject, scope) for subject in binding.subjects):
+            return
+        self.bound = True
+        named = binding.role_ref
+        role = self._roles.get((scope, named.name)) if named.kind == "Role" else self._cluster_roles.get(named.name)
+        if role is None:
+            self.missing_roles.append(f"{named.kind} {named.name}")
+        else:
+            self._granted += [(scope, rule) for rule in self._rules_of(role)]
 
     def _is(self, subject: Reference, scope: str) -> bool:
         match subject.kind:
@@ -40,9 +45,12 @@ class Account:
         return subject.kind == "Group" and subject.name in groups
 
     def _rules_of(self, role: Role) -> list[Permission]:
-        selectors = role.aggregation_rule.cluster_role_selectors
-        parts = (part for part in self._roles.values() if any(matches(one, part.metadata.labels) for one in selectors))
-        return [rule for part in (role, *parts) for rule in part.rules or ()]
+        """Its own, and those of the ClusterRoles that it aggregates."""
+        rules = list(role.rules or ())
+        for part in self._cluster_roles.values():
+            if any(matches(one, part.metadata.labels) for one in role.aggregation_rule.cluster_role_selectors):
+                rules += part.rules or ()
+        return rules
 
     def may(self, verb: str, resource: Resource, namespace: str = "", name: str = "") -> bool:
         """Without a namespace: in all of them. Without a name: on any object."""
