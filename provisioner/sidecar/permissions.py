@@ -34,8 +34,12 @@ FOR_ATTRIBUTES = Need(api.ATTRIBUTE_CLASSES, ("get",), "claims with a VolumeAttr
 def for_leases(settings: Settings, namespace: str) -> Iterator[Need]:
     if settings.leader_election:
         yield Need(api.LEASES, ("get", "create", "update"), "it never becomes the leader", namespace=namespace)
-    cost = "the journal lives in memory, and a restart in the middle of a CreateVolume can leak a disk"
-    yield Need(api.LEASES, ("get", "list", "create", "update"), cost, "warning", namespace)
+    journal_verbs = ("get", "list", "create", "update")
+    if settings.journal == "required":
+        yield Need(api.LEASES, journal_verbs, "it makes no volume under --journal=required", namespace=namespace)
+    else:
+        cost = "the journal lives in memory, and a restart in the middle of a CreateVolume can leak a disk"
+        yield Need(api.LEASES, journal_verbs, cost, "warning", namespace)
 
 
 def for_capacity(settings: Settings, namespace: str, *, in_deployment: bool) -> Iterator[Need]:

@@ -76,6 +76,7 @@ SECRET = {"csi.storage.k8s.io/provisioner-secret-name": "s", "csi.storage.k8s.io
         (("volumeattachments", "list"), [], [named("CSIDriver", EBS, spec={"attachRequired": False})], []),
         (("leases", "create"), [], [], ["warning"]),
         (("leases", "create"), ["--leader-election"], [], ["problem", "warning"]),
+        (("leases", "create"), ["--journal=required"], [], ["problem"]),
         (("secrets", "get"), [], [], []),
         (("secrets", "get"), [], [storage_class("locked", EBS, parameters=SECRET)], ["problem"]),
         (("volumesnapshots", "get"), [], [], ["warning"]),
