@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from provisioner.kube.api import resources, types
+from provisioner.kube.api.names import is_dns_subdomain
 from provisioner.kube.api.types import BETA_CLASS, MIGRATED_TO, SELECTED_NODE, Claim, StorageClass
 from provisioner.kube.client import Client
 from provisioner.kube.informer import Informer
@@ -122,6 +123,8 @@ class Informers:
 
     async def class_named(self, name: str) -> StorageClass | None:
         """Of any provisioner. The cache has only our own classes, and may be a moment behind."""
+        if not is_dns_subdomain(name):  # The server would answer a name with a slash as if a permission were missing.
+            return None
         return self.classes.items.get(name) or await self._client.get(resources.CLASSES, StorageClass, name)
 
     def reaches(self, volume: types.Volume) -> bool:

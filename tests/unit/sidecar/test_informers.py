@@ -35,3 +35,10 @@ async def test_what_is_kept_of_other_drivers_claims_is_small_and_ours_are_whole(
     assert len(msgspec.json.encode([kept["clone"], kept["odd"]])) < 2000
     assert kept["clone"].handed_to("other.example.com") and kept["clone"].spec.data_source.name == "origin"
     assert len(kept["ours"].metadata.annotations["example.com/blob"]) == 100_000
+
+
+@on_virtual_time
+async def test_a_name_that_no_class_can_have_is_not_asked_for():
+    informers = Informers(None, RequestOptions(DRIVER, frozenset(), topology=False), None)
+    for name in ("", "..", "fast/status", "100%", "c" * 254):
+        assert await informers.class_named(name) is None
