@@ -260,7 +260,7 @@ class FreeVolumes:
         return [
             volume
             for volume in self._smallest_first
-            if volume.status.phase != "Bound" or PROVISIONED_BY not in volume.metadata.annotations
+            if volume.status.phase not in ("", "Bound") or PROVISIONED_BY not in volume.metadata.annotations
         ]
 
 
