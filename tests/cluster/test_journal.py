@@ -105,7 +105,7 @@ def test_a_request_is_recovered_whole_and_its_secret_by_reference(api, driver, p
 def test_each_kind_of_entry_that_a_run_can_inherit_meets_its_own_end(api, driver, start_sidecar):
     live = submit(api, "live")
     names = ("fresh", "old", "written", "small", "old-and-small", "expired", "newer")
-    fresh, old, written, small, old_and_small, expired, newer = map(journal.order, names)
+    fresh, old, written, small, old_and_small, expired, newer = map(journal.volume_request, names)
     class_uid = api.get("StorageClass", "fast")["metadata"]["uid"]
     wanted = journal.volume_request("live", live["metadata"]["uid"], node="a-1", class_uid=class_uid)
     locked = journal.volume_request("locked", secrets={"provisioner": SecretRef(CSI, "missing")})
