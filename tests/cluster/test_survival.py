@@ -63,7 +63,8 @@ def test_a_reply_that_arrives_while_the_api_server_is_down_gets_its_pv(api, clus
     provisioned(api, "after")
     eventually(lambda: journal.balanced(api, driver, 2))
     assert sidecar.running
-    assert "memory only" not in sidecar.log
+    assert sidecar.metric("csi_provisioner_journal_durable") == 1
+    assert sidecar.metric("csi_provisioner_journal_unprotected_calls_total") == 0
 
 
 def test_refusals_and_lost_answers_at_every_step_cost_only_time(api, driver, proxy, start_sidecar):
@@ -96,7 +97,8 @@ def test_the_refusals_of_a_starting_api_server_do_not_switch_the_journal_off(api
     starting.lift()
 
     provisioned(api, "data")
-    assert "memory only" not in sidecar.log
+    assert sidecar.metric("csi_provisioner_journal_durable") == 1
+    assert sidecar.metric("csi_provisioner_journal_unprotected_calls_total") == 0
 
 
 def test_what_happened_behind_an_expired_watch_is_found(api, driver, proxy, start_sidecar):
