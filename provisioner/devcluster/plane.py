@@ -148,6 +148,7 @@ class ControlPlane:
             f"--client-ca-file={self.authority.certificate}",
             "--token-auth-file=tokens.csv",
             "--authorization-mode=RBAC",
+            "--allow-privileged",  # For the manifests of node drivers. No kubelet runs them here.
             f"--service-account-issuer={self.url}",
             f"--service-account-key-file={signing.certificate}",
             f"--service-account-signing-key-file={signing.key}",
