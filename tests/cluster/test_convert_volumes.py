@@ -3,16 +3,25 @@
 The sidecar gets no flag of ours, so these tests also run beside the Go sidecar: see TEST_SIDECAR in the harness.
 """
 
+import asyncio
 import itertools
 import json
 import signal
+from contextlib import asynccontextmanager
 
 import pytest
 
+from provisioner.cli.upgrade_report import ProgressDisplay
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER_ZONE, ZONE
+from provisioner.kube import config
+from provisioner.kube.client import Client
+from provisioner.labelling.upgrade.command import Selection, UpgradeVolumes
+from provisioner.labelling.upgrade.converter import Patience
 from provisioner.labelling.upgrade.manifests import CONVERSION, HOLD_REGION
-from tests.harness import MAP_ZONE, affinity, eventually, stays
+from provisioner.labelling.upgrade.results import Status
+from provisioner.topology.policy import Policy
+from tests.harness import MAP_ZONE, affinity, bind, eventually, stays
 from tests.harness.labelling import REGION, Shipped, labels_of, node_of, volume
 
 PV, CLAIM = "PersistentVolume", "PersistentVolumeClaim"
@@ -86,7 +95,7 @@ def state_of(api, old):
         return "Missing"
     if "deletionTimestamp" in pv["metadata"]:
         return "Terminating"
-    return json.loads(pv["metadata"]["annotations"].get(CONVERSION, "{}")).get("stage")
+    return json.loads(pv["metadata"].get("annotations", {}).get(CONVERSION, "{}")).get("stage")
 
 
 def is_write(pv, write):
@@ -297,3 +306,34 @@ def test_affinity_is_changed_in_place_where_the_api_server_allows_it(api, comman
     new = api.get(PV, "pv")
     assert (new["metadata"]["uid"], affinity(new)) == (old["metadata"]["uid"], [{stable: ["large"]}])
     assert (labels_of(new), state_of(api, old)) == ({REGION: "r"}, None)
+
+
+@asynccontextmanager
+async def in_this_process(command):
+    """So that a test can make it less patient."""
+    async with Client(config.for_command(str(command.kubeconfig)), fence=None) as client:
+        policy = Policy(key_map={DRIVER_ZONE: ZONE})
+        yield UpgradeVolumes(client, policy, Selection(), ProgressDisplay(every_volume=False))
+
+
+async def test_without_a_pv_controller_the_run_stops_after_the_volumes_in_hand(api, command, tmp_path):
+    for claim in api.create_all(objects.claim(f"data-{number}", "") for number in range(10)):
+        reference = {field: claim["metadata"][field] for field in ("name", "namespace", "uid")}
+        bind(api, claim, api.create(volume(name_of(claim), terms=[{DRIVER_ZONE: ["b"]}], claimRef=reference)))
+    async with in_this_process(command) as run:
+        await run.convert(tmp_path, Patience(binding=0.2), wait=False)
+    counts = run.report(Status.CONVERTED).counts
+    assert (counts, len(api.list(PV))) == ({"converted": 0, "postponed": 2, "unfinished": 8}, 10)
+
+
+async def test_a_hold_is_lifted_if_the_volume_is_not_detached_in_time(api, command, tmp_path):
+    pv = api.create(volume("stuck", terms=[{DRIVER_ZONE: ["b"]}]))
+    api.create(attachment(pv))
+    async with in_this_process(command) as run:
+        waiting = asyncio.create_task(run.convert(tmp_path, Patience(hold=0.5), wait=True))
+        await asyncio.to_thread(eventually, lambda: state_of(api, pv) == "Held")
+        await asyncio.to_thread(eventually, lambda: state_of(api, pv) is None)
+        assert (affinity(api.get(PV, "stuck")), waiting.done()) == (affinity(pv), False)
+        api.delete("VolumeAttachment", "stuck")
+        await waiting
+    assert affinity(api.get(PV, "stuck")) == [{ZONE: ["b"]}]

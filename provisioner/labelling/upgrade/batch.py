@@ -3,8 +3,8 @@
 A StatefulSet replaces a pod at once, so its PV is never free by itself. With `--wait`, a PV is therefore held as soon
 as its pods begin to terminate. The next pod stays Pending until the volume is detached and converted.
 
-No conversion is ever cancelled. A run that is told to stop starts no more, undoes those that can be undone, and
-finishes the others.
+No conversion is ever cancelled. A run that is told to stop starts no more, lifts the holds on PVs that are still in
+use, and finishes the others.
 """
 
 import asyncio

@@ -258,12 +258,15 @@ class Converter:
 
     async def _restore(self, name: str) -> None:
         pv = await self._read(name)
-        mark = mark_of(pv) if pv else None
-        if pv is None or mark is None:
-            return
+        if pv is None:
+            raise _changed_meanwhile()
+        mark = mark_of(pv)
+        if mark is None:
+            return  # The answer to our write was lost.
         if await self._claim_phase(_slim(pv)) in ("Lost", "Pending"):
             raise NotBound
-        await self._unmark(pv, mark)
+        if not await self._unmark(pv, mark):
+            raise Retained
 
     async def _undo(self, name: str) -> bool:
         pv = await self._read(name)
@@ -272,10 +275,11 @@ class Converter:
         mark = mark_of(pv)
         if mark and (mark.stage is Stage.RECREATED or (mark.stage is Stage.RETAINED and is_terminating(pv))):
             return False
-        if mark:
-            await self._unmark(pv, mark)
+        has_own_policy = mark is None or await self._unmark(pv, mark)
         backup = self._backups.unfinished.get(name)
         await asyncio.to_thread(self._backups.end, name)
+        if not has_own_policy:
+            raise Retained
         if backup and backup.old_uid != pv["metadata"]["uid"]:
             raise Refusal(
                 "Someone else created a PV of this name while it was being re-created.",
@@ -283,8 +287,8 @@ class Converter:
             )
         return True
 
-    async def _unmark(self, pv: Manifest, mark: Mark) -> None:
-        """A PV that lost its claim, or was deleted, while it had Retain from us keeps that."""
+    async def _unmark(self, pv: Manifest, mark: Mark) -> bool:
+        """Returns whether the PV has its own policy again. One that lost its claim, or was deleted, keeps Retain."""
         volume = _slim(pv)
         abandoned = mark.stage is not Stage.HELD and (
             is_terminating(pv)
@@ -293,10 +297,9 @@ class Converter:
         )
         if not abandoned:
             await self._write(manifests.unmarked(pv, mark))
-            return
+            return True
         await self._write(manifests.unmarked(pv, replace(mark, reclaim_policy=None, finalizers=())))
-        if mark.reclaim_policy != "Retain":
-            raise Retained
+        return mark.reclaim_policy == "Retain"
 
     async def _claim_phase(self, volume: Volume) -> str:
         """The phase of the PV's claim, or _GONE, or _UNCLAIMED."""

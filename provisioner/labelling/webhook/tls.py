@@ -32,7 +32,8 @@ class CertificateFiles:
     """Compares contents, not times: the kubelet replaces a Secret's files by turning a link."""
 
     def __init__(self, tls: ServerTls, certificate: Path, key: Path) -> None:
-        self._tls, self._paths = tls, (certificate, key)
+        self._tls = tls
+        self._paths = (certificate, key)
         self._pair: list[bytes] = []
         self._load()
 
