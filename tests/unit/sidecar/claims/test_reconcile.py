@@ -244,7 +244,10 @@ async def test_waiting_claims_are_counted_by_reason_and_no_label_has_their_autho
     world.break_pool("broken", "ABORTED")
     await asyncio.sleep(1)
     world.forbidden.add("storageclasses")
-    odd = {"metadata": {"annotations": {BETA_CLASS: "MARK"}}, "dataSource": {"kind": "MARK", "name": "x"}}
+    odd = {
+        "metadata": {"annotations": {BETA_CLASS: "authors-text"}},
+        "dataSource": {"kind": "authors-text", "name": "x"},
+    }
     claims = [
         objects.claim("failing", "broken", node="a-1", driver=DRIVER),
         objects.claim("odd", "good", node="a-1", driver=DRIVER, **odd),
@@ -260,7 +263,7 @@ async def test_waiting_claims_are_counted_by_reason_and_no_label_has_their_autho
 
     assert waiting() == {"driver_error": 1, "api_error": 1, "refused": 1}
     assert 99 < metric("csi_provisioner_claims_waiting_oldest_age_seconds", reason="driver_error") <= 100
-    assert b"MARK" not in generate_latest()
+    assert b"authors-text" not in generate_latest()
     for claim in claims:
         world.delete_claim(claim)
     await asyncio.sleep(1)
