@@ -6,6 +6,7 @@ we sent it, so we lead only until a margin before that duration has passed since
 
 A term is one value of leaseTransitions. Each of our processes starts a term of its own, even under the same name. The
 annotations tell a later leader whether any other program has led since a given term, which the journal must know.
+Where the cluster refuses or strips them, we lead without them, and no later leader can rule out another program.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import logging
 import math
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -30,6 +32,7 @@ LAST_WRITE = "csi-provisioner/last-write"
 INSTANCE = "csi-provisioner/instance"
 # Where our run of terms began on the outer Lease, if there is one and another program has ever held it.
 OUTER_RUN = "csi-provisioner/outer-lease-run"
+_OWN_ANNOTATIONS = (TERMS, LAST_WRITE, INSTANCE, OUTER_RUN)
 _PAUSE_AFTER_FAILURE = 0.25
 
 
@@ -70,6 +73,11 @@ def _annotations(lease: Json) -> dict[str, str]:
     return lease["metadata"].get("annotations") or {}
 
 
+def _without_own_annotations(lease: Json) -> Json:
+    others = {key: text for key, text in _annotations(lease).items() if key not in _OWN_ANNOTATIONS}
+    return lease | {"metadata": lease["metadata"] | {"annotations": others}}
+
+
 def _write_mark(spec: Json) -> str:
     return f"{spec.get('leaseTransitions', 0)}/{spec.get('renewTime')}"
 
@@ -93,6 +101,7 @@ class Election:
         self._outer = outer
         self._lease: Json | None = None
         self._seen_at = 0.0
+        self._acquire_time = ""
         self._renewed: float | None = None  # When the last write that succeeded was sent.
         self._deadline = -math.inf
         self._lost = asyncio.Event()
@@ -123,6 +132,12 @@ class Election:
             self._lost.set()
         self.guard()
 
+    async def rehearse(self) -> None:
+        """Sends the write that would take the Lease, as a dry run. Raises ApiError."""
+        lease, _ = self._successor_of(await self._read() or self._blank_lease())
+        with suppress(Conflict):
+            await self._store(lease, dry_run=True)
+
     async def acquire(self) -> None:
         config = self.config
         log.info("Waiting to lead, on Lease %s/%s", config.namespace, config.name)
@@ -142,7 +157,8 @@ class Election:
             if not self._is_ours(lease):
                 return False
             lease["spec"] |= {"holderIdentity": "", "leaseDurationSeconds": 1, "renewTime": micro_time()}
-            lease["metadata"]["annotations"][LAST_WRITE] = _write_mark(lease["spec"])
+            if LAST_WRITE in _annotations(lease):
+                lease["metadata"]["annotations"][LAST_WRITE] = _write_mark(lease["spec"])
             return True
 
         self._renewed = None
@@ -151,11 +167,11 @@ class Election:
 
     def _is_ours(self, lease: Json) -> bool:
         """Whether this process holds it, or the one that this process has replaced."""
-        return (
-            lease["spec"].get("holderIdentity") == self.config.identity
-            and _annotations(lease).get(INSTANCE) == self.config.instance
-            and not _written_by_another_in_our_term(lease)
-        )
+        if lease["spec"].get("holderIdentity") != self.config.identity:
+            return False
+        if INSTANCE not in _annotations(lease):
+            return bool(lease["spec"].get("acquireTime") == self._acquire_time)
+        return _annotations(lease)[INSTANCE] == self.config.instance and not _written_by_another_in_our_term(lease)
 
     async def _keep_renewing(self) -> None:
         while self._renewed is not None:
@@ -207,11 +223,14 @@ class Election:
         lease = await self._client.get(LEASES, Json, self.config.name, self.config.namespace)
         return lease and {"spec": {}} | lease
 
+    def _blank_lease(self) -> Json:
+        return {"metadata": {"name": self.config.name}, "spec": {}}
+
     async def _read_and_write(self) -> bool:
         lease = await self._read()
         if lease is None:
             self._lease = None
-            return await self._write({"metadata": {"name": self.config.name}, "spec": {}})
+            return await self._write(self._blank_lease())
         spec = lease["spec"]
         # Other machines' clocks prove nothing: a Lease ages from when we saw it change.
         if self._lease is None or self._lease["spec"] != spec:
@@ -229,11 +248,9 @@ class Election:
         config = self.config
         lease, since = self._successor_of(old)
         sent = time.monotonic()
-        if "resourceVersion" in old["metadata"]:
-            stored = await self._client.update(LEASES, Json, lease)
-        else:
-            stored = await self._client.create(LEASES, Json, lease, config.namespace)
+        stored = await self._store(lease)
         self._lease = stored
+        self._acquire_time = lease["spec"].get("acquireTime", "")
         self.term = lease["spec"]["leaseTransitions"]
         self.unbroken_since = since
         self.lease_created = datetime.fromisoformat(stored["metadata"]["creationTimestamp"]).timestamp()
@@ -242,6 +259,21 @@ class Election:
         next_renewal = max(time.monotonic(), sent + config.renew_period)
         self._deadline = min(next_renewal + config.renew_deadline, sent + config.longest_lead)
         return True
+
+    async def _store(self, lease: Json, *, dry_run: bool = False) -> Json:
+        """A policy may refuse our annotations, and accept the Lease as client-go writes it."""
+
+        async def send(body: Json) -> Json:
+            if "resourceVersion" in body["metadata"]:
+                return await self._client.update(LEASES, Json, body, dry_run=dry_run)
+            return await self._client.create(LEASES, Json, body, self.config.namespace, dry_run=dry_run)
+
+        try:
+            return await send(lease)
+        except ApiError as error:
+            if error.transient or isinstance(error, NotFound):
+                raise
+        return await send(_without_own_annotations(lease))
 
     def _successor_of(self, old: Json) -> tuple[Json, int]:
         """The Lease as we write it next, and the first term of our unbroken run."""

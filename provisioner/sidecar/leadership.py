@@ -15,10 +15,10 @@ from msgspec import Raw
 from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from provisioner.kube.api.resources import EVENTS, LEASES
-from provisioner.kube.client import Client, Json
+from provisioner.kube.client import Client
 from provisioner.kube.config import Config, own_namespace, pod_namespace
 from provisioner.kube.election import Election, ElectionConfig, LeadershipLost, micro_time
-from provisioner.kube.errors import ApiError, Conflict, Forbidden, NotFound
+from provisioner.kube.errors import ApiError
 from provisioner.sidecar.candidate import Candidate
 from provisioner.sidecar.settings import Settings
 from provisioner.sidecar.tasks import until_first_ends
@@ -139,19 +139,12 @@ class Leadership:
         return usable
 
     async def _refusal_in(self, namespace: str) -> ApiError | None:
-        """Tries the write that would take the Lease, as a dry run."""
-        labels = self._settings.leader_election_labels
         try:
-            lease = await self._client.get(LEASES, Json, self._lease, namespace)
-            with suppress(Conflict):
-                if lease is None:
-                    lease = {"metadata": {"name": self._lease, "labels": labels}}
-                    await self._client.create(LEASES, Raw, lease, namespace, dry_run=True)
-                else:
-                    lease["metadata"]["labels"] = lease["metadata"].get("labels", {}) | labels
-                    await self._client.update(LEASES, Raw, lease, dry_run=True)
-        except (Forbidden, NotFound) as refusal:
-            return refusal
+            await Election(self._client, self._config(namespace)).rehearse()
+        except ApiError as error:
+            if error.transient:
+                raise
+            return error
         return None
 
     async def _announce(self, election: Election, change: str) -> None:

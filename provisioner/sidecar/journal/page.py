@@ -65,9 +65,10 @@ class Page:
         self.stale_bytes = 0
         return dict(self.wanted)
 
-    def end_write(self, lease: dict[str, Any], written: dict[str, str]) -> None:
+    def end_write(self, lease: dict[str, Any]) -> None:
+        """Only what the answer shows is stored: an admission policy may have changed the write."""
         self.lease = lease
-        self.stored = written
+        self.stored = _journal_annotations(lease["metadata"].get("annotations", {}))
         self.in_doubt = set()
 
     def merge(self, lease: dict[str, Any] | None) -> OutsideChanges:

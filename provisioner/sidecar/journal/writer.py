@@ -116,7 +116,8 @@ class PageWriter:
             if not error.transient:
                 page.in_doubt = earlier_doubts
             raise
-        page.end_write(lease, annotations)
+        page.end_write(lease)
+        self._check_intact(lease, annotations)
         self._history.updated |= existed
         if self.refused:
             log.info("The journal's page %s can be written again", page.name)
@@ -124,6 +125,14 @@ class PageWriter:
         self.refused = False
         self.error = None
         return None
+
+    def _check_intact(self, lease: Json, written: dict[str, str]) -> None:
+        """A later run finds a page by its labels, so one that has lost them is of no more use than an empty one."""
+        options, metadata = self._options, lease["metadata"]
+        has_labels = page_labels(options.driver, options.node).items() <= metadata.get("labels", {}).items()
+        if not has_labels or WRITER not in metadata.get("annotations", {}) or self.page.stored != written:
+            detail = f"an admission policy has changed the labels or annotations of {self.page.name}"
+            raise ApiError("update", LEASES, 0, detail, options.namespace)
 
     async def _resolve_conflict(self, conflict: ApiError) -> None:
         version = self.page.version

@@ -32,12 +32,12 @@ class OneLease:
     async def get(self, *_):
         return copy.deepcopy(self.lease)
 
-    async def create(self, resource, shape, body, namespace):
+    async def create(self, resource, shape, body, namespace, dry_run):
         own = {"resourceVersion": 0, "uid": "1", "creationTimestamp": "2024-01-01T00:00:00Z"}
         self.lease = body | {"metadata": body["metadata"] | own}
         return await self.get()
 
-    async def update(self, resource, shape, body):
+    async def update(self, resource, shape, body, dry_run):
         await asyncio.sleep(self.delays.pop(0) if self.delays else self.latency)
         if body["metadata"]["resourceVersion"] != self.lease["metadata"]["resourceVersion"]:
             raise Conflict("update", resource, 409, "changed")
