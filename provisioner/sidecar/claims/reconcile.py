@@ -42,6 +42,8 @@ from provisioner.volumes.volume_request import VolumeRequest
 _LEAST_WORKERS = 64
 # The requisite segments change whenever nodes come and go. A failing claim follows that only so many times.
 _MOST_ENTRIES_FOR_ONE_REQUEST = 3
+# More segments than this are hosts or racks. A share for each would make every turn slow to pick.
+_MOST_ZONES = 64
 
 
 class Provisioning:
@@ -253,8 +255,18 @@ class Provisioning:
         claim = self._informers.pending.get(uid)
         if claim is None:
             return ""
-        node = self._informers.index.nodes.get(claim.selected_node)
-        return self._informers.class_label(claim.class_name), node.labels.get(ZONE, "") if node else ""
+        return self._informers.class_label(claim.class_name), self._zone_of(claim.selected_node)
+
+    def _zone_of(self, node_name: str) -> Hashable:
+        """Without the standard label, the driver's own segment stands for the zone."""
+        index = self._informers.index
+        node = index.nodes.get(node_name)
+        if node is None:
+            return ""
+        if ZONE in node.labels:
+            return node.labels[ZONE]
+        keys = index.keys_of(node_name) or ()
+        return tuple(map(node.labels.get, keys)) if len(index.groups(keys)) <= _MOST_ZONES else ""
 
     def _claim_changed(self, _: str, old: Claim | None, new: Claim | None) -> None:
         if old:

@@ -13,6 +13,7 @@ from provisioner.csi.errors import CallFailed
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, CSI, DRIVER, DRIVER_ZONE, SELECTED_NODE
 from provisioner.kube.api.types import BETA_CLASS
+from provisioner.topology.segments import ZONE
 from provisioner.volumes.sources import FINALIZERS
 from provisioner.volumes.volume_request import CLAIM
 from tests.simulation import process
@@ -268,6 +269,25 @@ async def test_waiting_claims_are_counted_by_reason_and_no_label_has_their_autho
         world.delete_claim(claim)
     await asyncio.sleep(1)
     assert waiting() == {}
+
+
+@simulated
+async def test_a_zone_that_hangs_spares_the_others_on_nodes_that_have_only_the_drivers_label(world):
+    for node in world.store.all("nodes"):
+        world.store.patch("nodes", node["metadata"]["name"], {"metadata": {"labels": {ZONE: None}}})
+    world.deploy(Mode.SINGLE, "--worker-threads=2")
+    backend = world.backends[0]
+    receive = backend.receive
+
+    def hang_in_zone_a(method, request):
+        zone = request.accessibility_requirements.preferred[0].segments[DRIVER_ZONE]
+        return asyncio.Future() if zone == "a" else receive(method, request)
+
+    backend.receive = hang_in_zone_a
+    for _ in range(20):
+        world.create_claim(node="a-1")
+    await asyncio.sleep(5)
+    await world.expect_served(world.create_claim(node="b-1"), 15)
 
 
 @simulated
