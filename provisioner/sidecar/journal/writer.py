@@ -93,10 +93,11 @@ class PageWriter:
         if self.claimed and not self.page.differs and not self.error:
             return True
         self.busy = True
+        began = self._loop.time()
         try:
             await self._write()
         except ApiError as error:
-            await self._note_failure(error)
+            await self._note_failure(error, began)
             return False
         finally:
             self.busy = False
@@ -163,10 +164,11 @@ class PageWriter:
         # One empty entry ends the server's tracking of who set which annotation, which would grow every write.
         return await self._client.update(LEASES, Json, old | {"metadata": metadata | {"managedFields": [{}]}})
 
-    async def _note_failure(self, error: ApiError) -> None:
-        first_failure = self.error is None
+    async def _note_failure(self, error: ApiError, began: float) -> None:
+        if self.error is None:
+            self._failing_since = began
         self.error = error
-        if first_failure or (error.transient and not self.refused and not await self._server_answers()):
+        if error.transient and not self.refused and not await self._server_answers():
             self._failing_since = self._loop.time()
         if not self.refused and self._is_lasting(error):
             self.refused = True

@@ -36,6 +36,7 @@ class Cluster(StoreTransport):
         self.warnings = []
         self.written_bytes = 0
         self.away = False
+        self.admission_seconds = 0
         self.store.watchers["leases"].append(self._count)
 
     def _count(self, change):
@@ -43,7 +44,7 @@ class Cluster(StoreTransport):
         self.written_bytes += sum(len(key) + len(text) for key, text in annotations.items())
 
     async def exchange(self, request, authorization):
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0.01 + (0 if request.method == "GET" else self.admission_seconds))
         if self.away:
             raise ConnectionError("the server is away")
         return await super().exchange(request, authorization)
@@ -231,6 +232,17 @@ async def test_claims_wait_only_once_for_writes_that_begin_to_fail(status, patie
         await asyncio.sleep(5)
         assert journal.durable
         assert cluster.recoverable() == names(journal.entries)
+
+
+@on_virtual_time
+async def test_the_time_that_a_failing_write_hangs_counts_towards_the_wait():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        cluster.admission_seconds = 10
+        cluster.refuse(500)
+        began = now()
+        await add(journal)
+        assert 30 <= now() - began < 33
 
 
 def test_two_deletions_can_hurry_one_page_on_the_sidecars_own_event_loop():
