@@ -181,7 +181,7 @@ class Converter:
         mark = mark_of(pv) if pv else None
         if pv and mark is None and pv["spec"].get("nodeAffinity") == change.node_affinity:
             return True  # The answer to our write was lost.
-        if pv is None or mark is None:
+        if pv is None or mark is None or mark.stage is not Stage.HELD:
             raise _changed_meanwhile()
         await asyncio.to_thread(self._backups.save, _backup_of(pv, mark, change))
         try:
