@@ -72,7 +72,7 @@ class _Account:
 
 
 class FairLine(Generic[T]):
-    """Items that wait for one of `slots` slots. Each `take` must be followed by a `release`.
+    """Items that wait for one of `slots` slots. Each slot that is taken must be given back with `release`.
 
     Retries leave a quarter of the slots to other work, and the last `reserved` slots go only to shares that hold none.
     """
@@ -85,6 +85,7 @@ class FairLine(Generic[T]):
         self._root = _Account()
         self._items: dict[Share, OrderedDict[T, None]] = {}
         self._shares: dict[T, Share] = {}
+        self._known_accounts: dict[Share, tuple[_Account, _Account, _Account]] = {}
 
     def __len__(self) -> int:
         return len(self._shares)
@@ -98,37 +99,31 @@ class FairLine(Generic[T]):
     def add(self, item: T, share: Share) -> None:
         self._shares[item] = share
         self._items.setdefault(share, OrderedDict())[item] = None
-        parent = self._root
-        for account in self._accounts(share):
-            if account.idle:
-                account.used = max(account.used, parent.least_used())
+        for account in self._join(share):
             account.waiting += 1
-            parent = account
 
     def discard(self, item: T) -> None:
-        share = self._shares.pop(item, None)
-        if share is None:
-            return
-        del self._items[share][item]
-        if not self._items[share]:
-            del self._items[share]
-        for account in self._accounts(share):
-            account.waiting -= 1
-        self._forget_idle_accounts(share)
+        if share := self._shares.get(item):
+            self._stop_waiting(item, share)
+            self._forget_idle_accounts(share)
 
     def take(self) -> tuple[T, Share] | None:
         """The item whose turn it is, or None if no item may have a slot just now."""
         share = self._next_share()
         if share is None:
             return None
-        self._root.held += 1
-        for account in self._accounts(share):
-            account.held += 1
-        if share.priority is Priority.RETRY:
-            self._running_retries += 1
         item = next(iter(self._items[share]))
-        self.discard(item)
+        self._stop_waiting(item, share)
+        self._hold(share)
         return item, share
+
+    def take_without_waiting(self, share: Share) -> bool:
+        """A short cut for `add` and `take`. It gets a slot only if nobody waits."""
+        if self._items or not self._admits(share):
+            return False
+        self._join(share)
+        self._hold(share)
+        return True
 
     def release(self, share: Share, seconds: float = 0) -> None:
         """Gives back a slot that was held for so long."""
@@ -140,8 +135,34 @@ class FairLine(Generic[T]):
             self._running_retries -= 1
         self._forget_idle_accounts(share)
 
+    def _join(self, share: Share) -> tuple[_Account, _Account, _Account]:
+        """The accounts of a share that has new work. Those that were idle have caught up with the others."""
+        accounts = self._accounts(share)
+        parent = self._root
+        for account in accounts:
+            if len(parent.children) > 1 and account.idle:
+                account.used = max(account.used, parent.least_used())
+            parent = account
+        return accounts
+
+    def _stop_waiting(self, item: T, share: Share) -> None:
+        del self._shares[item]
+        items = self._items[share]
+        del items[item]
+        if not items:
+            del self._items[share]
+        for account in self._accounts(share):
+            account.waiting -= 1
+
+    def _hold(self, share: Share) -> None:
+        self._root.held += 1
+        for account in self._accounts(share):
+            account.held += 1
+        if share.priority is Priority.RETRY:
+            self._running_retries += 1
+
     def _next_share(self) -> Share | None:
-        if self._root.held >= self._slots:
+        if not self._items or self._root.held >= self._slots:
             return None
         admitted = [share for share in reversed(self._items) if self._admits(share)]
         if len(admitted) == 1:
@@ -151,21 +172,28 @@ class FairLine(Generic[T]):
     def _admits(self, share: Share) -> bool:
         if share.priority is Priority.RETRY and self._running_retries >= self._most_retries:
             return False
-        return self._slots - self._root.held > self._reserved or not self._accounts(share)[-1].held
+        free = self._slots - self._root.held
+        return free > self._reserved or (free > 0 and not self._accounts(share)[-1].held)
 
     def _accounts(self, share: Share) -> tuple[_Account, _Account, _Account]:
-        queue = self._root.child(share.queue)
-        priority = queue.child(share.priority, _WEIGHTS[share.priority])
-        return queue, priority, priority.child(share.group)
+        accounts = self._known_accounts.get(share)
+        if accounts is None:
+            queue = self._root.child(share.queue)
+            priority = queue.child(share.priority, _WEIGHTS[share.priority])
+            accounts = self._known_accounts[share] = (queue, priority, priority.child(share.group))
+        return accounts
 
     def _forget_idle_accounts(self, share: Share) -> None:
         if not self._root.held and not self._shares:
-            self._root.children.clear()
+            self._forget_children(self._root)
             return
-        for account in self._accounts(share):
-            if account.idle:
-                account.children.clear()
-                return
+        queue, priority, _ = self._accounts(share)
+        if priority.idle:
+            self._forget_children(queue if queue.idle else priority)
+
+    def _forget_children(self, account: _Account) -> None:
+        account.children.clear()
+        self._known_accounts.clear()
 
 
 class FairSemaphore:
@@ -179,20 +207,30 @@ class FairSemaphore:
         """Without a share, it is that of the reconcile which calls."""
         share = share or CURRENT_SHARE.get()
         clock = asyncio.get_running_loop().time
+        if not self._line.take_without_waiting(share):
+            await self._wait_for_turn(share)
+        began = clock()
+        try:
+            yield
+        finally:
+            self._release(share, clock() - began)
+
+    async def _wait_for_turn(self, share: Share) -> None:
         granted = asyncio.Event()
         self._line.add(granted, share)
         self._grant()
-        began = None
         try:
             await granted.wait()
-            began = clock()
-            yield
-        finally:
+        except BaseException:
             if granted.is_set():
-                self._line.release(share, 0 if began is None else clock() - began)
-                self._grant()
+                self._release(share, 0)
             else:
                 self._line.discard(granted)
+            raise
+
+    def _release(self, share: Share, seconds: float) -> None:
+        self._line.release(share, seconds)
+        self._grant()
 
     def _grant(self) -> None:
         while turn := self._line.take():

@@ -51,6 +51,8 @@ def translate(index: NodeIndex, policy: Policy, segments: Iterable[Segment], now
         flags = " ".join(sorted({key_map_flag(key, key) for key, _ in proved}))
         objections = [f"The volume has too many segments to keep a record of them. To keep its keys, give {flags}."]
         proved = {}
+    if not proved and not policy.node_selector:
+        return Translation(reported.affinity, reported.required, objections=tuple(objections))
 
     places, terms = [], []
     for term in reported.affinity:

@@ -66,7 +66,8 @@ class Records:
         self._by_key: dict[str, StoredRecord] = {}
         self._tables_used_at: dict[str, float] = {}
         self._inherited_tables: set[str] = set()
-        self._progress = asyncio.Event()
+        self._waiters: dict[asyncio.Event, Callable[[], bool]] = {}
+        self._waking: asyncio.Handle | None = None
         self._activity = asyncio.Event()
         self._first_page_version = ""
         self._first_page_writes = 0
@@ -132,17 +133,22 @@ class Records:
         ]
 
     def announce(self) -> None:
-        """Wakes all who wait in `until`."""
+        """Has the conditions of all who wait in `until` checked, once the caller has finished its changes."""
         if self.store.first_page.version != self._first_page_version:
             self._first_page_version = self.store.first_page.version
             self._first_page_writes += 1
         self._activity.set()
-        self._progress.set()
-        self._progress.clear()
+        if self._waiters and self._waking is None:
+            self._waking = asyncio.get_running_loop().call_soon(self._wake_waiters)
 
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            await self._progress.wait()
+            met = asyncio.Event()
+            self._waiters[met] = condition
+            try:
+                await met.wait()
+            finally:
+                del self._waiters[met]
 
     async def keep_house(self) -> None:
         """Runs for ever, and sleeps while nothing changes."""
@@ -157,6 +163,13 @@ class Records:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._timing.unused_table):
                     await self._activity.wait()
+
+    def _wake_waiters(self) -> None:
+        """Checking a condition costs far less than waking its task to do so."""
+        self._waking = None
+        for met, condition in self._waiters.items():
+            if condition():
+                met.set()
 
     def _all(self) -> list[StoredRecord]:
         return [stored for records in self._by_volume.values() for stored in records]

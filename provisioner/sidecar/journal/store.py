@@ -75,6 +75,8 @@ class Store:
         return all(writer.refused or not writer.page.differs for writer in self._writers)
 
     def has_room(self, size: int) -> bool:
+        if self.listed and self.first_page.in_use and self._accepts(self._first, size):
+            return True
         return self._choose(size, size, aside=False) is not None
 
     def cost_of_putting_aside(self, size: int) -> int | None:
