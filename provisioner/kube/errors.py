@@ -43,6 +43,10 @@ class ServerError(ApiError):
     transient = True
 
 
+class WebhookFailed(ServerError):
+    """An admission webhook gave no verdict, and its failure policy therefore refuses the request."""
+
+
 class Rejected(ApiError):
     """A status below 500: the server has changed nothing."""
 
@@ -103,5 +107,8 @@ _BY_STATUS: dict[int, type[ApiError]] = {
 
 def api_error(verb: str, resource: Resource, status: int, detail: str, namespace: str = "") -> ApiError:
     """The error of the class that stands for this HTTP status. Status 0 means that there was no answer."""
+    # Only the API server's message tells this from its other internal errors.
+    if status == 500 and "failed calling webhook" in detail:
+        return WebhookFailed(verb, resource, status, detail, namespace)
     other = ServerError if status >= 500 else Rejected
     return _BY_STATUS.get(status, other)(verb, resource, status, detail, namespace)

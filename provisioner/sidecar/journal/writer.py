@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from provisioner import metrics
 from provisioner.kube.api.resources import LEASES
 from provisioner.kube.client import Client, Json
-from provisioner.kube.errors import ApiError, Conflict, NotFound
+from provisioner.kube.errors import ApiError, Conflict, NotFound, WebhookFailed
 from provisioner.kube.ratelimit import backoff
 from provisioner.sidecar.journal.format import WRITER, page_labels
 from provisioner.sidecar.journal.options import JournalOptions
@@ -182,7 +182,7 @@ class PageWriter:
     def _is_lasting(self, error: ApiError) -> bool:
         now = self._loop.time()
         timing = self._options.timing
-        if error.transient:
+        if error.transient and not isinstance(error, WebhookFailed):
             return now - self._failing_since >= timing.failure
         # Only the loss of a permission that has worked is doubted, and not again and again.
         surprising = self._history.updated and now - self._history.refused_at > _RECENT_REFUSAL_SECONDS

@@ -49,10 +49,10 @@ class Cluster(StoreTransport):
             raise ConnectionError("the server is away")
         return await super().exchange(request, authorization)
 
-    def refuse(self, status, when=lambda old, new: True):
+    def refuse(self, status, when=lambda old, new: True, message="refused by the cluster's policy"):
         def judge(_, old, new):
             if when(old, new):
-                raise Refused(status, "refused by the cluster's policy")
+                raise Refused(status, message)
 
         self.store.admission.append(judge)
 
@@ -234,15 +234,19 @@ async def test_claims_wait_only_once_for_writes_that_begin_to_fail(status, patie
         assert cluster.recoverable() == names(journal.entries)
 
 
+@pytest.mark.parametrize(
+    ("message", "patience"),
+    [("etcdserver: request timed out", 30), ('Internal error occurred: failed calling webhook "slow.example.com"', 10)],
+)
 @on_virtual_time
-async def test_the_time_that_a_failing_write_hangs_counts_towards_the_wait():
+async def test_the_time_that_a_failing_write_hangs_counts_towards_the_wait(message, patience):
     cluster = Cluster()
     async with cluster.journal() as journal:
         cluster.admission_seconds = 10
-        cluster.refuse(500)
+        cluster.refuse(500, message=message)
         began = now()
         await add(journal)
-        assert 30 <= now() - began < 33
+        assert patience <= now() - began < patience + 3
 
 
 def test_two_deletions_can_hurry_one_page_on_the_sidecars_own_event_loop():
