@@ -39,6 +39,15 @@ def create_request(request: VolumeRequest, requirement: Requirement | None, secr
     return message.SerializeToString() + (_requirement_field(requirement) if requirement else b"")
 
 
+def request_for_log(request: VolumeRequest, requirement: Requirement | None) -> pb.CreateVolumeRequest:
+    """Without secrets, and without mount flags, which the CSI specification warns may be sensitive too."""
+    message = pb.CreateVolumeRequest.FromString(create_request(request, requirement, {}))
+    for capability in message.volume_capabilities:
+        if capability.mount.mount_flags:
+            capability.mount.mount_flags[:] = ["[hidden]"]
+    return message
+
+
 def _requirement_field(requirement: Requirement) -> bytes:
     """Protobuf fields may be concatenated, so thousands of segments are encoded once and not for every claim."""
     requisite, preferred = _encoded(requirement.requisite)

@@ -35,7 +35,7 @@ from provisioner.volumes import pv
 from provisioner.volumes.parameters import PROVISIONER
 from provisioner.volumes.records import handle_if_readable
 from provisioner.volumes.volume_request import VolumeRequest
-from provisioner.volumes.wire import create_request
+from provisioner.volumes.wire import create_request, request_for_log
 
 log = logging.getLogger(__name__)
 _SLOW_CALL_SECONDS = 1
@@ -306,13 +306,8 @@ class VolumeCreator:
 
 
 def _log_request(entry: Entry) -> None:
-    """The request is built again without its secrets, so that none can reach the log."""
     if log.isEnabledFor(logging.DEBUG):
-        request = pb.CreateVolumeRequest.FromString(create_request(entry.request, entry.requirement, {}))
-        # The CSI specification warns that mount flags may be sensitive too.
-        for capability in request.volume_capabilities:
-            if capability.mount.mount_flags:
-                capability.mount.mount_flags[:] = ["[hidden]"]
+        request = request_for_log(entry.request, entry.requirement)
         claim = entry.request.claim
         text = text_format.MessageToString(request, as_one_line=True)
         log.debug("CreateVolume for claim %s/%s: %s", claim.namespace, claim.name, text)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from google.protobuf.json_format import MessageToDict
 
-from provisioner.csi import csi_pb2 as pb
 from provisioner.errors import Refusal
 from provisioner.kube.api.types import PROVISIONED_BY, Claim, Volume
 from provisioner.kube.client import Client
@@ -31,7 +30,7 @@ from provisioner.volumes.parameters import PROVISIONER
 from provisioner.volumes.preparation import PreparedCall, prepare_call
 from provisioner.volumes.records import VolumeRecord
 from provisioner.volumes.volume_request import VolumeRequest
-from provisioner.volumes.wire import create_request
+from provisioner.volumes.wire import request_for_log
 
 log = logging.getLogger(__name__)
 _MOST_VERDICTS = 10_000
@@ -182,7 +181,7 @@ def _report(name: str, difference: Difference) -> None:
 
 def _described(call: PreparedCall) -> str:
     """The request as JSON, without secrets, and with only the start of a long list of segments."""
-    fields = MessageToDict(pb.CreateVolumeRequest.FromString(create_request(call.request, call.requirement, {})))
+    fields = MessageToDict(request_for_log(call.request, call.requirement))
     for segments in fields.get("accessibilityRequirements", {}).values():
         if len(segments) > _SEGMENTS_SHOWN:
             segments[_SEGMENTS_SHOWN:] = [f"and {len(segments) - _SEGMENTS_SHOWN} more"]
