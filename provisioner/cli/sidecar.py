@@ -71,14 +71,15 @@ def _import_aiohttp_without_system_cas() -> None:
 
 
 def _check_environment(settings: Settings) -> None:
-    needs = {
-        "NODE_NAME": settings.node_deployment and "--node-deployment needs it: set it from the field spec.nodeName",
-        "POD_NAME": settings.enable_capacity
-        and settings.capacity_ownerref_level >= 0
-        and "--enable-capacity needs it: set it from the field metadata.name, or give --capacity-ownerref-level=-1",
-    }
-    for variable, way_out in needs.items():
-        if way_out and not os.environ.get(variable):
-            raise UsageError(f"The environment variable {variable} is not set. {way_out}.")
+    needs = {}
+    if settings.node_deployment:
+        needs["NODE_NAME"] = "--node-deployment needs it: set it from the field spec.nodeName"
+    if settings.enable_capacity and settings.capacity_ownerref_level >= 0:
+        needs["POD_NAME"] = (
+            "--enable-capacity needs it: set it from the field metadata.name, or give --capacity-ownerref-level=-1"
+        )
+    for variable, remedy in needs.items():
+        if not os.environ.get(variable):
+            raise UsageError(f"The environment variable {variable} is not set. {remedy}.")
     if settings.enable_capacity and not config.own_namespace(default=""):
         raise UsageError("--enable-capacity needs the variable NAMESPACE: set it from the field metadata.namespace.")

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 Json = dict[str, Any]
 
@@ -22,4 +22,4 @@ class Report(Struct, rename="camel", kw_only=True):
 class Cause(Report, kw_only=True):
     rule: str
     message: str
-    way_out: str
+    remedy: str = field(name="wayOut")

@@ -34,7 +34,7 @@ def class_findings(cluster: Cluster, driver: str) -> Iterator[Finding]:
 
 def _finding(storage_class: StorageClass, severity: Severity, message: str, remedy: str) -> Finding:
     objects = [f"storageclass/{storage_class.metadata.name}"]
-    return Finding(check="class", severity=severity, objects=objects, message=message, way_out=remedy)
+    return Finding(check="class", severity=severity, objects=objects, message=message, remedy=remedy)
 
 
 def _check_provisioner(storage_class: StorageClass, driver: str) -> None:

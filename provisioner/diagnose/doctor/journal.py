@@ -35,7 +35,7 @@ def journal_findings(snapshot: Snapshot) -> Iterator[Finding]:
             where = f"the annotation {key} of {page} in namespace {owner.namespace}"
             if isinstance(record, journal.Unreadable):
                 message = f"A journal entry cannot be read: {record}."
-                yield Finding(check="journal", objects=[page], message=message, way_out=f"Look at {where}.")
+                yield Finding(check="journal", objects=[page], message=message, remedy=f"Look at {where}.")
             else:
                 yield _open_entry(snapshot, record, page, where)
 
@@ -58,6 +58,6 @@ def _open_entry(snapshot: Snapshot, record: journal.Record, page: str, where: st
         message += " The claim is gone."
     if is_stuck:
         remedy = f"The sidecar's log says why. To give up, deal with the disk by hand and remove {where}."
-        return Finding(check="journal", objects=[page], message=message, way_out=remedy)
+        return Finding(check="journal", objects=[page], message=message, remedy=remedy)
     remedy = "Let it finish before going back to a sidecar without a journal."
-    return Finding(check="journal", severity="warning", objects=[page], message=message, way_out=remedy)
+    return Finding(check="journal", severity="warning", objects=[page], message=message, remedy=remedy)

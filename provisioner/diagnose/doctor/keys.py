@@ -99,7 +99,7 @@ def _translation_findings(cluster: Cluster, driver: str, key: KeyReport) -> Iter
                 severity="problem" if scaling.blocked or rule.explicit or rule.values else "warning",
                 objects=[f"node/{name}" for name in sorted(verdict.nodes)],
                 message=f"PVs in {key.key}={value} would keep that key, as {verdict.reason}. {scaling.effect}",
-                way_out=verdict.remedy,
+                remedy=verdict.remedy,
             )
 
 
@@ -113,7 +113,7 @@ def _mixed_key_sets(cluster: Cluster, driver: str) -> Iterator[Finding]:
             severity="warning",
             objects=[f"node/{name}" for name in others],
             message=f"The driver {driver} registered other keys here than on most nodes: {some(key_sets[0])}.",
-            way_out="Finish the upgrade of its node plugin.",
+            remedy="Finish the upgrade of its node plugin.",
         )
 
 
@@ -131,4 +131,4 @@ def _nodes_without_segment(cluster: Cluster, driver: str) -> Iterator[Finding]:
     for by_node in refusals.values():
         first = by_node[min(by_node)]
         objects = [f"node/{name}" for name in by_node]
-        yield Finding(check="nodes", objects=objects, message=first.cause, way_out=first.remedy)
+        yield Finding(check="nodes", objects=objects, message=first.cause, remedy=first.remedy)

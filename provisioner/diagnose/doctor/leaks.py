@@ -30,7 +30,7 @@ def driver_disk_findings(snapshot: Snapshot, disks: DriverDisks) -> Iterator[Fin
             check="disk",
             objects=[f"disk/{disk}" for disk in leaked],
             message=f"No PV refers to {counted(len(leaked), 'disk')} of {disks.driver}.",
-            way_out="Such a disk may be in the making, or belong to a machine or another cluster. "
+            remedy="Such a disk may be in the making, or belong to a machine or another cluster. "
             "Check each before you delete it by hand.",
         )
 
@@ -44,7 +44,7 @@ def ebs_disk_findings(snapshot: Snapshot, disks: EbsDisks) -> Iterator[Finding]:
             severity="warning",
             objects=[],
             message=f"No claim's disk has the tag kubernetes.io/cluster/{disks.cluster_id}=owned, so none is checked.",
-            way_out="AWS's driver sets that tag only with --k8s-tag-cluster-id. Check that id, and AWS_REGION.",
+            remedy="AWS's driver sets that tag only with --k8s-tag-cluster-id. Check that id, and AWS_REGION.",
         )
         return
     handles = _handles_in_use(snapshot, Ec2Disks.driver)
@@ -69,7 +69,7 @@ def _leaked_ebs_disk(snapshot: Snapshot, disk: ClusterDisk) -> Finding:
         severity="warning" if is_new else "problem",
         objects=[f"disk/{disk.id}"],
         message=message,
-        way_out="A disk whose PV had the policy Retain was kept on purpose. Check each before you delete it by hand.",
+        remedy="A disk whose PV had the policy Retain was kept on purpose. Check each before you delete it by hand.",
     )
 
 

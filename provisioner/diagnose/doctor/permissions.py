@@ -30,7 +30,7 @@ def permission_findings(snapshot: Snapshot, sidecar: InstalledSidecar) -> list[F
     if not account.bound:
         message = f"No RoleBinding or ClusterRoleBinding names the service account {who}, so it may do nothing."
         remedy = "Bind the provisioner's roles to it. If the files leave their namespace out, give -n."
-        return [Finding(check="permissions", objects=[sidecar.title], message=message, way_out=remedy)]
+        return [Finding(check="permissions", objects=[sidecar.title], message=message, remedy=remedy)]
     findings = []
     for need in _needs(snapshot, sidecar):
         denied = [verb for verb in need.verbs if not account.may(verb, need.resource, need.namespace, need.name)]
@@ -44,7 +44,7 @@ def permission_findings(snapshot: Snapshot, sidecar: InstalledSidecar) -> list[F
                 objects=[sidecar.title],
                 message=f"Service account {who} may not {', '.join(denied)} {need.resource.qualified}{where}, "
                 f"so {need.cost}.",
-                way_out=f"Grant that in its {'Role' if need.namespace else 'ClusterRole'}.",
+                remedy=f"Grant that in its {'Role' if need.namespace else 'ClusterRole'}.",
             )
         )
     return findings

@@ -14,8 +14,9 @@ _MOST_OBJECTS = 10
 
 
 def show_diagnosis(page: Terminal, report: Diagnosis, notes: list[str]) -> None:
-    # The tick needs evidence, so a swap whose permissions are unknown does not get it.
-    confirmed = all(sidecar.permissions_ok is not None for sidecar in report.sidecars)
+    # The tick needs evidence: a sidecar that was checked whole, and no warning.
+    checked_whole = all(sidecar.permissions_ok is not None for sidecar in report.sidecars)
+    confirmed = bool(report.sidecars) and checked_whole and not report.findings
     page.headline("Doctor", report.ok, report.summary, confirmed=confirmed)
     for sidecar in report.sidecars:
         page.heading(f"Sidecar {sidecar.container} of {sidecar.object}")
@@ -81,8 +82,8 @@ def _findings(page: Terminal, findings: list[Finding], only_sidecar: str) -> Non
         lines = [text(finding.message)]
         if finding.objects and finding.objects != [only_sidecar]:
             lines.insert(0, text(page.names(finding.objects, _MOST_OBJECTS), "cyan"))
-        if finding.way_out and not (following and following.way_out == finding.way_out):
-            lines.append(text(finding.way_out, FAINT))
+        if finding.remedy and not (following and following.remedy == finding.remedy):
+            lines.append(text(finding.remedy, FAINT))
         rows.append((page.mark(BAD if finding.severity == "problem" else ODD), Text("\n").join(lines)))
     page.pairs(rows, gap=1)
     if len(shown) < len(findings):

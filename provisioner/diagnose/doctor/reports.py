@@ -5,6 +5,8 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from provisioner.diagnose.reports import Report
 
 Severity = Literal["problem", "warning"]
@@ -15,7 +17,7 @@ CHECKS = {
     "version": "Defaults that have changed",
     "container": "Limits, probes and command",
     "permissions": "Permissions",
-    "stuck": "Stuck claims and PVs",
+    "stuck": "Stuck claims, PVs and pods",
     "translation": "Nodes in the way of translation",
     "nodes": "Nodes",
     "class": "Classes",
@@ -35,7 +37,7 @@ class Finding(Report, kw_only=True):
     severity: Severity = "problem"
     objects: list[str]
     message: str
-    way_out: str = ""
+    remedy: str = field(default="", name="wayOut")
 
 
 class ValueReport(Report, kw_only=True):

@@ -31,7 +31,7 @@ def container_findings(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterato
 
 
 def _finding(sidecar: InstalledSidecar, severity: Severity, message: str, remedy: str) -> Finding:
-    return Finding(check="container", severity=severity, objects=[sidecar.title], message=message, way_out=remedy)
+    return Finding(check="container", severity=severity, objects=[sidecar.title], message=message, remedy=remedy)
 
 
 def _command(sidecar: InstalledSidecar) -> Iterator[Finding]:

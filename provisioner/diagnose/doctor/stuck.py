@@ -1,4 +1,4 @@
-"""A summary of the claims and PVs that `explain -A` finds stuck."""
+"""A summary of what `explain -A` finds stuck."""
 
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +12,19 @@ def stuck_findings(cluster: Cluster, others: Sequence[Finding]) -> Iterator[Find
     if not cluster.snapshot.live and not cluster.snapshot.nodes:
         return  # These are manifests, whose claims are yet to be made.
     reported = {name for finding in others if finding.severity == "problem" for name in finding.objects}
-    for group in triage(cluster).groups:
-        objects = [name for name in group.objects if name.startswith(("pvc/", "pv/")) and name not in reported]
-        if objects:
-            yield Finding(check="stuck", objects=objects, message=group.cause, way_out=group.way_out)
+    groups = triage(cluster).groups
+    for group in groups:
+        storage = [name for name in group.objects if name.startswith(("pvc/", "pv/"))]
+        if not storage:  # A pod can be stuck for a cause that has nothing to do with its volumes.
+            yield Finding(
+                check="stuck", severity="warning", objects=group.objects, message=group.cause, remedy=group.remedy
+            )
+        elif objects := [name for name in storage if name not in reported]:
+            yield Finding(check="stuck", objects=objects, message=group.cause, remedy=group.remedy)
+    causes = {group.cause for group in groups}
+    for driver, problem in cluster.evidence.dead_sidecars().items():
+        if problem.cause not in causes:
+            objects = [f"driver/{driver}"]
+            yield Finding(
+                check="stuck", severity="warning", objects=objects, message=problem.summary, remedy=problem.remedy
+            )

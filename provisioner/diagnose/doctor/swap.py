@@ -69,7 +69,7 @@ def _missing_variables(sidecar: InstalledSidecar) -> Iterator[Finding]:
                 check="arguments",
                 objects=[sidecar.title],
                 message=f"{flag} needs the variable {variable}.",
-                way_out=f"Set it from the pod's {field}, with a fieldRef.",
+                remedy=f"Set it from the pod's {field}, with a fieldRef.",
             )
 
 
@@ -81,5 +81,5 @@ def _replicas_without_election(sidecar: InstalledSidecar) -> Iterator[Finding]:
             severity="warning",
             objects=[sidecar.title],
             message=f"Its {replicas} replicas would all work on the same claims at once.",
-            way_out="Add --leader-election.",
+            remedy="Add --leader-election.",
         )

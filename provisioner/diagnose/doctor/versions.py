@@ -82,7 +82,7 @@ def version_findings(snapshot: Snapshot, sidecar: InstalledSidecar, parse: Parse
                 severity=_severity(snapshot, sidecar, change),
                 objects=[sidecar.title],
                 message=f"It runs v{version} of the Go sidecar. Before v{change.since}, {change.effect}.",
-                way_out=f"To keep the old behaviour, add {change.old_flag} together with the image.",
+                remedy=f"To keep the old behaviour, add {change.old_flag} together with the image.",
             )
     if version < _FIRST_TO_HONOR_RECLAIM_POLICY and "HonorPVReclaimPolicy=true" not in " ".join(sidecar.flags):
         yield Finding(
@@ -91,7 +91,7 @@ def version_findings(snapshot: Snapshot, sidecar: InstalledSidecar, parse: Parse
             objects=[sidecar.title],
             message=f"It runs v{version} of the Go sidecar. Before v{_FIRST_TO_HONOR_RECLAIM_POLICY}, deleting a PV "
             "before its claim left the disk behind. This sidecar puts a finalizer on such PVs and deletes the disk.",
-            way_out="Set the reclaim policy to Retain on each PV whose disk must outlive it.",
+            remedy="Set the reclaim policy to Retain on each PV whose disk must outlive it.",
         )
 
 

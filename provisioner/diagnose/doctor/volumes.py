@@ -158,13 +158,13 @@ def shared_disk_findings(driver: str, volumes: Iterable[Volume]) -> Iterator[Fin
             severity="problem" if deletes_disk else "warning",
             objects=[f"pv/{volume.metadata.name}" for volume in sharing],
             message=message,
-            way_out=remedy,
+            remedy=remedy,
         )
 
 
 def _finding(check: str, severity: Severity, volume: Volume, message: str, remedy: str) -> Finding:
     objects = [f"pv/{volume.metadata.name}"]
-    return Finding(check=check, severity=severity, objects=objects, message=message, way_out=remedy)
+    return Finding(check=check, severity=severity, objects=objects, message=message, remedy=remedy)
 
 
 def _affinity_keys(volume: Volume) -> set[str]:

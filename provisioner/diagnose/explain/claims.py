@@ -1,9 +1,10 @@
 """Where a claim stands. One that waits for a pod is as stuck as all of its pods are."""
 
-from provisioner.diagnose.explain.pods import PodDiagnosis
+from provisioner.diagnose.explain.pods import PodDiagnosis, stuck_user_warnings
 from provisioner.diagnose.explain.prediction import predict_claim, source_warnings
 from provisioner.diagnose.explain.progress import weigh
 from provisioner.diagnose.explain.reports import ClaimReport
+from provisioner.diagnose.explain.volumes import volume_problem
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.verdict import Verdict
@@ -15,6 +16,19 @@ from provisioner.volumes.volume_request import CLAIM
 
 
 def explain_claim(cluster: Cluster, claim: Claim) -> ClaimReport:
+    """The claim's own state, and for a bound one also what is wrong with its PV or its pods."""
+    report = claim_report(cluster, claim)
+    volume = cluster.snapshot.volumes.get(report.volume)
+    if report.state != "Bound":
+        return report
+    if volume and not volume.metadata.deletion_timestamp and (problem := volume_problem(cluster, volume)):
+        report.warnings.append(f"Its PV is stuck. {problem.summary}")
+    else:
+        report.warnings += stuck_user_warnings(cluster, claim)
+    return report
+
+
+def claim_report(cluster: Cluster, claim: Claim) -> ClaimReport:
     report = predict_claim(cluster, claim, claim.selected_node).report
     if claim.metadata.deletion_timestamp:
         return _being_deleted(cluster, claim, report)
@@ -66,7 +80,8 @@ def _waiting_for(cluster: Cluster, claim: Claim, users: list[Pod], report: Claim
                 "WaitingForPod", f"It waits for the scheduler to place pod {pod.metadata.name}.{outlook}"
             )
         if diagnosis.conflict:
-            summary = f"{subject}, which no node can take: {diagnosis.conflict.because}."
+            fate = f"cannot run on node {pod.spec.node_name}" if pod.spec.node_name else "no node can take"
+            summary = f"{subject}, which {fate}: {diagnosis.conflict.because}."
             if diagnosis.complaint:
                 report.warnings.append(f"The scheduler last said of pod {pod.metadata.name}: {diagnosis.complaint}")
             problems.append(problem._replace(summary=summary))

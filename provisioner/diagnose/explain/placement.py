@@ -32,7 +32,7 @@ class Conflict(NamedTuple):
 
     @property
     def remedy(self) -> str:
-        return " ".join(dict.fromkeys(cause.way_out for cause in self.causes))
+        return " ".join(dict.fromkeys(cause.remedy for cause in self.causes))
 
 
 def conflict_of(pod: Pod, verdict: Verdict, claims: Mapping[str, ClaimReport]) -> Conflict | None:
@@ -47,14 +47,14 @@ def conflict_of(pod: Pod, verdict: Verdict, claims: Mapping[str, ClaimReport]) -
     general = f"{head}: {'; '.join(rule.gist for rule, _ in rules)}."
     causes = []
     for rule, clause in rules:
-        cause = Cause(rule=rule.kind, message=clause, way_out=rule.remedy)
+        cause = Cause(rule=rule.kind, message=clause, remedy=rule.remedy)
         if rule.kind == "volumeDeleted":
             general = VOLUME_BEING_DELETED
         elif problem := claims[rule.claim].problem if rule.claim in claims else None:
             general = problem.cause
             if rule.awaits_volume:
                 cause.message = f"its claim {rule.claim} gets no volume: {problem.summary.rstrip('.')}"
-                cause.way_out = problem.remedy
+                cause.remedy = problem.remedy
         causes.append(cause)
     return Conflict(causes, general)
 

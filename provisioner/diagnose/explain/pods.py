@@ -8,11 +8,11 @@ from collections import defaultdict
 from functools import cached_property
 
 from provisioner.diagnose.explain import reported
+from provisioner.diagnose.explain.attachments import attachment_error
 from provisioner.diagnose.explain.placement import Conflict, autoscaler_hint, conflict_of, danger_warning
 from provisioner.diagnose.explain.prediction import predict_claim
 from provisioner.diagnose.explain.progress import weigh
 from provisioner.diagnose.explain.reports import ClaimReport, Exclusion, NodeGroup, PodReport, Rank
-from provisioner.diagnose.explain.volumes import attachment_error
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.conflict import members, signatures
@@ -23,8 +23,11 @@ from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
 from provisioner.kube.api.types import Claim, Event
 
 _UNREACHABLE = "node.kubernetes.io/unreachable"
+_NOT_READY = "node.kubernetes.io/not-ready"
+_SICK_VOLUME = "VolumeConditionAbnormal"
 _STARTING = ("", "ContainerCreating", "PodInitializing")
 _LONG_TERMINATION = 60  # Seconds after the end of the grace period.
+_SEE_NODE_LOGS = "See the logs of the kubelet and of the driver's node plugin on its node."
 _NODE_DOWN = (
     "If the node is down for good, give it the taint node.kubernetes.io/out-of-service, which frees its volumes."
 )
@@ -78,10 +81,30 @@ class PodDiagnosis:
         if pod.finished:
             return None
         if self._node and pod.started:
-            return self._lost_node()
+            return self._lost_node() or self._not_restarting()
         if problem := self._container_fault() or self._no_node() or self._stuck_claim():
             return problem
         return self._not_starting() if self._node else self._not_scheduled()
+
+    @cached_property
+    def concerns(self) -> list[str]:
+        """What speaks against a pod that has started, short of making it stuck. Each follows the pod's name."""
+        pod, snapshot = self._pod, self._cluster.snapshot
+        if pod.finished or not pod.started:
+            return []
+        found = [f"has container {name} in {state.reason}" for name, state in pod.waiting_containers.items()]
+        if not found and any(one.type == "Ready" and one.status != "True" for one in pod.status.conditions):
+            found.append("is not ready")
+        if self._node_has_taint(_NOT_READY):
+            found.append(f"is on node {self._node}, which is not ready")
+        for name in pod.claim_names:
+            claim = snapshot.claims.get((pod.metadata.namespace, name))
+            if claim and claim.metadata.deletion_timestamp:
+                found.append(f"uses claim {name}, which is being deleted")
+        # Other warnings may be from before it started.
+        sick = [event for event in self._evidence.warnings_of("Pod", pod.metadata) if event.reason == _SICK_VOLUME]
+        found += [f"has the warning {event.reason}: {reported.quoted(event.message)}" for event in sick[:1]]
+        return found
 
     @cached_property
     def _node_warning(self) -> Event | None:
@@ -143,21 +166,32 @@ class PodDiagnosis:
         for volume in self.verdict.storage.bound.values():
             if problem := attachment_error(self._cluster, volume, self._node):
                 return problem
-        remedy = "See the logs of the kubelet and of the driver's node plugin on that node."
         if self._node_warning:
-            return reported.from_event(self._node_warning, self._own_names, remedy)
+            return reported.from_event(self._node_warning, self._own_names, _SEE_NODE_LOGS)
         if problem := self._lost_node():
             return problem
         assigned = pod.status.start_time.timestamp() if pod.status.start_time else None
         if waited := self._evidence.long_wait(pod.metadata.created_at, assigned):
             summary = f"It is on node {self._node}, but has not started in {waited}, and no event says why."
-            return Problem(summary, remedy, "The pod has a node, but has long failed to start, and no event says why.")
+            cause = "The pod has a node, but has long failed to start, and no event says why."
+            return Problem(summary, _SEE_NODE_LOGS, cause)
         return None
+
+    def _not_restarting(self) -> Problem | None:
+        """After its node has restarted, a pod is still Running while the kubelet fails to mount its volumes again."""
+        is_creating = any(state.reason == "ContainerCreating" for state in self._pod.waiting_containers.values())
+        if is_creating and self._node_warning:
+            return reported.from_event(self._node_warning, self._own_names, _SEE_NODE_LOGS)
+        return None
+
+    def _node_has_taint(self, key: str) -> bool:
+        node = self._cluster.snapshot.nodes.get(self._node)
+        return node is not None and any(taint.key == key for taint in node.spec.taints)
 
     def _lost_node(self) -> Problem | None:
         snapshot = self._cluster.snapshot
         node = snapshot.nodes.get(self._node)
-        if node and any(taint.key == _UNREACHABLE for taint in node.spec.taints):
+        if self._node_has_taint(_UNREACHABLE):
             state = "is unreachable"
         elif node is None and snapshot.live and snapshot.knows("Node"):
             state = "does not exist"
@@ -178,7 +212,7 @@ class PodDiagnosis:
             return problem._replace(summary=f"Its deletion is {overdue} overdue. {problem.summary}")
         else:
             reason = "the kubelet has not confirmed that its containers are stopped and its volumes unmounted"
-            remedy = f"See the logs of the kubelet and of the driver's node plugin on its node. {_NODE_DOWN}"
+            remedy = f"{_SEE_NODE_LOGS} {_NODE_DOWN}"
         return Problem(
             f"Its deletion hangs, and is {overdue} overdue: {reason}.", remedy, f"The pod's deletion hangs: {reason}."
         )
@@ -223,7 +257,7 @@ class PodDiagnosis:
         summary = f"{len(self.verdict.usable):,} of {counted(len(snapshot.nodes), 'node')} can take it"
         if pod.metadata.uid or pod.status.phase:
             return report.well(f"{summary}, but it has not been placed yet.", confirmed=False)
-        return report.well(f"{summary}.", confirmed=not pod.spec.scheduling_gates)
+        return report.well(f"{summary}.", confirmed=not snapshot.has_gaps)
 
     def _warnings(self) -> list[str]:
         if self.conflict:
@@ -231,19 +265,17 @@ class PodDiagnosis:
             last_warning = reported.from_event(self._node_warning, ()).summary if self._node_warning else ""
             return [warning for warning in (last_warning, hint) if warning]
         warnings = [danger_warning(rule, nodes) for rule, nodes in self.verdict.dangers()]
-        if self._pod.status.phase == "Running":
-            waiting = self._pod.waiting_containers.items()
-            warnings += [
-                f"Its volumes are mounted, but container {name} is in {state.reason}." for name, state in waiting
-            ]
+        warnings += [f"It has started, but {concern}." for concern in self.concerns]
+        if self._pod.started and not self._pod.finished:
+            warnings += [f"Claim {name} is stuck. {one.summary}" for name, one in self.claims.items() if not one.ok]
         return warnings
 
     def _add_notes(self) -> None:
         snapshot, spec = self._cluster.snapshot, self._pod.spec
         if not self._node and spec.scheduling_gates:
-            snapshot.note(f"The scheduler leaves a pod alone for as long as it has the scheduling {self._gates()}.")
+            snapshot.note_gap(f"The scheduler leaves a pod alone for as long as it has the scheduling {self._gates()}.")
         if not self._node and spec.scheduler_name != DEFAULT_SCHEDULER:
-            snapshot.note(f"The pod is for the scheduler {spec.scheduler_name}. These are the default one's rules.")
+            snapshot.note_gap(f"The pod is for the scheduler {spec.scheduler_name}. These are the default one's rules.")
 
     def _node_groups(self) -> list[NodeGroup]:
         """By zone, and within one those first that the fewest rules exclude."""
@@ -262,6 +294,14 @@ def explain_pod(cluster: Cluster, pod: Pod) -> PodReport:
     return PodDiagnosis(cluster, pod).report()
 
 
+def stuck_user_warnings(cluster: Cluster, claim: Claim) -> list[str]:
+    """A claim can be bound while its pod gets nowhere. The first such pod stands for all."""
+    for pod in cluster.users(claim):
+        if problem := PodDiagnosis(cluster, pod).problem:
+            return [f"Pod {pod.metadata.name}, which uses claim {claim.metadata.name}, is stuck. {problem.summary}"]
+    return []
+
+
 def _exclusion(rule: Rule) -> Exclusion:
     message = rule.words(rule.excluded)
-    return Exclusion(rule=rule.kind, message=message, way_out=rule.remedy, excluded_nodes=list(rule.excluded))
+    return Exclusion(rule=rule.kind, message=message, remedy=rule.remedy, excluded_nodes=list(rule.excluded))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from provisioner.diagnose.explain.placement import danger_warning
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.reports import Json, Problem
+from provisioner.diagnose.scheduler.capacity import Demand
 from provisioner.diagnose.scheduler.cluster import Cluster, required_of
 from provisioner.diagnose.scheduler.copies import source_rules
 from provisioner.diagnose.scheduler.forecast import NO_PROVISIONER, driver_behind, driver_of
@@ -12,6 +13,7 @@ from provisioner.diagnose.scheduler.node_set import NodeSet
 from provisioner.diagnose.scheduler.obstacles import obstacle, overridden_class
 from provisioner.diagnose.scheduler.storage import unreachable
 from provisioner.errors import Refusal
+from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.selectors import node_selector_json
 from provisioner.kube.api.types import Claim, StorageClass, Volume
 from provisioner.volumes.builder import belongs_to_populator
@@ -65,6 +67,21 @@ def out_of_reach(cluster: Cluster, volume: Volume) -> Problem | None:
     )
 
 
+def without_driver(cluster: Cluster, volume: Volume) -> Problem | None:
+    """For a PV that only nodes without its driver can reach."""
+    driver = driver_behind(volume)
+    if not driver or not cluster.snapshot.knows("CSINode"):
+        return None
+    reaching = cluster.reaching(volume)
+    if not reaching or not reaching.isdisjoint(cluster.with_driver(driver)):
+        return None
+    return Problem(
+        f"The driver {driver} is not registered on {reaching.listed()}, so no pod can mount PV {volume.metadata.name}.",
+        "Install the driver, or check that its node plugin runs there.",
+        f"The driver {driver} is not registered on any node that can reach the PV.",
+    )
+
+
 def source_warnings(cluster: Cluster, claim: Claim, users: NodeSet) -> list[str]:
     """For a copy that is made for these nodes, if none of them can reach its source."""
     return [danger_warning(rule, users) for rule in source_rules(cluster, claim) if users and not users - rule.excluded]
@@ -77,10 +94,10 @@ def _with_named_volume(cluster: Cluster, claim: Claim, report: ClaimReport) -> P
         report.in_state("Bound", f"It is bound to PV {name}, which {cluster.snapshot.absent('PersistentVolume')}.")
         report.confirmed = False
         return Prediction(report)
-    if claim.status.phase == "Pending":
-        report.in_state("Binding", f"It binds to PV {name}.")
-    else:
+    if claim.status.phase == "Bound" or (not claim.status.phase and volume.spec.claim_ref):
         report.in_state("Bound", f"It is bound to PV {name}.")
+    else:
+        report.in_state("Binding", f"It binds to PV {name}.")
     if volume.metadata.deletion_timestamp:
         report.warnings.append(
             f"PV {name} is being deleted. It stays for as long as claim {report.name} does, but is not attached to "
@@ -94,9 +111,11 @@ def _with_new_volume(cluster: Cluster, claim: Claim, storage_class: StorageClass
     if storage_class.provisioner in NO_PROVISIONER:
         return Prediction(_without_provisioner(cluster, report))
     if not report.driver:
+        snapshot.note_gap(f"Whether {storage_class.provisioner} runs, and would make the volume, is not checked.")
         summary = f"Its volume comes from {storage_class.provisioner}, which is not a CSI driver."
         return Prediction(report.in_state("Provisioning", summary))
     if belongs_to_populator(claim):
+        snapshot.note_gap("Whether a populator serves the claim's data source is not checked.")
         return Prediction(report.in_state("Provisioning", "Its volume comes from the populator of its data source."))
     keys_known = not {"Node", "CSINode"} & snapshot.unread and (snapshot.knows("CSINode") or bool(claim.selected_node))
     try:
@@ -111,8 +130,17 @@ def _with_new_volume(cluster: Cluster, claim: Claim, storage_class: StorageClass
         report.warnings.append("The driver's topology keys are not known, so the request is shown without topology.")
     if not report.node:
         report.warnings += source_warnings(cluster, claim, cluster.reaching(forecast.volume))
+        report.warnings += _capacity_warnings(cluster, claim, storage_class)
     report.in_state("Provisioning", f"Nothing keeps the sidecar from asking {report.driver} for its volume.")
     return _with_volume(cluster, report, forecast.volume)
+
+
+def _capacity_warnings(cluster: Cluster, claim: Claim, storage_class: StorageClass) -> list[str]:
+    """Nothing holds a claim that binds immediately against the published capacity, so only the driver would refuse."""
+    name, capacities = storage_class.metadata.name, cluster.capacities
+    if not capacities.is_published(name) or capacities.with_room(name, Demand(claim.size)):
+        return []
+    return [f"No CSIStorageCapacity of class {name} has room for {format_bytes(claim.size)}."]
 
 
 def _without_provisioner(cluster: Cluster, report: ClaimReport) -> ClaimReport:
@@ -126,9 +154,9 @@ def _without_provisioner(cluster: Cluster, report: ClaimReport) -> ClaimReport:
 def _with_volume(cluster: Cluster, report: ClaimReport, volume: Volume) -> Prediction:
     report.driver = driver_behind(volume)
     report.node_affinity = affinity_json(volume)
-    if problem := out_of_reach(cluster, volume):
-        if report.state == "Provisioning":
-            report.warnings.append(f"The volume {unreachable(cluster, volume)[0]}, which no node has yet.")
-        else:
+    if report.state != "Provisioning":
+        if problem := out_of_reach(cluster, volume) or without_driver(cluster, volume):
             report.stuck(problem)
+    elif out_of_reach(cluster, volume):
+        report.warnings.append(f"The volume {unreachable(cluster, volume)[0]}, which no node has yet.")
     return Prediction(report, volume)

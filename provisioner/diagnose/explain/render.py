@@ -19,6 +19,7 @@ _MOST_ZONES = 12
 _MOST_GROUPS = 6
 _MOST_CAUSES = 20
 _MOST_OBJECTS = 6
+_MOST_WARNINGS = 10
 _TITLES = {
     "volumeAffinity": "volume",
     "volumeZone": "PV zone",
@@ -46,9 +47,9 @@ def _headline(page: Terminal, subject: str, report: ObjectReport, warnings: list
 
 
 def _remedy(page: Terminal, report: ObjectReport) -> None:
-    if report.way_out:
-        page.heading("Way out")
-        page.show(text(report.way_out), 2)
+    if report.remedy:
+        page.heading("Remedy")
+        page.show(text(report.remedy), 2)
 
 
 def show_triage(subject: str, page: Terminal, report: Triage, notes: list[str]) -> None:
@@ -59,7 +60,7 @@ def show_triage(subject: str, page: Terminal, report: Triage, notes: list[str]) 
         rows = {
             "Objects": page.names(group.objects, _MOST_OBJECTS),
             "The first": group.example if group.example != group.cause else "",
-            "Way out": group.way_out,
+            "Remedy": group.remedy,
         }
         page.pairs((label, words) for label, words in rows.items() if words)
     if len(shown) < len(report.groups):
@@ -69,7 +70,9 @@ def show_triage(subject: str, page: Terminal, report: Triage, notes: list[str]) 
     if named:
         page.heading("Each object")
         page.pairs(_object_row(page, name, one) for name, one in named.items())
-    warnings = dict.fromkeys(warning for one in named.values() for warning in one.warnings)
+    warnings = report.warnings if page.wide else report.warnings[:_MOST_WARNINGS]
+    if len(warnings) < len(report.warnings):
+        warnings = [*warnings, f"And {counted(len(report.warnings) - len(warnings), 'more warning')}; see -o wide."]
     page.footer([*warnings, *notes], report.not_judged)
 
 
@@ -153,8 +156,8 @@ def show_pod(page: Terminal, report: PodReport, notes: list[str]) -> None:
     warnings = [*report.warnings, *dict.fromkeys(warning for claim in report.claims for warning in claim.warnings)]
     _headline(page, f"Pod {report.namespace}/{report.name}", report, warnings)
     if report.conflict:
-        page.heading("Ways out (lift any one of the rules that conflict)" if len(report.conflict) > 1 else "Way out")
-        page.pairs((_TITLES.get(cause.rule, cause.rule), cause.way_out) for cause in report.conflict)
+        page.heading("Remedies (lift any one of the rules that conflict)" if len(report.conflict) > 1 else "Remedy")
+        page.pairs((_TITLES.get(cause.rule, cause.rule), cause.remedy) for cause in report.conflict)
     else:
         _remedy(page, report)
     if report.node_groups and not (report.node and report.feasible_nodes):
@@ -209,7 +212,7 @@ def _node_table(page: Terminal, report: PodReport) -> None:
 def claim_text(page: Terminal, claim: ClaimReport, lead: str = "", node: str = "") -> RenderableType:
     """`node` has been named already."""
     if not claim.ok:
-        return text(f"{lead}{claim.summary} {claim.way_out}".strip(), BAD)
+        return text(f"{lead}{claim.summary} {claim.remedy}".strip(), BAD)
     head, rows = claim.summary, []
     if claim.request:
         head = f"new, {_size(claim.request)} of class {claim.storage_class}"

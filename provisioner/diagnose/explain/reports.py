@@ -5,6 +5,8 @@
 
 from typing import Literal, Self
 
+from msgspec import field
+
 from provisioner.diagnose.reports import Cause, Json, Problem, Report
 
 State = Literal["Bound", "Binding", "Provisioning", "WaitingForPod", "Stuck", "Unknown"]
@@ -18,18 +20,18 @@ class ObjectReport(Report, kw_only=True):
     ok: bool = True
     confirmed: bool = False
     summary: str = ""
-    way_out: str = ""
+    remedy: str = field(default="", name="wayOut")
     cause: str = ""
     warnings: list[str] = []
 
     @property
     def problem(self) -> Problem | None:
-        return None if self.ok else Problem(self.summary, self.way_out, self.cause)
+        return None if self.ok else Problem(self.summary, self.remedy, self.cause)
 
     def stuck(self, problem: Problem) -> Self:
         self.ok = False
         self.confirmed = False
-        self.summary, self.way_out, self.cause = problem
+        self.summary, self.remedy, self.cause = problem
         return self
 
     def well(self, summary: str, *, confirmed: bool) -> Self:
@@ -98,7 +100,7 @@ class Group(Report, kw_only=True):
     """The objects that have one cause. `example` is the whole answer for the first of them."""
 
     cause: str
-    way_out: str
+    remedy: str = field(name="wayOut")
     objects: list[str]
     example: str
 
@@ -110,6 +112,7 @@ class Triage(Report, kw_only=True):
     confirmed: bool
     summary: str
     groups: list[Group]
+    warnings: list[str] = []
     pods: list[PodReport] = []
     claims: list[ClaimReport] = []
     volumes: list[VolumeReport] = []

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from provisioner.diagnose.explain import reported
-from provisioner.diagnose.explain.claims import explain_claim
+from provisioner.diagnose.explain.claims import claim_report, explain_claim
 from provisioner.diagnose.explain.pods import PodDiagnosis, explain_pod
 from provisioner.diagnose.explain.reports import Group, Triage
 from provisioner.diagnose.explain.volumes import explain_volume, volume_problem
@@ -20,6 +20,7 @@ from provisioner.diagnose.snapshot.manifests import Workload
 from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
 from provisioner.diagnose.wording import counted
 from provisioner.kube.api.pods import Pod
+from provisioner.kube.api.types import Claim
 
 POD, CLAIM, VOLUME, STATEFUL_SET = "Pod", "PersistentVolumeClaim", "PersistentVolume", "StatefulSet"
 _SHORT_NAMES = {POD: "pod", CLAIM: "pvc", VOLUME: "pv", STATEFUL_SET: "sts"}
@@ -32,6 +33,12 @@ class Subject(NamedTuple):
     @property
     def title(self) -> str:
         return title(self.kind, key_of(self.obj))
+
+
+class _Judged(NamedTuple):
+    subject: Subject
+    problem: Problem | None
+    warnings: Sequence[str] = ()
 
 
 def title(kind: str, key: Key) -> str:
@@ -50,12 +57,16 @@ def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
         if namespace in (None, volume.spec.claim_ref.namespace if volume.spec.claim_ref else "")
     ]
     pods = [pod for pod in snapshot.pods.values() if namespace in (None, pod.metadata.namespace) and _has_volumes(pod)]
-    problems = [
-        *((Subject(CLAIM, claim), explain_claim(cluster, claim).problem) for claim in claims),
-        *((Subject(VOLUME, volume), volume_problem(cluster, volume)) for volume in volumes),
-        *((Subject(POD, pod), PodDiagnosis(cluster, pod).problem) for pod in pods),
+    judged = [
+        *(_judge_claim(cluster, claim) for claim in claims),
+        *(_Judged(Subject(VOLUME, volume), volume_problem(cluster, volume)) for volume in volumes),
+        *(_judge_pod(cluster, pod) for pod in pods),
+        *_refused_stateful_sets(cluster, namespace),
     ]
-    groups = _grouped((subject.title, problem) for subject, problem in problems if problem)
+    groups = _grouped((one.subject.title, one.problem) for one in judged if one.problem)
+    warnings = [f"{one.subject.title}: {text}" for one in judged if not one.problem for text in one.warnings]
+    if not groups:
+        warnings += [problem.summary for problem in cluster.evidence.dead_sidecars().values()]
     scope = (
         f"{counted(len(claims), 'claim')}, {counted(len(volumes), 'PV')} and {counted(len(pods), 'pod')} with volumes"
     )
@@ -65,8 +76,28 @@ def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
         summary += f" But {pending:,} of them {'is' if pending == 1 else 'are'} still Pending."
     if unseen := [kind for kind in (CLAIM, VOLUME, POD) if not snapshot.knows(kind)]:
         summary += f" Not seen, or not all: {', '.join(f'{kind}s' for kind in unseen)}."
-    confirmed = bool(problems) and not (groups or pending or unseen)
-    return Triage(ok=not groups, confirmed=confirmed, summary=summary, groups=groups, not_judged=NOT_JUDGED)
+    confirmed = bool(judged) and not (groups or pending or unseen or warnings)
+    return Triage(
+        ok=not groups, confirmed=confirmed, summary=summary, groups=groups, warnings=warnings, not_judged=NOT_JUDGED
+    )
+
+
+def _judge_claim(cluster: Cluster, claim: Claim) -> _Judged:
+    report = claim_report(cluster, claim)
+    return _Judged(Subject(CLAIM, claim), report.problem, report.warnings)
+
+
+def _judge_pod(cluster: Cluster, pod: Pod) -> _Judged:
+    diagnosis = PodDiagnosis(cluster, pod)
+    return _Judged(Subject(POD, pod), diagnosis.problem, [f"It {concern}." for concern in diagnosis.concerns])
+
+
+def _refused_stateful_sets(cluster: Cluster, namespace: str | None) -> Iterator[_Judged]:
+    """If a quota or a policy refuses a StatefulSet's claim, neither the claim nor the pod is there to be judged."""
+    for workload in cluster.snapshot.tables[STATEFUL_SET].values():
+        has_warning = cluster.evidence.warnings_of(STATEFUL_SET, workload.metadata)
+        if has_warning and workload.spec.volume_claim_templates and namespace in (None, workload.metadata.namespace):
+            yield _Judged(Subject(STATEFUL_SET, workload), _missing_pod(cluster, workload))
 
 
 def explain_named(cluster: Cluster, subjects: Sequence[Subject]) -> Triage:
@@ -90,6 +121,7 @@ def explain_named(cluster: Cluster, subjects: Sequence[Subject]) -> Triage:
     report.ok = not report.groups
     each = [*report.pods, *report.claims, *report.volumes]
     report.confirmed = report.ok and bool(each) and all(one.confirmed and not one.warnings for one in each)
+    report.warnings = list(dict.fromkeys(warning for one in each for warning in one.warnings))
     report.summary = _summary(report.groups, counted(len(parts), "object"))
     return report
 
@@ -109,7 +141,7 @@ def _grouped(problems: Iterable[tuple[str, Problem]]) -> list[Group]:
         # A remedy that names an object holds for the others with their own names.
         is_shared = all(problem.remedy == example.remedy for problem in members.values())
         remedy = example.remedy if is_shared else f"For {first}: {example.remedy}"
-        groups.append(Group(cause=cause, way_out=remedy, objects=list(members), example=example.summary))
+        groups.append(Group(cause=cause, remedy=remedy, objects=list(members), example=example.summary))
     return sorted(groups, key=lambda group: (-len(group.objects), group.cause))
 
 

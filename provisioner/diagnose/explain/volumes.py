@@ -1,8 +1,10 @@
 """Where a PV stands, and why one that should be gone is still there."""
 
 from provisioner.diagnose.explain import reported
+from provisioner.diagnose.explain.attachments import attachment_error, stale_attachment_warnings, still_attached
 from provisioner.diagnose.explain.placement import VOLUME_BEING_DELETED
-from provisioner.diagnose.explain.prediction import affinity_json, out_of_reach
+from provisioner.diagnose.explain.pods import stuck_user_warnings
+from provisioner.diagnose.explain.prediction import affinity_json, out_of_reach, without_driver
 from provisioner.diagnose.explain.reports import VolumeReport
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.binding import held_by_another
@@ -11,8 +13,6 @@ from provisioner.diagnose.scheduler.forecast import driver_behind
 from provisioner.diagnose.scheduler.obstacles import MOVE_TO_CSI
 from provisioner.diagnose.wording import listed
 from provisioner.kube.api.types import Volume
-
-_SEE_ATTACHER = "See the logs of the driver and its attacher."
 
 
 def explain_volume(cluster: Cluster, volume: Volume) -> VolumeReport:
@@ -33,13 +33,21 @@ def explain_volume(cluster: Cluster, volume: Volume) -> VolumeReport:
         return report.stuck(problem)
     if _awaits_deletion(volume) or volume.metadata.deletion_timestamp:
         return report.well("It is about to be deleted.", confirmed=False)
+    report.warnings += stale_attachment_warnings(cluster, volume)
+    claim = cluster.snapshot.claims.get((owner.namespace, owner.name)) if owner else None
     if report.phase == "Released":
+        if claim and claim.spec.volume_name in ("", report.name):
+            report.warnings.append(f"A new claim {report.claim} exists, and cannot bind to this PV.")
         summary = (
             f"Its claim {report.claim} is gone, and it is kept, since its reclaim policy is {report.reclaim_policy}."
         )
-        report.way_out = f"No claim can bind to it. {held_by_another(volume).remedy}"
+        report.remedy = f"No claim can bind to it. {held_by_another(volume).remedy}"
         return report.well(summary, confirmed=True)
     if report.phase == "Bound":
+        if claim:
+            report.warnings += stuck_user_warnings(cluster, claim)
+        elif cluster.snapshot.knows("PersistentVolumeClaim"):
+            report.warnings.append(f"Claim {report.claim} {cluster.snapshot.absent('PersistentVolumeClaim')}.")
         return report.well(f"It is bound to claim {report.claim}.", confirmed=True)
     summary = f"It is reserved for claim {report.claim}." if owner else "It is free for a claim."
     return report.well(summary, confirmed=report.phase == "Available")
@@ -61,23 +69,7 @@ def volume_problem(cluster: Cluster, volume: Volume) -> Problem | None:
             MOVE_TO_CSI,
             f"The claim names a PV {fault}" if volume.spec.claim_ref else f"The PV is {fault}",
         )
-    return out_of_reach(cluster, volume) or attachment_error(cluster, volume)
-
-
-def attachment_error(cluster: Cluster, volume: Volume, node: str = "") -> Problem | None:
-    """The driver's last failure to attach or detach the volume, on this node or on any."""
-    name = volume.metadata.name
-    for attachment in cluster.evidence.attachments_of(volume):
-        on = attachment.spec.node_name
-        error = attachment.status.detach_error or attachment.status.attach_error
-        if error and node in ("", on):
-            verb = "detached from" if attachment.status.detach_error else "attached to"
-            return Problem(
-                f"PV {name} cannot be {verb} node {on}: {reported.quoted(error.message)}.",
-                reported.remedy_for(error.message, _SEE_ATTACHER),
-                f"The PV cannot be {verb} its node: {reported.without_names(error.message, (name, on))}.",
-            )
-    return None
+    return out_of_reach(cluster, volume) or without_driver(cluster, volume) or attachment_error(cluster, volume)
 
 
 def _awaits_deletion(volume: Volume) -> bool:
@@ -91,18 +83,6 @@ def _failed(volume: Volume) -> Problem:
     return Problem(f"It is Failed: {reported.quoted(message)}.", remedy, f"The PV is Failed: {general}.")
 
 
-def _still_attached(cluster: Cluster, volume: Volume) -> Problem | None:
-    for attachment in cluster.evidence.attachments_of(volume):
-        node = attachment.spec.node_name
-        gone = ", which does not exist" if cluster.snapshot.knows("Node") and node not in cluster.nodes.all else ""
-        return attachment_error(cluster, volume) or Problem(
-            f"It cannot be deleted while VolumeAttachment {attachment.metadata.name} holds it on node {node}{gone}.",
-            f"{_SEE_ATTACHER} Remove the VolumeAttachment's finalizer only once the disk is really detached.",
-            f"The PV cannot be deleted while a VolumeAttachment holds it on a node{gone}.",
-        )
-    return None
-
-
 def _not_deleted(cluster: Cluster, volume: Volume) -> Problem | None:
     """A deletion takes seconds, so a PV that waits for one is stuck unless it is known to be just released."""
     evidence = cluster.evidence
@@ -111,7 +91,7 @@ def _not_deleted(cluster: Cluster, volume: Volume) -> Problem | None:
         return problem
     released = volume.status.last_phase_transition_time
     waited = evidence.long_wait(released.timestamp()) if released else "an unknown time"
-    if waited and (problem := _still_attached(cluster, volume)):
+    if waited and (problem := still_attached(cluster, volume)):
         return problem
     for event in evidence.warnings_of("PersistentVolume", volume.metadata):
         return reported.from_event(event, [volume.metadata.name])
@@ -139,6 +119,6 @@ def _terminating(cluster: Cluster, volume: Volume) -> Problem | None:
         return None
     held = f"it has the {listed('finalizer', meta.finalizers)}" if meta.finalizers else "it has not gone"
     remedy = "Check the controller that owns the finalizer. Removing a finalizer by hand can leave the disk behind."
-    return _still_attached(cluster, volume) or Problem(
+    return still_attached(cluster, volume) or Problem(
         f"It was deleted {overdue} ago, but {held}.", remedy, f"The PV was deleted, but {held}."
     )

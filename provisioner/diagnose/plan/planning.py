@@ -6,7 +6,9 @@ from msgspec.structs import replace
 
 from provisioner.diagnose.explain.claims import explain_claim
 from provisioner.diagnose.explain.placement import Conflict, autoscaler_hint, conflict_of, danger_warning
-from provisioner.diagnose.explain.prediction import predict_claim
+from provisioner.diagnose.explain.pods import PodDiagnosis
+from provisioner.diagnose.explain.prediction import predict_claim, source_warnings
+from provisioner.diagnose.explain.reported import quoted
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.plan.reports import Plan, Replica, WorkloadPlan
 from provisioner.diagnose.plan.workloads import Expanded, expand, kinds_left_out, to_plan
@@ -22,6 +24,8 @@ from provisioner.diagnose.wording import counted, listed
 from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
 from provisioner.kube.api.selectors import Selector
 from provisioner.kube.api.types import Claim, Meta, Volume
+
+_LIMITING_KINDS = {"LimitRange", "ResourceQuota"}
 
 
 def plan(cluster: Cluster, *, fail_on_warning: bool = False) -> Plan:
@@ -47,13 +51,15 @@ def plan(cluster: Cluster, *, fail_on_warning: bool = False) -> Plan:
         summary += f" Any pods and claims of the {kinds} are not judged."
         warnings.append(f"The files' objects of the {kinds} are not placed. To plan one, give the pods that it makes.")
         not_judged = [f"objects of the {kinds}", *NOT_JUDGED]
+    for kind in sorted(cluster.snapshot.skipped & _LIMITING_KINDS):
+        cluster.snapshot.note_gap(f"Whether the files' {kind} admits these pods and claims is not checked.")
     ok = all(replica.ok for replica in replicas) and all(claim.ok for claim in lone)
     if ok and warnings and fail_on_warning:
         ok = False
         summary += f" It fails because of {counted(len(set(warnings)), 'warning')}."
     return Plan(
         ok=ok,
-        confirmed=ok and bool(replicas or lone) and not warnings,
+        confirmed=ok and bool(replicas or lone) and not warnings and not cluster.snapshot.has_gaps,
         summary=summary,
         workloads=workloads,
         claims=lone,
@@ -165,10 +171,11 @@ class _Planner:
         node = self._choose(run, verdict, predecessor)
         # The scheduler spreads a workload's pods, whether or not they can share their volume.
         causes = [
-            Cause(rule=rule.kind, message=rule.words(rule.excluded), way_out=rule.remedy)
+            Cause(rule=rule.kind, message=rule.words(rule.excluded), remedy=rule.remedy)
             for rule in verdict.risks
             if rule.kind == READ_WRITE_ONCE and node in rule.excluded
         ]
+        self._warn_of_scheduler(run, pod)
         self._warn_of_place(run, pod, verdict, claims)
         free_volumes = {name: verdict.storage.free_volume(name, node) for name in claims}
         reports = [
@@ -204,16 +211,25 @@ class _Planner:
                 choices -= rule.excluded
         return self._cluster.pod_index.load.lowest(run.emptiest(verdict.best_of(choices))).first
 
+    def _warn_of_scheduler(self, run: _Run, pod: Pod) -> None:
+        """Of what may keep a real scheduler from doing as the plan does."""
+        if (scheduler := pod.spec.scheduler_name) != DEFAULT_SCHEDULER:
+            run.warnings["scheduler"] = (
+                f"Its pods are for the scheduler {scheduler}. These are the default one's rules."
+            )
+        if gates := [gate.name for gate in pod.spec.scheduling_gates]:
+            run.warnings["gates"] = f"Its pods are not placed while they have the scheduling {listed('gate', gates)}."
+        existing = self._snapshot.pods.get(key_of(pod))
+        if existing and (complaint := PodDiagnosis(self._cluster, existing).complaint):
+            run.warnings["refused"] = (
+                f"The scheduler last said of pod {pod.metadata.name}: {quoted(complaint)}."
+            )
+
     def _warn_of_place(self, run: _Run, pod: Pod, verdict: Verdict, claims: dict[str, ClaimReport]) -> None:
         """Of what goes well here only because the plan chooses well."""
         for rule, met in verdict.dangers():
             if rule.gist not in run.warnings:
                 run.warnings[rule.gist] = danger_warning(rule, met)
-        if pod.spec.scheduler_name != DEFAULT_SCHEDULER:
-            scheduler = pod.spec.scheduler_name
-            run.warnings["scheduler"] = (
-                f"Its pods are for the scheduler {scheduler}. These are the default one's rules."
-            )
         if pod is not run.workload.pods[0]:
             return
         nodes = self._cluster.nodes
@@ -230,16 +246,25 @@ class _Planner:
                 )
 
     def _warn_of_updates(self, run: _Run, pod: Pod, verdict: Verdict) -> None:
-        if not run.workload.surges or len(verdict.feasible) < 2:
+        if not run.workload.surges:
             return
         for source in filter(None, (volume.persistent_volume_claim for volume in pod.spec.volumes)):
             claim = self._snapshot.claims.get((pod.metadata.namespace, source.claim_name))
             volume = self._snapshot.volumes.get(claim.spec.volume_name) if claim else None
-            if volume and is_attached_to_one_node(self._cluster, volume) and len(self._cluster.reaching(volume)) > 1:
-                run.warnings[f"update {source.claim_name}"] = (
-                    f"Claim {source.claim_name} is ReadWriteOnce, so a rolling update hangs if the new pod gets "
-                    "another node than the old one. Give the Deployment the strategy Recreate."
-                )
+            if claim and "ReadWriteOncePod" in claim.spec.access_modes:
+                danger = "ReadWriteOncePod, so a rolling update hangs"
+            elif volume and self._could_move(volume, verdict):
+                danger = "ReadWriteOnce, so a rolling update hangs if the new pod gets another node than the old one"
+            else:
+                continue
+            run.warnings[f"update {source.claim_name}"] = (
+                f"Claim {source.claim_name} is {danger}. Give the Deployment the strategy Recreate."
+            )
+
+    def _could_move(self, volume: Volume, verdict: Verdict) -> bool:
+        """Whether the volume serves one node at a time, while the pod's successor could get another."""
+        has_choice = len(verdict.feasible) > 1 and len(self._cluster.reaching(volume)) > 1
+        return has_choice and is_attached_to_one_node(self._cluster, volume)
 
     def _settle(self, claim: Claim, node: str = "", free_volume: Volume | None = None) -> ClaimReport:
         """Gives the claim its volume if it can have one by now. Without a node, only an Immediate claim can."""
@@ -249,6 +274,8 @@ class _Planner:
         report, volume = predict_claim(self._cluster, claim, claim.selected_node or node, free_volume)
         if report.request and (problem := self._cluster.evidence.sidecar_problem(report.driver)):
             report.warnings.append(f"{problem.summary} {problem.remedy}")
+        if report.request and claim.selected_node:
+            report.warnings += source_warnings(self._cluster, claim, self._cluster.nodes.named([claim.selected_node]))
         if report.state == "Provisioning" and self._cluster.capacities.counts_for(
             self._snapshot.classes[report.storage_class]
         ):

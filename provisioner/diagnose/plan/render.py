@@ -34,9 +34,9 @@ def _workload(page: Terminal, workload: WorkloadPlan) -> None:
     if more := len(workload.replicas) - len(shown):
         unplaced = max(len(failed) - _MOST_FAILURES, 0)
         page.show(text(f"and {more:,} more, of which {unplaced:,} cannot be placed; see -o wide", FAINT), 2)
-    remedies = dict.fromkeys(cause.way_out for one in shown for cause in one.conflict)
+    remedies = dict.fromkeys(cause.remedy for one in shown for cause in one.conflict)
     warnings = [("Warning", text(warning, ODD)) for warning in workload.warnings]
-    page.pairs([*(("Way out", remedy) for remedy in remedies), *warnings])
+    page.pairs([*(("Remedy", remedy) for remedy in remedies), *warnings])
 
 
 def _replica_rows(page: Terminal, replica: Replica) -> Iterator[Row]:

@@ -19,16 +19,8 @@ _LONE = ("Pod", "PersistentVolumeClaim")
 # Kinds that the plan can pass over in silence. Any other may be an operator's, which makes pods and claims of its own.
 _WITHOUT_PODS = {
     *("APIService", "Certificate", "ConfigMap", "ControllerRevision", "CustomResourceDefinition", "EndpointSlice"),
-    *(
-        "Endpoints",
-        "Gateway",
-        "HTTPRoute",
-        "HorizontalPodAutoscaler",
-        "Ingress",
-        "IngressClass",
-        "Issuer",
-        "LimitRange",
-    ),
+    *("Endpoints", "Gateway", "HTTPRoute", "HorizontalPodAutoscaler"),
+    *("Ingress", "IngressClass", "Issuer", "LimitRange"),
     *("MutatingWebhookConfiguration", "NetworkPolicy", "NodePool", "PodDisruptionBudget", "PodMonitor", "PodTemplate"),
     *("PriorityClass", "PrometheusRule", "ResourceQuota", "RuntimeClass", "Secret", "Service", "ServiceAccount"),
     *("ServiceMonitor", "ValidatingWebhookConfiguration", "VolumeSnapshotClass"),

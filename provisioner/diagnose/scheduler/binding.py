@@ -48,8 +48,12 @@ def is_reserved_for(volume: Volume, claim: Claim) -> bool:
     owner = volume.spec.claim_ref
     if owner is None or (owner.namespace or claim.metadata.namespace, owner.name) != key_of(claim):
         return False
-    uid = claim.metadata.uid
-    return owner.uid in ("", uid) or (not uid and volume.status.phase not in ("Released", "Failed"))
+    if claim.metadata.uid:
+        return owner.uid in ("", claim.metadata.uid)
+    if volume.status.phase in ("Released", "Failed"):
+        # In a dump without UIDs, only the phase shows that the PV was an earlier claim's.
+        return not owner.uid and not claim.status.phase
+    return True
 
 
 def differences(claim: Claim, class_name: str, volume: Volume) -> Iterator[Difference]:
@@ -133,6 +137,10 @@ class Offers:
     @property
     def nodes(self) -> NodeSet:
         return self._coverage.nodes
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._offers)
 
     def on(self, node: str) -> Volume | None:
         if node not in self.nodes:

@@ -85,7 +85,10 @@ class VolumeLimits:
         def words(names: NodeSet) -> str:
             limit = self._limits[driver, names.first]
             taken = limit - self._free[driver, names.first]
-            numbers = f"{taken} of {limit} are in use" + (f" on {names.first}" if len(names) > 1 else "")
+            if pod.spec.node_name:
+                numbers = f"its pods need {taken}, and the limit is {limit}"
+            else:
+                numbers = f"{taken} of {limit} are in use" + (f" on {names.first}" if len(names) > 1 else "")
             return (
                 f"its {counted(len(disks), 'volume')} of {driver} would exceed the max volume count "
                 f"of {self._nodes.describe(names)} ({numbers})"

@@ -5,7 +5,7 @@ from typing import Any
 
 from provisioner.diagnose.snapshot.snapshot import Key, Snapshot
 from provisioner.kube.api.storage import AttributesClass
-from provisioner.kube.api.types import Claim, Volume
+from provisioner.kube.api.types import Claim, Phase, Volume
 from provisioner.volumes import sources
 from provisioner.volumes.lookups import NotKnown
 
@@ -55,11 +55,14 @@ class SnapshotLookups:
     def _source(self, kind: str, key: Key) -> Any:
         """A source that is only a manifest so far has no status to judge, and files may just leave a source out."""
         found = self._snapshot.tables[kind].get(key)
-        is_known = found.metadata.uid if found else self._snapshot.live and self._snapshot.knows(kind)
+        if found:
+            is_known = bool(found.metadata.uid) or found.status not in (None, Phase())
+        else:
+            is_known = self._snapshot.live and self._snapshot.knows(kind)
         if not is_known:
             raise self._not_known(f"source {kind} {'/'.join(key)}")
         return found
 
     def _not_known(self, what: str) -> NotKnown:
-        self._snapshot.note(f"The {what} is not checked, because its state is not known.")
+        self._snapshot.note_gap(f"The {what} is not checked, because its state is not known.")
         return NotKnown()

@@ -115,7 +115,7 @@ class Storage:
             yield from self._for_bound(name, volume)
         elif claim.spec.volume_name:
             if not snapshot.live:
-                snapshot.note("The files hold no PersistentVolume, so the places of bound claims are not judged.")
+                snapshot.note_gap("The files hold no PersistentVolume, so the places of bound claims are not judged.")
         elif storage_class and storage_class.waits_for_pod:
             self.waiting[name] = claim
             yield from self._for_waiting(name, claim, storage_class)
@@ -152,7 +152,7 @@ class Storage:
                 labelled = f"is labelled with {_places(volume)}"
                 yield confining("volumeZone", excluded, f"{subject} {labelled}", remedy, f"its volume {labelled}")
         if driver := driver_behind(volume):
-            yield self._needing(driver, self._all)
+            yield self._needing(driver, self._all)._replace(claim=name)
 
     def _affinity_rule(self, name: str, subject: str, volume: Volume, reach: NodeSet) -> Rule:
         nodes = self._cluster.nodes
@@ -234,10 +234,7 @@ class Storage:
         class_name = storage_class.metadata.name
         if storage_class.provisioner in NO_PROVISIONER:
             if "PersistentVolume" not in cluster.snapshot.unread:
-                where = cluster.nodes.describe(with_free)
-                text = f"class {class_name} makes no volumes, and a free PV that fits claim {name} is on {where}"
-                remedy = "Create a PV of that class, size and access mode."
-                yield confining("staticVolume", self._all, text, remedy, f"class {class_name} has too few free PVs")
+                yield self._static_volume_rule(name, claim, class_name, with_free)
             return
         allowed = cluster.allowed_by(storage_class)
         if storage_class.allowed_topologies:
@@ -249,6 +246,21 @@ class Storage:
             yield self._capacity_rule(class_name, claim.size)
         if driver_of(storage_class) and not belongs_to_populator(claim):
             yield from self._from_sidecar(name, claim, storage_class, allowed)
+
+    def _static_volume_rule(self, name: str, claim: Claim, class_name: str, with_free: NodeSet) -> Rule:
+        fitting = self._cluster.free_volumes.offers(claim)
+        remedy = "Create a PV of that class, size and access mode."
+        if with_free:
+            where = self._cluster.nodes.describe(with_free)
+            state = f"a free PV that fits claim {name} is on {where} ({listed('PV', fitting.names)})"
+        elif fitting.best and not fitting.nodes:
+            needs, _ = unreachable(self._cluster, fitting.best)
+            state = f"PV {fitting.best.metadata.name}, which fits claim {name}, {needs}, which no node has"
+            remedy = "Give a node those labels, or create the PV again with the right node affinity."
+        else:
+            state = f"no free PV is left for claim {name}"
+        text = f"class {class_name} makes no volumes, and {state}"
+        return confining("staticVolume", self._all, text, remedy, f"class {class_name} has too few free PVs")
 
     def _capacity_rule(self, class_name: str, size: int) -> Rule:
         capacities, nodes = self._cluster.capacities, self._cluster.nodes

@@ -20,6 +20,7 @@ NOT_JUDGED = [
     "CPU, memory and other resources",
     "host ports",
     "preemption",
+    "what the driver accepts",
     "defaults from admission or a scheduler's configuration",
 ]
 # The scheduler would choose a node that only these rules exclude.

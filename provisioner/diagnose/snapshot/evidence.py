@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from provisioner.diagnose.reports import Problem
-from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, sidecar_for
+from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, known_drivers, sidecar_for
 from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.diagnose.wording import duration, kubectl
 from provisioner.kube.api.names import lease_name
@@ -80,6 +80,11 @@ class Evidence:
             in_workload = self._workload_problem(driver, sidecar) if sidecar else None
             self._sidecar_problems[driver] = in_workload or self._lease_problem(driver, sidecar)
         return self._sidecar_problems[driver]
+
+    def dead_sidecars(self) -> dict[str, Problem]:
+        """By driver, whether or not a claim waits for it."""
+        problems = {driver: self.sidecar_problem(driver) for driver in known_drivers(self._snapshot)}
+        return {driver: problem for driver, problem in problems.items() if problem}
 
     def _workload_problem(self, driver: str, sidecar: InstalledSidecar) -> Problem | None:
         workload = sidecar.workload

@@ -29,6 +29,7 @@ class Snapshot:
         self.unread: set[str] = set()  # Kinds of which an object may exist though it is not here.
         self.skipped: set[str] = set()  # The files' kinds that we do not use.
         self.notes: list[str] = []
+        self.has_gaps = False  # Whether something that could change the answer was not checked.
 
         self.nodes: dict[str, types.NodeWithSpec] = self.tables["Node"]
         self.csi_nodes: dict[str, types.CSINode] = self.tables["CSINode"]
@@ -68,6 +69,11 @@ class Snapshot:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def note_gap(self, text: str) -> None:
+        """A note that also withholds the tick from a prediction."""
+        self.has_gaps = True
+        self.note(text)
 
     def knows(self, kind: str) -> bool:
         """Whether an object's absence means something. Files without any of the kind just leave the matter out."""

@@ -96,7 +96,7 @@ def test_one_f_takes_all_the_files_of_a_shell_pattern_beside_an_operand(tmp_path
     ("fields", "way", "useless"),
     [({"key": "rack"}, "label the nodes with rack", "maxSkew"), ({"minDomains": 3}, "lower minDomains", "emptier")],
 )
-def test_the_way_out_of_a_spread_fits_its_cause(ask, fields, way, useless):
+def test_the_remedy_of_a_spread_fits_its_cause(ask, fields, way, useless):
     pod = objects.pod("it", labels=WEB, topologySpreadConstraints=[term(WEB, **fields)])
     scene = [*nodes("a-1"), objects.pod("other", labels=WEB, nodeName="a-1"), pod]
     [cause] = ask(scene, "explain", "pod/it").json["conflict"]

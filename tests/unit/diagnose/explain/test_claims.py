@@ -89,13 +89,13 @@ STUCK = {
 }
 
 
-@pytest.mark.parametrize(("scene", "cause", "way_out"), STUCK.values(), ids=STUCK)
-def test_a_stuck_claim_gets_its_cause_and_the_way_out(ask, scene, cause, way_out):
+@pytest.mark.parametrize(("scene", "cause", "remedy"), STUCK.values(), ids=STUCK)
+def test_a_stuck_claim_gets_its_cause_and_the_remedy(ask, scene, cause, remedy):
     ran = ask([*ZONES, *scene], "explain", "pvc/data")
     assert (ran.status, ran.json["state"]) == (1, "Stuck")
-    assert cause in ran.json["summary"] and way_out in ran.json["wayOut"]
+    assert cause in ran.json["summary"] and remedy in ran.json["wayOut"]
     printed = ask([*ZONES, *scene], "explain", "pvc/data", output="text").out
-    assert cause in printed and way_out in printed
+    assert cause in printed and remedy in printed
 
 
 DEFAULT = {"metadata": {"name": "fast", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}}

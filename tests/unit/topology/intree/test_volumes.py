@@ -118,7 +118,7 @@ def test_an_azure_disk_keeps_the_drivers_key():
         (VSPHERE, {}, "no initialvolumefilepath"),
     ],
 )
-def test_a_reply_that_makes_no_in_tree_volume_is_refused_with_the_way_out(plugin, given, cause):
+def test_a_reply_that_makes_no_in_tree_volume_is_refused_with_the_remedy(plugin, given, cause):
     with pytest.raises(Refusal, match=f"^Volume id .*{cause}.* provisioner is {plugin.driver}"):
         stored(plugin, **given)
 
