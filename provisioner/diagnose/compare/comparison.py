@@ -55,8 +55,11 @@ def compare(
     steps = steps_at_start(cluster, driver)
     at_start = [step.action for step in steps if not step.held_back]
     _note_blind_spots(cluster, driver, settings, outcome)
+    ok = all(difference.intended for difference in outcome.differences)
+    deletes = any(action.action == "delete" for action in at_start)
     return Comparison(
-        ok=all(difference.intended for difference in outcome.differences),
+        ok=ok,
+        confirmed=ok and bool(outcome.compared) and not deletes and not snapshot.has_gaps,
         summary=_summary(outcome, at_start),
         driver=driver,
         sidecar=sidecar.title if sidecar else "",
@@ -84,19 +87,21 @@ def _check_input(snapshot: Snapshot, driver: str, sidecar: InstalledSidecar | No
         )
     if sidecar and sidecar.arguments.unknown:
         unknown = " ".join(sidecar.arguments.unknown)
-        snapshot.note(f"These arguments of {sidecar.title} are known only in its pod, so give them as flags: {unknown}")
+        snapshot.note_gap(
+            f"These arguments of {sidecar.title} are known only in its pod. Give them as flags: {unknown}"
+        )
 
 
 def _note_blind_spots(cluster: Cluster, driver: str, settings: Settings, outcome: Outcome) -> None:
     snapshot = cluster.snapshot
     unplaced = sum(volume.spec.node_affinity is None for volume in outcome.compared)
     if unplaced and settings.gates["Topology"] and cluster.sidecar.index(driver).key_sets():
-        snapshot.note(
+        snapshot.note_gap(
             f"The driver's nodes have topology keys, but there is no node affinity on {counted(unplaced, 'PV')}. If "
             "the old sidecar ran with the gate Topology off, as it did by default before v5, ours would add some."
         )
     if not snapshot.knows("CSINode") and len(outcome.compared) > unplaced:
-        snapshot.note("Without Nodes and CSINodes, it is not known which PVs would be translated.")
+        snapshot.note_gap("Without Nodes and CSINodes, it is not known which PVs would be translated.")
     if any(journal_findings(snapshot)):
         snapshot.note("A journal has open entries, which its sidecar would finish too. `doctor` lists them.")
 

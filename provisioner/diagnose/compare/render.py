@@ -22,7 +22,7 @@ _ACTIONS: dict[ActionKind, tuple[str, str]] = {
 
 def show_comparison(page: Terminal, report: Comparison, notes: list[str]) -> None:
     source = f", with the flags of {report.sidecar}" if report.sidecar else ""
-    page.headline(f"Driver {report.driver}{source}", report.ok, report.summary, confirmed=report.compared > 0)
+    page.headline(f"Driver {report.driver}{source}", report.ok, report.summary, confirmed=report.confirmed)
     _differences(page, "Unintended differences", [one for one in report.differences if not one.intended], BAD)
     _differences(page, "Intended differences", [one for one in report.differences if one.intended], FAINT)
     _groups(page, "Changed since provisioning, which is no difference", report.drift, FAINT)

@@ -29,6 +29,7 @@ class StartAction(Report, kw_only=True):
 
 class Comparison(Report, kw_only=True):
     ok: bool
+    confirmed: bool
     summary: str
     driver: str
     sidecar: str  # The workload whose flags were used, if any.

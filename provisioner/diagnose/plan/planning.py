@@ -221,9 +221,7 @@ class _Planner:
             run.warnings["gates"] = f"Its pods are not placed while they have the scheduling {listed('gate', gates)}."
         existing = self._snapshot.pods.get(key_of(pod))
         if existing and (complaint := PodDiagnosis(self._cluster, existing).complaint):
-            run.warnings["refused"] = (
-                f"The scheduler last said of pod {pod.metadata.name}: {quoted(complaint)}."
-            )
+            run.warnings["refused"] = f"The scheduler last said of pod {pod.metadata.name}: {quoted(complaint)}."
 
     def _warn_of_place(self, run: _Run, pod: Pod, verdict: Verdict, claims: dict[str, ClaimReport]) -> None:
         """Of what goes well here only because the plan chooses well."""

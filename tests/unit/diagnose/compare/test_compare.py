@@ -60,6 +60,15 @@ def test_with_translation_off_nothing_differs(ask):
     assert ran.json["summary"] == "2 volumes compared, no unintended difference, and nothing would be deleted."
 
 
+def test_the_tick_needs_nodes_known_topology_and_nothing_to_delete(ask):
+    claim, placed = provisioned()
+    unplaced = placed | {"spec": {key: value for key, value in placed["spec"].items() if key != "nodeAffinity"}}
+    _, released = provisioned("old", "Released")
+    scenes = [[*NODES, placed], [placed], [*NODES, unplaced], [*NODES, placed, released]]
+    answers = [ask([gp3(), claim, *scene], *LIKE_GO, output="text") for scene in scenes]
+    assert [(ran.status, ran.out.splitlines()[1][0]) for ran in answers] == [(0, "✓"), (0, "!"), (0, "!"), (0, "!")]
+
+
 @pytest.mark.parametrize(
     ("flags", "ours", "switch"),
     [
