@@ -8,11 +8,11 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
+from msgspec import Struct
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_fixed
 
 from provisioner.csi import csi_pb2 as pb
@@ -48,8 +48,7 @@ DENIED_SECONDS = 10
 _WARN_EVERY_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(Struct, frozen=True):
     """Capabilities go by their names in the specification, those of the plugin and of its controller together."""
 
     name: str

@@ -11,9 +11,8 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict, deque
-from dataclasses import dataclass
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from provisioner import metrics
 from provisioner.kube.api.resources import EVENTS
@@ -33,8 +32,7 @@ _COMPLAINT_SECONDS = 60
 _COMBINED = "(combined from similar events): "
 
 
-@dataclass(frozen=True)
-class EventTiming:
+class EventTiming(Struct, frozen=True):
     """In seconds. Normal events cost the API server about as much as the work itself, so they follow a burst."""
 
     quiet: float = 0.2  # Normal events wait until none has been recorded for this long,
@@ -43,8 +41,7 @@ class EventTiming:
     retry: float = 1
 
 
-@dataclass(slots=True, eq=False)
-class _Series:
+class _Series(Struct, eq=False):
     about: Reference
     type: str
     reason: str

@@ -17,9 +17,10 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import Generic, NamedTuple, TypeVar
+
+from msgspec import Struct, field
 
 T = TypeVar("T", bound=Hashable)
 
@@ -44,8 +45,7 @@ _WEIGHTS = {Priority.FIRST_TRY: 8, Priority.RETRY: 8, Priority.BULK: 4, Priority
 _SHORTEST_TURN_SECONDS = 0.001
 
 
-@dataclass(slots=True)
-class _Account:
+class _Account(Struct):
     """What a queue, a priority or a group uses. It is forgotten when its parent has no work that waits or runs."""
 
     weight: int = 1

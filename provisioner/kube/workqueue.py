@@ -10,8 +10,9 @@ A key whose last reconcile failed has the priority RETRY until one succeeds, how
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from provisioner import metrics
 from provisioner.kube.errors import ApiError
@@ -22,8 +23,7 @@ log = logging.getLogger(__name__)
 _MOST_DOUBLINGS = 60
 
 
-@dataclass(frozen=True)
-class Requeue:
+class Requeue(Struct, frozen=True):
     """A reconcile's wish to run again.
 
     `Requeue()` is a failure, which is retried after the key's next back-off. `Requeue(seconds)` is a planned wait,

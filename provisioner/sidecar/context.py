@@ -1,7 +1,8 @@
 """What the parts of a running sidecar share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from provisioner.csi.connection import Driver
 from provisioner.kube.client import Client
@@ -13,15 +14,13 @@ from provisioner.topology.segments import Segment
 from provisioner.volumes.options import RequestOptions
 
 
-@dataclass(frozen=True)
-class RetryPolicy:
+class RetryPolicy(Struct, frozen=True):
     calls: int = 100
     first_delay: float = 1
     longest_delay: float = 300
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(Struct, frozen=True):
     client: Client
     driver: Driver
     events: Recorder

@@ -11,8 +11,9 @@ The caches only say which PVs to look at. A disk is deleted when all of these ho
 import asyncio
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import StrEnum, auto
+
+from msgspec import Struct
 
 from provisioner import metrics
 from provisioner.csi import csi_pb2 as pb
@@ -53,8 +54,7 @@ class Reason(StrEnum):
     REFUSED = auto()
 
 
-@dataclass(slots=True)
-class _Progress:
+class _Progress(Struct):
     """What is remembered between the tries to delete one PV."""
 
     attached_since: float | None = None

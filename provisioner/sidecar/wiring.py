@@ -6,8 +6,8 @@ import os
 import socket
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 
+from msgspec import Struct
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
 from provisioner.csi import csi_pb2 as pb
@@ -36,8 +36,7 @@ _JOURNAL_TIMEOUT_SECONDS = 15
 _NODE_IDLE_REFRESH_SECONDS = 600  # Thousands of nodes each have a journal, and most of them are empty.
 
 
-@dataclass(frozen=True)
-class Clients:
+class Clients(Struct, frozen=True):
     """Each kind of traffic has its own client, so that none queues behind another."""
 
     main: Client
@@ -46,8 +45,7 @@ class Clients:
     capacity: Client | None = None  # None if no capacity is published.
 
 
-@dataclass(frozen=True)
-class Process:
+class Process(Struct, frozen=True):
     """Which sidecar this is, and where it runs."""
 
     identity: str
@@ -58,8 +56,7 @@ class Process:
     pod_name: str = ""
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(Struct, frozen=True):
     service: Service
     events: Recorder
     informers: Informers

@@ -1,7 +1,8 @@
 """The name of a claim's volume and of its PV."""
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from provisioner.errors import UsageError
 from provisioner.kube.api.names import is_dns_subdomain
@@ -14,8 +15,7 @@ _TOKEN = re.compile(r"\$\{(pvc\.name|pvc\.namespace)\}")
 _SAMPLE = Reference(namespace="a", name="a", uid="00000000-0000-0000-0000-000000000000")
 
 
-@dataclass(frozen=True)
-class Naming:
+class Naming(Struct, frozen=True):
     """A name always ends in digits of the claim's UID, which its owner cannot choose."""
 
     prefix: str = "pvc"

@@ -1,9 +1,10 @@
 """Ways to take a fix or a safeguard out of the sidecar. The simulation must notice each, or it proves nothing."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
+
+from msgspec.structs import replace
 
 from provisioner.kube.api.resources import VOLUMES
 from provisioner.kube.api.types import Volume

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from prometheus_client import Gauge
 
 from provisioner.csi import csi_pb2 as pb
@@ -37,8 +37,7 @@ _SETTLE_SECONDS = 0.25  # The least time between two looks at all nodes.
 _FEW_SEGMENTS = 16  # A volume that more segments can reach must not hold up the refresh of one that few can.
 
 
-@dataclass(frozen=True)
-class CapacityOptions:
+class CapacityOptions(Struct, frozen=True):
     """`node_name` is empty unless the sidecar serves one node. Durations are seconds."""
 
     namespace: str

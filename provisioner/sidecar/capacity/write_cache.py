@@ -1,13 +1,13 @@
 """The objects that exist: what the watch has shown, and our own writes that it has not shown yet."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from provisioner.sidecar.capacity.objects import Record, Target
 
 
-@dataclass
-class _Unseen:
+class _Unseen(Struct):
     target: Target
     since: float
     replaced: set[str] = field(default_factory=set)  # Versions that we wrote over, and that the watch may yet bring.

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 from provisioner import metrics
 from provisioner.csi.errors import CallFailed
@@ -42,8 +43,7 @@ class Reason(StrEnum):
     NODE_ELECTION = "node_election"
 
 
-@dataclass
-class _NodeWait:
+class _NodeWait(Struct):
     """One claim's trouble with the nodes that the scheduler selects for it."""
 
     node: str = ""

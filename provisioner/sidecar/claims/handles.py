@@ -1,7 +1,8 @@
 """Asks the API server, not a cache, which PV refers to a disk. For the rare moment before one is cleaned up."""
 
 import asyncio
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from provisioner.kube.api.resources import VOLUMES
 from provisioner.kube.api.types import Volume
@@ -9,8 +10,7 @@ from provisioner.kube.client import Client
 from provisioner.volumes.records import handle_if_readable
 
 
-@dataclass(eq=False)
-class _Question:
+class _Question(Struct, eq=False):
     handle: str
     answered: bool = False
     volume: str | None = None

@@ -2,8 +2,9 @@
 
 import asyncio
 import random
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.errors import CallFailed
@@ -23,8 +24,7 @@ _MAX_WINS_KEPT = 1000
 _TIMER_SLACK_SECONDS = 0.01
 
 
-@dataclass(frozen=True)
-class ElectionDelays:
+class ElectionDelays(Struct, frozen=True):
     base: float = 20
     longest: float = 60
 

@@ -13,7 +13,8 @@ and bring back a volume that was deleted, or delete one that was kept.
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from provisioner import metrics
 from provisioner.errors import Refusal
@@ -37,8 +38,7 @@ class JournalUnavailable(Refusal):
     """The journal is required, and cannot store the entry."""
 
 
-@dataclass(eq=False, slots=True)
-class Entry:
+class Entry(Struct, eq=False):
     """Only the Journal changes these fields."""
 
     stored: StoredRecord

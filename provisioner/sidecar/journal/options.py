@@ -1,13 +1,13 @@
 """Whose journal it is, and its limits and times. docs/journal.md lists the defaults."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 _HOUR = 3600
 
 
-@dataclass(frozen=True)
-class Timing:
+class Timing(Struct, frozen=True):
     """In seconds."""
 
     removal: float = 1  # A removal waits this long for a write that carries it along,
@@ -24,8 +24,7 @@ class Timing:
     other_entry: float = 7 * 24 * _HOUR  # and how long any other does.
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Struct, frozen=True):
     pages: int = 40
     page_bytes: int = 240_000  # All of an object's annotations together may have 256 KiB.
     first_page_bytes: int = 100_000
@@ -33,8 +32,7 @@ class Limits:
     calls_before_parking: int = 10
 
 
-@dataclass(frozen=True)
-class JournalOptions:
+class JournalOptions(Struct, frozen=True):
     namespace: str
     driver: str
     identity: str

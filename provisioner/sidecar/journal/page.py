@@ -1,8 +1,9 @@
 """One page of the journal: what its Lease holds, what it should hold, and what is in doubt between the two. Pure."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from provisioner.sidecar.journal.format import ENTRY, TABLE, size_of
 
@@ -14,8 +15,7 @@ class OutsideChanges(NamedTuple):
     removed: list[str]
 
 
-@dataclass(eq=False)
-class Page:
+class Page(Struct, eq=False):
     name: str
     lease: dict[str, Any] | None = None  # As it was last read or written.
     stored: dict[str, str] = field(default_factory=dict)

@@ -12,7 +12,8 @@ import asyncio
 import random
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from provisioner.kube.client import Client
 from provisioner.kube.election import Election
@@ -30,8 +31,7 @@ _MOST_LINGERING_BYTES = 32_000
 _MOVE_OVERHEAD_BYTES = 8_000  # What the two extra requests of a move are taken to cost.
 
 
-@dataclass(eq=False, slots=True)
-class StoredRecord:
+class StoredRecord(Struct, eq=False):
     record: Record
     tables: Mapping[str, str]
     size: int

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from provisioner.errors import Refusal
@@ -14,8 +14,7 @@ from provisioner.topology.intree.zones import NotConvertible, Zoning
 from provisioner.topology.segments import BETA_ZONE, ZONE
 
 
-@dataclass(frozen=True, eq=False)
-class Plugin:
+class Plugin(Struct, frozen=True, eq=False):
     name: str
     driver: str
     source: InTreeSource

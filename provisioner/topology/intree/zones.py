@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE, some
 from provisioner.topology.zone_labels import ZONE_JOINT
@@ -16,8 +17,7 @@ class NotConvertible(ValueError):
     """A volume has no in-tree form, or no CSI form. The text is a clause, which the plugin puts into a Refusal."""
 
 
-@dataclass(frozen=True)
-class ZoneNames:
+class ZoneNames(Struct, frozen=True):
     """A cloud whose zones are named after their region."""
 
     example: str
@@ -54,8 +54,7 @@ AWS_ZONES = ZoneNames(
 GCE_ZONES = ZoneNames("us-central1-a", (r"([^-]*-[^-]*)-[^-]*",))
 
 
-@dataclass(frozen=True)
-class Zoning:
+class Zoning(Struct, frozen=True):
     """How a plugin's PVs get their region: from the zone's name, from a key of the driver, or not at all."""
 
     names: ZoneNames | None = None
