@@ -59,8 +59,8 @@ class Story:
             if objects.affinity(pv) != [{objects.ZONE: [zone]}]:
                 raise Failed(f"The PV of web-{replica} should name {objects.ZONE} = {zone}.")
         self.view.say(
-            "The driver names a zone by a key of its own. The PVs have the standard label instead, which autoscalers "
-            "and backup tools understand. The sidecar first proved that both admit the same nodes. "
+            "The driver names a zone by a key of its own. The PVs have the standard label instead, which needs no "
+            "knowledge of the driver to read. The sidecar first proved that both admit the same nodes. "
             + (
                 "It knows the pair from --topology-key-map."
                 if self.stage.driver.flags
