@@ -25,6 +25,7 @@ DRIVER_CONNECTED = Gauge("csi_provisioner_driver_connected", "1 while the driver
 LEADER = Gauge("leader_election_master_status", "1 on the leader, 0 on a replica that waits.", ["name"])
 
 EVENTS_DROPPED = Counter("csi_provisioner_events_dropped_total", "Events that could not be sent.")
+WITH_VENDOR_KEYS = Gauge("csi_provisioner_volumes_with_vendor_keys", "PVs that name a key which has a standard label.")
 UNTRANSLATED = Counter(
     "csi_provisioner_volumes_untranslated_total", "PVs that kept the driver's topology keys for lack of proof."
 )

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from provisioner import metrics
 from provisioner.kube.errors import Forbidden
 from provisioner.sidecar.claims.advice import with_pointer
 from provisioner.sidecar.claims.node_election import NodeElection
@@ -23,6 +24,7 @@ class Service:
             Deletion(context).queue,
             protection.queue,
         )
+        metrics.WITH_VENDOR_KEYS.set_function(self._count_volumes_with_vendor_keys)
 
     async def run(self) -> None:
         """Nothing is made or deleted until the journal is read and the caches have synced."""
@@ -42,6 +44,13 @@ class Service:
         """Starts nothing new, and returns when the work in hand is done and its entries are removed."""
         await asyncio.gather(*(queue.drain() for queue in self._queues))
         await self._context.journal.flush()
+
+    def _count_volumes_with_vendor_keys(self) -> int:
+        context = self._context
+        vendor_keys = context.policy.rules(context.options.driver).keys()
+        return sum(
+            not record.affinity_keys.isdisjoint(vendor_keys) for record in context.informers.volumes.items.values()
+        )
 
     async def _wait_for_caches(self) -> None:
         informers = self._context.informers

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import Enum
+from functools import lru_cache
 from typing import NamedTuple
 
 from provisioner.errors import Refusal
@@ -34,6 +35,7 @@ class VolumeRecord(NamedTuple):
     handle: str
     claim_uid: str
     action: PendingAction | None
+    affinity_keys: frozenset[str] = frozenset()  # The labels that its node affinity names.
 
 
 def handle_of(volume: Volume, driver: str) -> str | None:
@@ -101,7 +103,21 @@ def record_of(volume: Volume, driver: str) -> VolumeRecord | None:
     handle = handle_if_readable(volume, driver)
     action = pending_action_of(volume, driver)
     claim = volume.spec.claim_ref
-    return VolumeRecord(handle, claim.uid if claim else "", action) if handle or action else None
+    if not handle and not action:
+        return None
+    return VolumeRecord(handle, claim.uid if claim else "", action, _affinity_keys(volume))
+
+
+def _affinity_keys(volume: Volume) -> frozenset[str]:
+    affinity = volume.spec.node_affinity
+    terms = affinity.required.node_selector_terms if affinity and affinity.required else ()
+    return _shared(frozenset(expression.key for term in terms for expression in term.match_expressions))
+
+
+@lru_cache(maxsize=64)
+def _shared(keys: frozenset[str]) -> frozenset[str]:
+    """Thousands of PVs name the same keys, so their records share one set."""
+    return keys
 
 
 def segments_of(volume: Volume) -> list[Segment]:

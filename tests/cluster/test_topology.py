@@ -153,7 +153,7 @@ def test_without_proof_the_pv_keeps_the_drivers_key_and_the_claim_learns_why(api
     for name, own, standard in (("one", "1", "1"), ("two", "2", "2"), ("three", "3", "other"), ("flat", "", "0")):
         api.create_all(objects.node(name, {AZURE_ZONE: own, ZONE: standard}, [AZURE_ZONE], AZURE))
     api.create_all(objects.node("windows", {ZONE: "2"}, None))
-    start_sidecar(start_driver(name=AZURE), "--topology-node-grace=0s")
+    sidecar = start_sidecar(start_driver(name=AZURE), "--topology-node-grace=0s")
     claims = {node: claim_with_class(api, node, node, AZURE) for node in ("one", "two", "three", "flat")}
 
     assert {node: affinity(wait_for_volume(api, claim)) for node, claim in claims.items()} == {
@@ -164,6 +164,7 @@ def test_without_proof_the_pv_keeps_the_drivers_key_and_the_claim_learns_why(api
     }
     wait_for_event(api, claims["two"], "TopologyNotTranslated", f"node windows has {ZONE}=2 but not the driver")
     wait_for_event(api, claims["three"], "TopologyNotTranslated", f"node three has {AZURE_ZONE}=3 but {ZONE}=other")
+    eventually(lambda: sidecar.metric("csi_provisioner_volumes_with_vendor_keys") == 3)
 
 
 def test_a_value_map_gives_a_storage_zone_its_compute_zones(api, driver, start_sidecar):
