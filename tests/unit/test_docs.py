@@ -1,0 +1,47 @@
+"""The docs link only to what exists, and name only files and commands that exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from provisioner.cli.main import SUBCOMMANDS
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CODE_BLOCK = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def prose(page):
+    return CODE_BLOCK.sub("", page.read_text())
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@each_page
+def test_every_link_and_anchor_resolves(page):
+    links = [link for link in re.findall(r"\]\(([^)\s]+)\)", prose(page)) if "://" not in link]
+    assert [link for link in links if not resolves(page, link)] == []
+
+
+@each_page
+def test_every_python_file_that_is_named_exists(page):
+    paths = re.findall(r"`([\w/]+/\w+\.py)`", prose(page))
+    assert [path for path in paths if not any((base / path).exists() for base in (ROOT, ROOT / "provisioner"))] == []
+
+
+@each_page
+def test_every_command_that_is_shown_exists(page):
+    shown = re.findall(r"(?:^|`|\| )csi-provisioner ([a-z][a-z-]+)(?=[ `])", page.read_text(), re.MULTILINE)
+    assert set(shown) <= set(SUBCOMMANDS)
