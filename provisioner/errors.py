@@ -11,7 +11,7 @@ class Refusal(Exception):
     `cause` says what is wrong and `remedy` what to change. Each is one or more whole sentences.
     """
 
-    def __init__(self, cause: str, remedy: str = "") -> None:
-        super().__init__(f"{cause} {remedy}".rstrip())
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause} {remedy}")
         self.cause = cause
         self.remedy = remedy

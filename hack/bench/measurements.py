@@ -17,7 +17,7 @@ from hack.bench.progress import say
 from hack.bench.results import BURST, CPU, LONE, PEAK, START, Figures
 from hack.bench.run import NO_RATE_LIMIT, Run
 from provisioner.devcluster import objects
-from provisioner.devcluster.plane import Request
+from provisioner.devcluster.plane import AuditedRequest
 
 _LONE_CLAIMS = 25
 _LAGGING_SECONDS = 2  # The journal's removals and the events may come this long after a PV.
@@ -28,7 +28,7 @@ _PROBE_PAUSE = 0.005
 _ETCD = "Written to etcd per claim, kB"
 
 
-def traffic(requests: Sequence[Request], claims: int) -> Figures:
+def traffic(requests: Sequence[AuditedRequest], claims: int) -> Figures:
     """From the API server's audit log. Without leader election, every write of a Lease is the journal's."""
     writes = [each.resource for each in requests if each.verb in ("create", "update", "patch") and each.status < 300]
     return {
@@ -46,7 +46,7 @@ def sustained_rate(moments: Sequence[float]) -> float:
     return (len(later) - 1) / (later[-1] - later[0])
 
 
-def relisted(requests: Sequence[Request], resource: str) -> bool:
+def relisted(requests: Sequence[AuditedRequest], resource: str) -> bool:
     """Whether a list was read to its end, which the watch that follows it shows."""
     verbs = [each.verb for each in requests if each.resource == resource and each.status == 200]
     return "list" in verbs and verbs[-1] == "watch"

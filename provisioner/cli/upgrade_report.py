@@ -5,7 +5,7 @@ from itertools import groupby
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from provisioner.labelling.upgrade.results import Group, Report, ReportedVolume, Result, Status
+from provisioner.labelling.upgrade.results import ReportedVolume, Result, ResultGroup, Status, UpgradeReport
 from provisioner.topology.segments import some
 
 _NAMESPACES_SHOWN = 8
@@ -55,7 +55,7 @@ class ProgressDisplay:
             self._console.print(f"[{self.finished}/{self._expected}] {result.status} {result.name}")
 
 
-def print_report(report: Report, flags_to_apply: str, *, wide: bool) -> None:
+def print_report(report: UpgradeReport, flags_to_apply: str, *, wide: bool) -> None:
     console = _console(stderr=False)
     for group in report.groups:
         heading = f"{_count(len(group.volumes))} {group.status}: {group.summary}"
@@ -87,11 +87,11 @@ def _heading(namespace: str) -> str:
     return f"namespace {namespace}" if namespace else "no claim"
 
 
-def _every_volume(group: Group) -> list[str]:
+def _every_volume(group: ResultGroup) -> list[str]:
     return [f"{_heading(volume.namespace)}: {_describe(volume)}" for volume in group.volumes]
 
 
-def _by_namespace(group: Group) -> list[str]:
+def _by_namespace(group: ResultGroup) -> list[str]:
     namespaces = [list(volumes) for _, volumes in groupby(group.volumes, lambda volume: volume.namespace)]
     namespaces.sort(key=len, reverse=True)
     lines = [

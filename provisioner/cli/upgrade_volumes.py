@@ -18,7 +18,7 @@ from provisioner.kube.client import Client
 from provisioner.labelling import lifetime
 from provisioner.labelling.upgrade.command import Selection, UpgradeVolumes
 from provisioner.labelling.upgrade.converter import Patience
-from provisioner.labelling.upgrade.results import Report, Status
+from provisioner.labelling.upgrade.results import Status, UpgradeReport
 
 _CONNECTIONS = 16  # Enough that a hold need not queue behind the conversions in hand.
 
@@ -89,7 +89,7 @@ def _goal(options: argparse.Namespace) -> Status:
     return Status.UPGRADED if options.apply else Status.TO_UPGRADE
 
 
-def _print(report: Report, options: argparse.Namespace) -> None:
+def _print(report: UpgradeReport, options: argparse.Namespace) -> None:
     if options.output in ("json", "yaml"):
         print_document(report, options.output)
     else:

@@ -21,7 +21,7 @@ _USER = "sidecar"
 
 
 @dataclass(frozen=True)
-class Driver:
+class DemoDriver:
     package: str
     name: str
     zone_key: str
@@ -30,21 +30,23 @@ class Driver:
     flags: tuple[str, ...] = ()
 
 
-MOCK = Driver(
+MOCK = DemoDriver(
     "mock",
     objects.DRIVER,
     objects.DRIVER_ZONE,
     "the mock driver",
     (f"--topology-key-map={objects.DRIVER_ZONE}={objects.ZONE}",),
 )
-EBS = Driver("ebs", "ebs.csi.aws.com", "topology.ebs.csi.aws.com/zone", "the EBS driver, on moto's stand-in for EC2")
+EBS = DemoDriver(
+    "ebs", "ebs.csi.aws.com", "topology.ebs.csi.aws.com/zone", "the EBS driver, on moto's stand-in for EC2"
+)
 DRIVERS = {driver.package: driver for driver in (MOCK, EBS)}
 
 
 @dataclass(frozen=True)
 class Stage:
     cluster: ControlPlane
-    driver: Driver
+    driver: DemoDriver
     tap: Tap
     sidecar: Child
     kubeconfig: Path
@@ -56,7 +58,7 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in inherited.items() if not name.lower().endswith("_proxy")}
 
 
-def check_installed(driver: Driver) -> None:
+def check_installed(driver: DemoDriver) -> None:
     if driver is EBS and (
         missing := [name for name in ("boto3", "moto", "flask", "flask_cors") if not find_spec(name)]
     ):
@@ -67,7 +69,7 @@ def check_installed(driver: Driver) -> None:
 
 
 @contextmanager
-def set_up(driver: Driver) -> Iterator[Stage]:
+def set_up(driver: DemoDriver) -> Iterator[Stage]:
     with ControlPlane(users={_USER: []}) as cluster:
         cluster.controller_manager.start()
         cluster.scheduler.start()
@@ -79,7 +81,7 @@ def set_up(driver: Driver) -> Iterator[Stage]:
             yield Stage(cluster, driver, tap, sidecar.start(), cluster.kubeconfig())
 
 
-def _start_driver(workspace: Workspace, driver: Driver) -> Path:
+def _start_driver(workspace: Workspace, driver: DemoDriver) -> Path:
     socket = workspace.folder / "driver.sock"
     command = [*python_command(f"csi_provisioner_drivers.{driver.package}.main:main"), f"--endpoint=unix://{socket}"]
     env = environment() | (_start_moto(workspace) if driver is EBS else {})

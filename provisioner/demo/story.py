@@ -11,10 +11,10 @@ from pathlib import Path
 from rich.text import Text
 
 from provisioner.csi.errors import CallFailed
-from provisioner.demo.stage import COMMAND, Driver, Stage, check_installed, environment, set_up
+from provisioner.demo.stage import COMMAND, DemoDriver, Stage, check_installed, environment, set_up
 from provisioner.demo.view import View, journey, picture
 from provisioner.devcluster import objects, programs
-from provisioner.devcluster.client import ApiError
+from provisioner.devcluster.client import RequestFailed
 from provisioner.devcluster.objects import Object
 from provisioner.devcluster.processes import Child, StartError
 from provisioner.devcluster.waiting import TimedOut, eventually
@@ -189,7 +189,7 @@ def _unschedulable(pod: Object) -> bool:
     return any(condition.get("reason") == "Unschedulable" for condition in pod["status"]["conditions"])
 
 
-def run_demo(driver: Driver, keep: bool) -> int:
+def run_demo(driver: DemoDriver, keep: bool) -> int:
     check_installed(driver)
     view = View()
     programs.control_plane()  # Its progress bar must not share the terminal with a spinner.
@@ -206,7 +206,7 @@ def run_demo(driver: Driver, keep: bool) -> int:
             story.tell()
         except BrokenPipeError:
             raise  # The reader has left, as `head` does.
-        except (Failed, StartError, TimedOut, ApiError, CallFailed, OSError) as error:
+        except (Failed, StartError, TimedOut, RequestFailed, CallFailed, OSError) as error:
             print(f"\nThe demo failed. {error}", file=sys.stderr)
             if log := stage and stage.sidecar.log_tail():
                 print(f"\nThe end of the sidecar's log:\n{log}", file=sys.stderr)

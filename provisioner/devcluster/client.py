@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import quote
 
@@ -28,12 +29,16 @@ _MERGE_PATCH = "application/merge-patch+json"
 _JSON_PATCH = "application/json-patch+json"
 
 
-class ApiError(Exception):
+class RequestFailed(Exception):
     """`status` is the HTTP status, or 0 if there was no answer."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"{status}: {message}")
         self.status = status
+
+    @property
+    def not_found(self) -> bool:
+        return self.status == HTTPStatus.NOT_FOUND
 
 
 def identity(obj: Object) -> tuple[str, str, str | None]:
@@ -41,7 +46,7 @@ def identity(obj: Object) -> tuple[str, str, str | None]:
     return obj["kind"], obj["metadata"]["name"], obj["metadata"].get("namespace")
 
 
-class Client:
+class ClusterClient:
     """Safe to share between threads. A namespace left out is `self.namespace`, except in `list`, where it is all."""
 
     def __init__(self, port: int, authority: Path, token: str, namespace: str) -> None:
@@ -162,7 +167,7 @@ class Client:
 
     def resource(self, kind: str) -> Resource:
         if kind not in self._kinds and kind not in self.discover():
-            raise ApiError(404, f"the API server has no kind {kind}")
+            raise RequestFailed(404, f"the API server has no kind {kind}")
         return self._kinds[kind]
 
     def kinds(self) -> dict[str, Resource]:
@@ -206,8 +211,8 @@ class Client:
     ) -> Object | None:
         try:
             return self.request(method, path, body, headers)
-        except ApiError as error:
-            if error.status == 404:
+        except RequestFailed as error:
+            if error.not_found:
                 return None
             raise
 
@@ -217,6 +222,6 @@ def _errors_of(request: str) -> Iterator[None]:
     try:
         yield
     except DynamicApiError as error:
-        raise ApiError(error.status or 0, f"{request}: {error.summary()}") from None
+        raise RequestFailed(error.status or 0, f"{request}: {error.summary()}") from None
     except HTTPError as error:
-        raise ApiError(0, f"{request}: {error}") from None
+        raise RequestFailed(0, f"{request}: {error}") from None

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from provisioner.devcluster import objects, programs
 from provisioner.devcluster.certificates import Authority
-from provisioner.devcluster.client import ApiError, Client
+from provisioner.devcluster.client import ClusterClient, RequestFailed
 from provisioner.devcluster.objects import Object
 from provisioner.devcluster.processes import Child, Workspace, accepts, environment_without, free_port
 
@@ -25,7 +25,7 @@ _ADMISSION_OFF = ("ServiceAccount", "TaintNodesByCondition", "StorageObjectInUse
 _QPS = 2000
 
 
-class Request(NamedTuple):
+class AuditedRequest(NamedTuple):
     """One line of the audit log."""
 
     verb: str
@@ -75,8 +75,8 @@ class ControlPlane:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def client(self, token: str) -> Client:
-        return Client(self.port, self.authority.certificate, token, objects.APPS)
+    def client(self, token: str) -> ClusterClient:
+        return ClusterClient(self.port, self.authority.certificate, token, objects.APPS)
 
     def kubeconfig(
         self, user: str | Object = "admin", *, server: str | None = None, namespace: str = objects.APPS
@@ -104,7 +104,7 @@ class ControlPlane:
         reply = self.api.request("POST", path, {"spec": {"expirationSeconds": 24 * 3600}})
         return str(reply["status"]["token"])
 
-    def requests(self) -> list[Request]:
+    def requests(self) -> list[AuditedRequest]:
         """What the audited users have asked since `forget_requests`. A watch counts when it starts."""
         *complete_lines, _ = (self.folder / "audit.log").read_text().split("\n")
         found = []
@@ -112,7 +112,9 @@ class ControlPlane:
             if entry["stage"] == ("ResponseStarted" if entry["verb"] == "watch" else "ResponseComplete"):
                 target, status = entry.get("objectRef", {}), entry.get("responseStatus", {}).get("code", 0)
                 resource = "/".join(target[part] for part in ("resource", "subresource") if part in target)
-                found.append(Request(entry["verb"], resource, target.get("name", ""), status, entry["requestURI"]))
+                found.append(
+                    AuditedRequest(entry["verb"], resource, target.get("name", ""), status, entry["requestURI"])
+                )
         return found
 
     def forget_requests(self) -> None:
@@ -170,7 +172,7 @@ class ControlPlane:
     def _ready(self) -> bool:
         try:
             return bool(self.api.request("GET", "/readyz"))
-        except ApiError:
+        except RequestFailed:
             return False
 
     def _controller_manager(self) -> Child:

@@ -19,17 +19,22 @@ class Scaling(NamedTuple):
 
 
 _BY_KEY = {
-    "topology.ebs.csi.aws.com/zone": Scaling(False, "Karpenter and Cluster Autoscaler on AWS know that key."),
-    "topology.disk.csi.azure.com/zone": Scaling(False, "Karpenter and Cluster Autoscaler on Azure know that key."),
-    "topology.gke.io/zone": Scaling(False, "Cluster Autoscaler on GCE knows that key."),
-    "csi.hetzner.cloud/location": Scaling(False, "Cluster Autoscaler on Hetzner Cloud knows that key."),
+    "topology.ebs.csi.aws.com/zone": Scaling(
+        blocked=False, effect="Karpenter and Cluster Autoscaler on AWS know that key."
+    ),
+    "topology.disk.csi.azure.com/zone": Scaling(
+        blocked=False, effect="Karpenter and Cluster Autoscaler on Azure know that key."
+    ),
+    "topology.gke.io/zone": Scaling(blocked=False, effect="Cluster Autoscaler on GCE knows that key."),
+    "csi.hetzner.cloud/location": Scaling(blocked=False, effect="Cluster Autoscaler on Hetzner Cloud knows that key."),
     "topology.diskplugin.csi.alibabacloud.com/zone": Scaling(
-        True,
-        "Cluster Autoscaler on Alibaba Cloud cannot scale a group from zero for that key, unless a tag supplies it.",
+        blocked=True,
+        effect="Cluster Autoscaler on Alibaba Cloud cannot scale a group from zero for that key, "
+        "unless a tag supplies it.",
     ),
 }
 _NOT_KNOWN = Scaling(
-    False, "An autoscaler scales a group from zero for that key only if its node template has the label."
+    blocked=False, effect="An autoscaler scales a group from zero for that key only if its node template has the label."
 )
 
 

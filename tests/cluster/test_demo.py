@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from provisioner.devcluster import programs
-from provisioner.devcluster.client import Client
+from provisioner.devcluster.client import ClusterClient
 from tests.harness import COMMAND
 from tests.harness.manifests import ROOT, WHEELS
 
@@ -85,7 +85,7 @@ def test_on_ebs_and_with_keep_it_stays_up_until_it_is_told_to_end(start_demo):
     config = json.loads(Path(re.search(r"export KUBECONFIG=(\S+)", demo.log)[1]).read_text())
     server, token = config["clusters"][0]["cluster"], config["users"][0]["user"]["token"]
     port = int(server["server"].rpartition(":")[2])
-    with closing(Client(port, server["certificate-authority"], token, "apps")) as api:
+    with closing(ClusterClient(port, server["certificate-authority"], token, "apps")) as api:
         assert api.get("PersistentVolumeClaim", "db-data")["status"]["phase"] == "Bound"
 
     processes = descendants(demo)

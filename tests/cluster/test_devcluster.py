@@ -7,7 +7,7 @@ import ssl
 import pytest
 
 from provisioner.devcluster import objects
-from provisioner.devcluster.client import ApiError
+from provisioner.devcluster.client import RequestFailed
 from provisioner.devcluster.objects import DRIVER_ZONE, ZONE, named
 from tests.harness import MAP_ZONE, affinity, eventually, handed_claim, release, stays, wait_for_volume
 
@@ -15,7 +15,7 @@ WHO_AM_I = {"kind": "SelfSubjectReview", "metadata": {}}
 
 
 def refusal(call, *args):
-    with pytest.raises(ApiError) as caught:
+    with pytest.raises(RequestFailed) as caught:
         call(*args)
     return caught.value.status
 

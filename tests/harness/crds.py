@@ -1,6 +1,6 @@
 """The snapshot and ReferenceGrant kinds, with the real names and no schema."""
 
-from provisioner.devcluster.client import ApiError
+from provisioner.devcluster.client import RequestFailed
 from provisioner.devcluster.objects import named
 from provisioner.devcluster.waiting import eventually
 
@@ -40,7 +40,7 @@ class Crds:
     def _served(self, kind):
         try:
             self._api.list(kind)
-        except ApiError as error:
+        except RequestFailed as error:
             raise AssertionError(error) from None
         return True
 

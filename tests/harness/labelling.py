@@ -6,7 +6,7 @@ import os
 import ssl
 
 from provisioner.devcluster import objects
-from provisioner.devcluster.client import ApiError
+from provisioner.devcluster.client import RequestFailed
 from provisioner.devcluster.processes import accepts, free_port
 from tests.harness import COMMAND, eventually, manifests, run_cli
 
@@ -37,7 +37,7 @@ def labels_of(obj):
 def refusal(api, pv):
     try:
         api.create(pv)
-    except ApiError as error:
+    except RequestFailed as error:
         return str(error)
     raise AssertionError(f"{pv['metadata']['name']} was admitted")
 

@@ -1,6 +1,6 @@
 """Puts a control plane back as it was at its start, which is far quicker than starting another."""
 
-from provisioner.devcluster.client import ApiError, identity
+from provisioner.devcluster.client import RequestFailed, identity
 from provisioner.devcluster.waiting import eventually
 
 # The API server keeps these up itself.
@@ -35,8 +35,8 @@ class Wiper:
         """Whether there was anything to remove."""
         try:
             found = self._api.list(kind)
-        except ApiError as error:
-            if error.status == 404:  # A custom kind whose definition has just gone.
+        except RequestFailed as error:
+            if error.not_found:  # A custom kind whose definition has just gone.
                 return False
             raise
         extra = [obj for obj in found if identity(obj) not in self._keep and not _servers_own(obj)]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from provisioner.diagnose.compare.reports import Comparison, StartAction, VolumeGroup
 from provisioner.diagnose.compare.start import steps_at_start
-from provisioner.diagnose.compare.volumes import Outcome, compare_volumes
+from provisioner.diagnose.compare.volumes import ComparedVolumes, compare_volumes
 from provisioner.diagnose.doctor.journal import journal_findings
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.forecast import CAPABILITIES, driver_behind
@@ -92,7 +92,7 @@ def _check_input(snapshot: Snapshot, driver: str, sidecar: InstalledSidecar | No
         )
 
 
-def _note_blind_spots(cluster: Cluster, driver: str, settings: Settings, outcome: Outcome) -> None:
+def _note_blind_spots(cluster: Cluster, driver: str, settings: Settings, outcome: ComparedVolumes) -> None:
     snapshot = cluster.snapshot
     unplaced = sum(volume.spec.node_affinity is None for volume in outcome.compared)
     if unplaced and settings.gates["Topology"] and cluster.sidecar.index(driver).key_sets():
@@ -111,7 +111,7 @@ def _groups(volumes_by_reason: Mapping[str, list[str]]) -> list[VolumeGroup]:
     return sorted(groups, key=lambda group: (-len(group.volumes), group.reason))
 
 
-def _summary(outcome: Outcome, at_start: Sequence[StartAction]) -> str:
+def _summary(outcome: ComparedVolumes, at_start: Sequence[StartAction]) -> str:
     differing = {difference.volume for difference in outcome.differences if not difference.intended}
     deleted = sum(step.action == "delete" for step in at_start)
     deletions = f"{counted(deleted, 'volume') if deleted else 'nothing'} would be deleted"

@@ -45,7 +45,7 @@ class _NotComparable(Exception):
 
 
 @dataclass
-class Outcome:
+class ComparedVolumes:
     """`drift` and `not_compared` hold the names of PVs, by the reason."""
 
     compared: list[Volume] = field(default_factory=list)
@@ -54,8 +54,8 @@ class Outcome:
     not_compared: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
 
-def compare_volumes(snapshot: Snapshot, options: RequestOptions, policy: Policy, index: NodeIndex) -> Outcome:
-    outcome = Outcome()
+def compare_volumes(snapshot: Snapshot, options: RequestOptions, policy: Policy, index: NodeIndex) -> ComparedVolumes:
+    outcome = ComparedVolumes()
     for name, volume in sorted(snapshot.volumes.items()):
         if not _is_of_driver(volume, options.driver):
             continue

@@ -20,7 +20,7 @@ _BEYOND_NEW_NODES = {
 VOLUME_BEING_DELETED = "The PV is being deleted, but is still bound to its claim."
 
 
-class Conflict(NamedTuple):
+class RuleConflict(NamedTuple):
     """The smallest set of rules that leaves a pod no node."""
 
     causes: list[Cause]
@@ -35,7 +35,7 @@ class Conflict(NamedTuple):
         return " ".join(dict.fromkeys(cause.remedy for cause in self.causes))
 
 
-def conflict_of(pod: Pod, verdict: Verdict, claims: Mapping[str, ClaimReport]) -> Conflict | None:
+def conflict_of(pod: Pod, verdict: Verdict, claims: Mapping[str, ClaimReport]) -> RuleConflict | None:
     """`claims` are the reports of the pod's claims, which know more about a claim than its rule does."""
     rules = verdict.conflict()
     if not rules:
@@ -56,7 +56,7 @@ def conflict_of(pod: Pod, verdict: Verdict, claims: Mapping[str, ClaimReport]) -
                 cause.message = f"its claim {rule.claim} gets no volume: {problem.summary.rstrip('.')}"
                 cause.remedy = problem.remedy
         causes.append(cause)
-    return Conflict(causes, general)
+    return RuleConflict(causes, general)
 
 
 def danger_warning(rule: Rule, nodes: NodeSet) -> str:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from provisioner.diagnose.explain import reported
 from provisioner.diagnose.explain.attachments import attachment_error
-from provisioner.diagnose.explain.placement import Conflict, autoscaler_hint, conflict_of, danger_warning
+from provisioner.diagnose.explain.placement import RuleConflict, autoscaler_hint, conflict_of, danger_warning
 from provisioner.diagnose.explain.prediction import predict_claim
 from provisioner.diagnose.explain.progress import weigh
 from provisioner.diagnose.explain.reports import ClaimReport, Exclusion, NodeGroup, PodReport, Rank
@@ -52,7 +52,7 @@ class PodDiagnosis:
         return {name: self._claim_report(claim) for name, claim in self.verdict.storage.claims.items() if claim}
 
     @cached_property
-    def conflict(self) -> Conflict | None:
+    def conflict(self) -> RuleConflict | None:
         snapshot = self._cluster.snapshot
         if "Node" in snapshot.unread or self._pod.finished or (self._node and self._pod.started):
             return None

@@ -96,7 +96,7 @@ class PodReport(ObjectReport, kw_only=True):
     not_judged: list[str] = []
 
 
-class Group(Report, kw_only=True):
+class CauseGroup(Report, kw_only=True):
     """The objects that have one cause. `example` is the whole answer for the first of them."""
 
     cause: str
@@ -111,7 +111,7 @@ class Triage(Report, kw_only=True):
     ok: bool
     confirmed: bool
     summary: str
-    groups: list[Group]
+    groups: list[CauseGroup]
     warnings: list[str] = []
     pods: list[PodReport] = []
     claims: list[ClaimReport] = []

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from provisioner.diagnose.explain import reported
 from provisioner.diagnose.explain.claims import claim_report, explain_claim
 from provisioner.diagnose.explain.pods import PodDiagnosis, explain_pod
-from provisioner.diagnose.explain.reports import Group, Triage
+from provisioner.diagnose.explain.reports import CauseGroup, Triage
 from provisioner.diagnose.explain.volumes import explain_volume, volume_problem
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
@@ -130,7 +130,7 @@ def _has_volumes(pod: Pod) -> bool:
     return any(pod.claim_name(volume) or volume.csi or volume.removed_plugin for volume in pod.spec.volumes)
 
 
-def _grouped(problems: Iterable[tuple[str, Problem]]) -> list[Group]:
+def _grouped(problems: Iterable[tuple[str, Problem]]) -> list[CauseGroup]:
     """The largest group first."""
     by_cause: dict[str, dict[str, Problem]] = defaultdict(dict)
     for name, problem in problems:
@@ -141,11 +141,11 @@ def _grouped(problems: Iterable[tuple[str, Problem]]) -> list[Group]:
         # A remedy that names an object holds for the others with their own names.
         is_shared = all(problem.remedy == example.remedy for problem in members.values())
         remedy = example.remedy if is_shared else f"For {first}: {example.remedy}"
-        groups.append(Group(cause=cause, remedy=remedy, objects=list(members), example=example.summary))
+        groups.append(CauseGroup(cause=cause, remedy=remedy, objects=list(members), example=example.summary))
     return sorted(groups, key=lambda group: (-len(group.objects), group.cause))
 
 
-def _summary(groups: list[Group], scope: str) -> str:
+def _summary(groups: list[CauseGroup], scope: str) -> str:
     stuck = sum(len(group.objects) for group in groups)
     if not stuck:
         return f"Of {scope}, none is stuck."

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from msgspec.structs import replace
 
 from provisioner.diagnose.explain.claims import explain_claim
-from provisioner.diagnose.explain.placement import Conflict, autoscaler_hint, conflict_of, danger_warning
+from provisioner.diagnose.explain.placement import RuleConflict, autoscaler_hint, conflict_of, danger_warning
 from provisioner.diagnose.explain.pods import PodDiagnosis
 from provisioner.diagnose.explain.prediction import predict_claim, source_warnings
 from provisioner.diagnose.explain.reported import quoted
@@ -285,7 +285,7 @@ class _Planner:
         return report
 
 
-def _unplaced(run: _Run, number: int, pod: Pod, conflict: Conflict, claims: list[ClaimReport]) -> Replica:
+def _unplaced(run: _Run, number: int, pod: Pod, conflict: RuleConflict, claims: list[ClaimReport]) -> Replica:
     summary = f"{run.subject(number)} has 0 possible nodes, because {conflict.because}"
     return Replica(
         name=pod.metadata.name, replica=number, ok=False, summary=summary, conflict=conflict.causes, claims=claims

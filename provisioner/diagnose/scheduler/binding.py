@@ -22,7 +22,7 @@ from provisioner.topology.segments import some
 _MOST_DIFFERENCES = 2  # A PV that differs in more ways was not meant for the claim.
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     """`clause` follows the words `PV NAME,`."""
 
     clause: str
@@ -56,57 +56,57 @@ def is_reserved_for(volume: Volume, claim: Claim) -> bool:
     return True
 
 
-def differences(claim: Claim, class_name: str, volume: Volume) -> Iterator[Difference]:
+def differences(claim: Claim, class_name: str, volume: Volume) -> Iterator[Mismatch]:
     """What keeps any PV from a claim. A manifest of a PV may leave out its size and access modes."""
     remedy = "Change the PV, or create the claim again to fit it."
     if volume.class_name != class_name:
         clause = f'whose class is "{volume.class_name}" and not "{class_name}"'
         if class_name and not claim.class_name:
             clause += ", the default class that the claim gets"
-        yield Difference(clause, f'Create the claim again with storageClassName: "{volume.class_name}".')
+        yield Mismatch(clause, f'Create the claim again with storageClassName: "{volume.class_name}".')
     if volume.spec.capacity and volume.size < claim.size:
-        yield Difference(f"which has {format_bytes(volume.size)} and not {format_bytes(claim.size)}", remedy)
+        yield Mismatch(f"which has {format_bytes(volume.size)} and not {format_bytes(claim.size)}", remedy)
     if volume.spec.volume_mode != claim.spec.volume_mode:
-        yield Difference(f"whose volumeMode is {volume.spec.volume_mode} and not {claim.spec.volume_mode}", remedy)
+        yield Mismatch(f"whose volumeMode is {volume.spec.volume_mode} and not {claim.spec.volume_mode}", remedy)
     offered = volume.spec.volume_attributes_class_name or ""
     wanted = claim.spec.volume_attributes_class_name or ""
     if offered != wanted:
-        yield Difference(f'whose VolumeAttributesClass is "{offered}" and not "{wanted}"', remedy)
+        yield Mismatch(f'whose VolumeAttributesClass is "{offered}" and not "{wanted}"', remedy)
     if volume.metadata.deletion_timestamp:
-        yield Difference("which is being deleted", "Create the PV again once it has gone.")
+        yield Mismatch("which is being deleted", "Create the PV again once it has gone.")
 
 
-def lacking_modes(claim: Claim, volume: Volume) -> Iterator[Difference]:
+def lacking_modes(claim: Claim, volume: Volume) -> Iterator[Mismatch]:
     lacking = set(claim.spec.access_modes) - set(volume.spec.access_modes)
     if lacking and volume.spec.access_modes:
         remedy = "Add that mode to the PV if its storage supports it, or create the claim again without it."
-        yield Difference(f"which lacks the access mode {some(sorted(lacking))}", remedy)
+        yield Mismatch(f"which lacks the access mode {some(sorted(lacking))}", remedy)
 
 
-def held_by_another(volume: Volume) -> Difference:
+def held_by_another(volume: Volume) -> Mismatch:
     """For a PV whose claimRef is not that of the claim in question."""
     owner = volume.spec.claim_ref
     who = f"claim {owner.namespace}/{owner.name}" if owner else "a claim"
     if volume.status.phase not in ("Released", "Failed"):
-        return Difference(f"which belongs to {who}", "A PV serves one claim, as its claimRef says. Use another PV.")
+        return Mismatch(f"which belongs to {who}", "A PV serves one claim, as its claimRef says. Use another PV.")
     command = kubectl("patch", "pv", volume.metadata.name, "-p", '{"spec":{"claimRef":null}}')
-    return Difference(
+    return Mismatch(
         f"which is {volume.status.phase}: its claimRef still names the deleted {who}",
         f"If its data may be handed over, remove the claimRef with {command}.",
     )
 
 
-def _why_not_free(claim: Claim, class_name: str, selector: Selector | None, volume: Volume) -> Iterator[Difference]:
+def _why_not_free(claim: Claim, class_name: str, selector: Selector | None, volume: Volume) -> Iterator[Mismatch]:
     if volume.spec.claim_ref:
         yield held_by_another(volume)
     elif volume.status.phase not in ("", "Available"):
         remedy = "See the PV's events, and check that kube-controller-manager runs."
-        yield Difference(f"which is {volume.status.phase} and not Available", remedy)
+        yield Mismatch(f"which is {volume.status.phase} and not Available", remedy)
     yield from differences(claim, class_name, volume)
     yield from lacking_modes(claim, volume)
     if not matches(selector, volume.metadata.labels):
         clause = f"whose labels do not match the claim's selector, {describe_selector(selector)}"
-        yield Difference(clause, "Label the PV, or create the claim again with another selector.")
+        yield Mismatch(clause, "Label the PV, or create the claim again with another selector.")
 
 
 def _selector_of(claim: Claim) -> Selector | None:
@@ -187,7 +187,7 @@ class FreeVolumes:
         self._snapshot = snapshot
         self._nodes = nodes
         self._offers: dict[Hashable, Offers] = {}
-        self._near_misses: dict[Hashable, Difference | None] = {}
+        self._near_misses: dict[Hashable, Mismatch | None] = {}
 
     def offers(self, claim: Claim) -> Offers:
         """A PV that is reserved for the claim is the only one, whatever its access modes and labels."""
@@ -203,7 +203,7 @@ class FreeVolumes:
             self._offers[question] = Offers(map(self._offer, fitting), self._nodes)
         return self._offers[question]
 
-    def near_miss(self, claim: Claim) -> Difference | None:
+    def near_miss(self, claim: Claim) -> Mismatch | None:
         """For a claim that no PV fits: the PV that comes nearest. Its clause starts with the words `PV NAME`."""
         class_name = self._snapshot.class_name_of(claim)
         if volumes := self._naming(claim):
@@ -225,7 +225,7 @@ class FreeVolumes:
             for offers in self._offers.values():
                 offers.withdraw(name)
 
-    def _differences_if_reserved(self, claim: Claim, volume: Volume) -> Iterator[Difference]:
+    def _differences_if_reserved(self, claim: Claim, volume: Volume) -> Iterator[Mismatch]:
         """Kubernetes binds a reserved PV of any class, but the scheduler looks only at those of the claim's."""
         class_name = self._snapshot.class_name_of(claim)
         storage_class = self._snapshot.classes.get(class_name)
@@ -278,8 +278,8 @@ def _question(claim: Claim, class_name: str) -> Hashable:
     return class_name, claim.class_name, wanted
 
 
-def _told(volume: Volume, reasons: list[Difference]) -> Difference | None:
+def _told(volume: Volume, reasons: list[Mismatch]) -> Mismatch | None:
     if not reasons:
         return None
     clauses = ", and ".join(reason.clause for reason in reasons)
-    return Difference(f"PV {volume.metadata.name}, {clauses}", " ".join(dict.fromkeys(one.remedy for one in reasons)))
+    return Mismatch(f"PV {volume.metadata.name}, {clauses}", " ".join(dict.fromkeys(one.remedy for one in reasons)))

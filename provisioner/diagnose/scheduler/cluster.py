@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from provisioner.diagnose.scheduler.binding import FreeVolumes
 from provisioner.diagnose.scheduler.capacity import Capacities
-from provisioner.diagnose.scheduler.forecast import Sidecar, plugin_of
+from provisioner.diagnose.scheduler.forecast import SidecarModel, plugin_of
 from provisioner.diagnose.scheduler.limits import VolumeLimits
 from provisioner.diagnose.scheduler.node_set import NodeSet
 from provisioner.diagnose.scheduler.nodes import Nodes
@@ -54,7 +54,7 @@ class Cluster:
     def __init__(self, snapshot: Snapshot, settings: Settings, installed: Sequence[InstalledSidecar] = ()) -> None:
         self.snapshot = snapshot
         self.nodes = Nodes(snapshot.nodes)
-        self.sidecar = Sidecar(snapshot, self.nodes, settings, installed)
+        self.sidecar = SidecarModel(snapshot, self.nodes, settings, installed)
         self.evidence = Evidence(snapshot, installed)
         self.capacities = Capacities(snapshot, self.nodes)
         self.free_volumes = FreeVolumes(snapshot, self.nodes)

@@ -83,7 +83,7 @@ class RefusedNodes(NamedTuple):
     reasons: dict[str, Refusal]
 
 
-class Sidecar:
+class SidecarModel:
     """Stands for the sidecars of all drivers. One that is not among `installed` is taken to have `settings`."""
 
     def __init__(

@@ -20,13 +20,15 @@ from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.types import Claim, Volume
 
 
-class Disk(NamedTuple):
+class DiskIdentity(NamedTuple):
     driver: str
     identity: str
 
 
-def disk_of(volume: Volume) -> Disk:
-    return Disk(driver_behind(volume), volume.spec.csi.volume_handle if volume.spec.csi else volume.metadata.name)
+def disk_of(volume: Volume) -> DiskIdentity:
+    return DiskIdentity(
+        driver_behind(volume), volume.spec.csi.volume_handle if volume.spec.csi else volume.metadata.name
+    )
 
 
 class VolumeLimits:
@@ -43,9 +45,9 @@ class VolumeLimits:
         self._free_by_driver: dict[str, Levels] = {}
         for (driver, node), limit in self._limits.items():
             self._free_by_driver.setdefault(driver, Levels({})).put(nodes.named([node]), limit)
-        self._users: Counter[tuple[Disk, str]] = Counter()  # The pods that use a disk on a node.
-        self._used_on: dict[Disk, NodeSet] = defaultdict(lambda: nodes.none)
-        self._counted: dict[Key, tuple[str, set[Disk]]] = {}  # The node and the disks of each pod.
+        self._users: Counter[tuple[DiskIdentity, str]] = Counter()  # The pods that use a disk on a node.
+        self._used_on: dict[DiskIdentity, NodeSet] = defaultdict(lambda: nodes.none)
+        self._counted: dict[Key, tuple[str, set[DiskIdentity]]] = {}  # The node and the disks of each pod.
         self._attached = set(self._attachments())
         for disk, node in self._attached:
             self._take_places(disk.driver, node, 1)
@@ -69,7 +71,7 @@ class VolumeLimits:
         for driver in sorted({disk.driver for disk in disks}):
             yield self._rule(pod, driver, [disk for disk in disks if disk.driver == driver])
 
-    def _rule(self, pod: Pod, driver: str, disks: list[Disk]) -> Rule:
+    def _rule(self, pod: Pod, driver: str, disks: list[DiskIdentity]) -> Rule:
         everywhere = self._nodes.all
         needed = Levels({0: everywhere})
         for disk in disks:
@@ -97,26 +99,26 @@ class VolumeLimits:
         remedy = "Add a node, move pods with volumes off these nodes, or give the pod fewer volumes."
         return Rule("volumeLimit", excluded, words, remedy, f"nodes are at their max volume count for {driver}")
 
-    def _disks_of(self, pod: Pod) -> set[Disk]:
+    def _disks_of(self, pod: Pod) -> set[DiskIdentity]:
         """Only those whose driver has a limit on some node."""
         if not self._limits:
             return set()
         disks = (self._disk_behind(claim) for claim in claims_of(self._snapshot, pod).values() if claim)
         return {disk for disk in disks if disk.driver in self._free_by_driver}
 
-    def _disk_behind(self, claim: Claim) -> Disk:
+    def _disk_behind(self, claim: Claim) -> DiskIdentity:
         if volume := self._snapshot.volumes.get(claim.spec.volume_name):
             return disk_of(volume)
         storage_class = self._snapshot.classes.get(self._snapshot.class_name_of(claim))
-        return Disk(driver_of(storage_class) if storage_class else "", f"claim {'/'.join(key_of(claim))}")
+        return DiskIdentity(driver_of(storage_class) if storage_class else "", f"claim {'/'.join(key_of(claim))}")
 
-    def _attachments(self) -> Iterator[tuple[Disk, str]]:
+    def _attachments(self) -> Iterator[tuple[DiskIdentity, str]]:
         for attachment in self._snapshot.attachments.values():
             volume = self._snapshot.volumes.get(attachment.spec.source.persistent_volume_name)
             if volume and volume.spec.csi:
-                yield Disk(attachment.spec.attacher, volume.spec.csi.volume_handle), attachment.spec.node_name
+                yield DiskIdentity(attachment.spec.attacher, volume.spec.csi.volume_handle), attachment.spec.node_name
 
-    def _count(self, disk: Disk, node: str, change: int) -> None:
+    def _count(self, disk: DiskIdentity, node: str, change: int) -> None:
         was_used = self._users[disk, node] > 0
         self._users[disk, node] += change
         if was_used == (self._users[disk, node] > 0):

@@ -7,7 +7,7 @@ from provisioner.diagnose.scheduler.capacity import Demand
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.copies import source_rules
 from provisioner.diagnose.scheduler.forecast import driver_behind
-from provisioner.diagnose.scheduler.limits import Disk, disk_of
+from provisioner.diagnose.scheduler.limits import DiskIdentity, disk_of
 from provisioner.diagnose.scheduler.node_set import NodeSet
 from provisioner.diagnose.scheduler.rules import Rule, confining
 from provisioner.diagnose.scheduler.storage import Storage
@@ -93,7 +93,7 @@ def _attached_elsewhere(cluster: Cluster, pod: Pod, name: str, volume: Volume) -
 
 def _mounted_twice(cluster: Cluster, pod: Pod, storage: Storage) -> Iterator[Rule]:
     """The kubelet knows a volume by its driver and handle. It mounts one of two, and waits for the other for ever."""
-    by_disk: dict[Disk, list[str]] = defaultdict(list)
+    by_disk: dict[DiskIdentity, list[str]] = defaultdict(list)
     for volume in storage.bound.values():
         if volume.spec.csi and volume.spec.csi.volume_handle:
             by_disk[disk_of(volume)].append(volume.metadata.name)

@@ -21,7 +21,7 @@ from provisioner.labelling.upgrade import manifests
 from provisioner.labelling.upgrade.backups import Backups, locked_for_writing
 from provisioner.labelling.upgrade.batch import Batch
 from provisioner.labelling.upgrade.converter import Converter, InUse, Patience
-from provisioner.labelling.upgrade.results import Report, Result, Status, report_of
+from provisioner.labelling.upgrade.results import Result, Status, UpgradeReport, report_of
 from provisioner.labelling.upgrade.usage import LiveUsage, Usage
 from provisioner.labelling.upgrade.vendor_keys import Replacement, replacement_for, vendor_keys
 from provisioner.labelling.upgrade.zonal import upgrade_for
@@ -57,7 +57,7 @@ class UpgradeVolumes:
         self._results: dict[str, Result] = {}
         self._selected: list[Volume] = []
 
-    def report(self, goal: Status) -> Report:
+    def report(self, goal: Status) -> UpgradeReport:
         nothing_to_do = sum(volume.metadata.name not in self._results for volume in self._selected)
         return report_of(self._results.values(), nothing_to_do, goal)
 

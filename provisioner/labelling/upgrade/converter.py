@@ -38,7 +38,14 @@ from provisioner.kube.client import Client, Json
 from provisioner.kube.errors import ApiError, Conflict, Invalid, NotFound
 from provisioner.labelling.upgrade import manifests
 from provisioner.labelling.upgrade.backups import Backup, Backups
-from provisioner.labelling.upgrade.manifests import Change, Manifest, Mark, Stage, is_terminating, mark_of
+from provisioner.labelling.upgrade.manifests import (
+    ConversionStage,
+    Manifest,
+    Mark,
+    VolumeChange,
+    is_terminating,
+    mark_of,
+)
 from provisioner.labelling.upgrade.usage import LiveUsage, User, describe_users
 from provisioner.labelling.upgrade.vendor_keys import Replacement, check_convertible
 
@@ -91,7 +98,7 @@ def _slim(pv: Manifest) -> Volume:
     return msgspec.convert(pv, Volume)
 
 
-def _backup_of(pv: Manifest, mark: Mark, change: Change) -> Backup:
+def _backup_of(pv: Manifest, mark: Mark, change: VolumeChange) -> Backup:
     old = manifests.for_creation(manifests.unmarked(pv, mark))
     return Backup(pv["metadata"]["uid"], old, manifests.changed(old, change))
 
@@ -114,15 +121,15 @@ class Converter:
     async def hold(self, name: str) -> None:
         await self._persist(self._hold, name)
 
-    async def check_unused(self, name: str) -> Change:
+    async def check_unused(self, name: str) -> VolumeChange:
         """For a held PV. Returns what it is to get."""
         return await self._persist(self._check_unused, name)
 
-    async def change_in_place(self, name: str, change: Change) -> bool:
+    async def change_in_place(self, name: str, change: VolumeChange) -> bool:
         """Returns False if the API server does not allow it."""
         return await self._persist(partial(self._update_affinity, change=change), name)
 
-    async def retain(self, name: str, change: Change) -> None:
+    async def retain(self, name: str, change: VolumeChange) -> None:
         await self._persist(partial(self._retain, change=change), name)
 
     async def recreate(self, name: str) -> None:
@@ -151,7 +158,7 @@ class Converter:
     async def _read(self, name: str) -> Manifest | None:
         return await self._client.get(VOLUMES, Json, name)
 
-    async def _read_at(self, name: str, *stages: Stage) -> tuple[Manifest, Mark]:
+    async def _read_at(self, name: str, *stages: ConversionStage) -> tuple[Manifest, Mark]:
         pv = await self._read(name)
         mark = mark_of(pv) if pv else None
         if pv is None or mark is None or mark.stage not in stages:
@@ -169,19 +176,19 @@ class Converter:
             self._judge(_slim(pv))
             await self._write(manifests.held(pv))
 
-    async def _check_unused(self, name: str) -> Change:
-        pv, mark = await self._read_at(name, Stage.HELD)
+    async def _check_unused(self, name: str) -> VolumeChange:
+        pv, mark = await self._read_at(name, ConversionStage.HELD)
         volume = _slim(manifests.unmarked(pv, mark))
         if users := await self._usage.users_of(volume):
             raise InUse(users)
         return self._judge(volume).change
 
-    async def _update_affinity(self, name: str, change: Change) -> bool:
+    async def _update_affinity(self, name: str, change: VolumeChange) -> bool:
         pv = await self._read(name)
         mark = mark_of(pv) if pv else None
         if pv and mark is None and pv["spec"].get("nodeAffinity") == change.node_affinity:
             return True  # The answer to our write was lost.
-        if pv is None or mark is None or mark.stage is not Stage.HELD:
+        if pv is None or mark is None or mark.stage is not ConversionStage.HELD:
             raise _changed_meanwhile()
         await asyncio.to_thread(self._backups.save, _backup_of(pv, mark, change))
         try:
@@ -190,9 +197,9 @@ class Converter:
             return False
         return True
 
-    async def _retain(self, name: str, change: Change) -> None:
-        pv, mark = await self._read_at(name, Stage.HELD, Stage.RETAINED)
-        if mark.stage is Stage.RETAINED:
+    async def _retain(self, name: str, change: VolumeChange) -> None:
+        pv, mark = await self._read_at(name, ConversionStage.HELD, ConversionStage.RETAINED)
+        if mark.stage is ConversionStage.RETAINED:
             return
         await self._rehearse(_backup_of(pv, mark, change))
         volume = _slim(pv)
@@ -210,7 +217,7 @@ class Converter:
     async def _delete_and_create(self, name: str) -> None:
         pv = await self._read(name)
         mark = mark_of(pv) if pv else None
-        if mark and mark.stage is Stage.RECREATED:
+        if mark and mark.stage is ConversionStage.RECREATED:
             return
         if pv and not is_terminating(pv):
             await self._delete(pv)
@@ -251,7 +258,7 @@ class Converter:
             raise
 
     async def _check_volume_bound(self, name: str) -> None:
-        pv, _ = await self._read_at(name, Stage.RECREATED)
+        pv, _ = await self._read_at(name, ConversionStage.RECREATED)
         volume = _slim(pv)
         if volume.spec.claim_ref and volume.spec.claim_ref.uid and volume.status.phase == "Pending":
             raise NotBound
@@ -273,7 +280,9 @@ class Converter:
         if pv is None:
             return name not in self._backups.unfinished
         mark = mark_of(pv)
-        if mark and (mark.stage is Stage.RECREATED or (mark.stage is Stage.RETAINED and is_terminating(pv))):
+        if mark and (
+            mark.stage is ConversionStage.RECREATED or (mark.stage is ConversionStage.RETAINED and is_terminating(pv))
+        ):
             return False
         has_own_policy = mark is None or await self._unmark(pv, mark)
         backup = self._backups.unfinished.get(name)
@@ -290,7 +299,7 @@ class Converter:
     async def _unmark(self, pv: Manifest, mark: Mark) -> bool:
         """Returns whether the PV has its own policy again. One that lost its claim, or was deleted, keeps Retain."""
         volume = _slim(pv)
-        abandoned = mark.stage is not Stage.HELD and (
+        abandoned = mark.stage is not ConversionStage.HELD and (
             is_terminating(pv)
             or volume.status.phase in ("Released", "Failed")
             or await self._claim_phase(volume) == _GONE

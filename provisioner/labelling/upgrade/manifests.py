@@ -26,13 +26,13 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _OWN_METADATA = ("name", "labels", "annotations", "finalizers", "ownerReferences")
 
 
-class Stage(StrEnum):
+class ConversionStage(StrEnum):
     HELD = "Held"  # The scheduler places no new pod that uses the PV.
     RETAINED = "Retained"  # It is also safe to delete: its policy is Retain, and no storage finalizer is on it.
     RECREATED = "Recreated"  # This is the new PV. It keeps Retain until its claim is Bound again.
 
 
-class Change(msgspec.Struct, rename="camel", frozen=True):
+class VolumeChange(msgspec.Struct, rename="camel", frozen=True):
     """What a conversion gives a PV."""
 
     node_affinity: dict[str, Any]
@@ -43,11 +43,11 @@ class Change(msgspec.Struct, rename="camel", frozen=True):
 class Mark(msgspec.Struct, rename="camel", frozen=True, omit_defaults=True):
     """The stage, and the PV's own values for the fields that the stage has changed."""
 
-    stage: Stage
+    stage: ConversionStage
     region_label: str | None = None
     reclaim_policy: str | None = None
     finalizers: tuple[str, ...] = ()
-    change: Change | None = None
+    change: VolumeChange | None = None
 
 
 def mark_of(pv: Manifest) -> Mark | None:
@@ -70,14 +70,14 @@ def is_terminating(pv: Manifest) -> bool:
 def held(pv: Manifest) -> Manifest:
     result = deepcopy(pv)
     labels = result["metadata"].setdefault("labels", {})
-    mark = Mark(Stage.HELD, region_label=labels.get(REGION))
+    mark = Mark(ConversionStage.HELD, region_label=labels.get(REGION))
     labels[REGION] = HOLD_REGION
     return _marked(result, mark)
 
 
-def retained(pv: Manifest, mark: Mark, change: Change) -> Manifest:
+def retained(pv: Manifest, mark: Mark, change: VolumeChange) -> Manifest:
     """The held PV, made safe to delete."""
-    return _with_retain(pv, replace(mark, stage=Stage.RETAINED, change=change))
+    return _with_retain(pv, replace(mark, stage=ConversionStage.RETAINED, change=change))
 
 
 def without_finalizers(pv: Manifest) -> Manifest:
@@ -90,7 +90,7 @@ def without_finalizers(pv: Manifest) -> Manifest:
 
 def recreated(saved: Manifest) -> Manifest:
     """What to create for a saved manifest."""
-    return _with_retain(saved, Mark(Stage.RECREATED))
+    return _with_retain(saved, Mark(ConversionStage.RECREATED))
 
 
 def unmarked(pv: Manifest, mark: Mark) -> Manifest:
@@ -108,7 +108,7 @@ def unmarked(pv: Manifest, mark: Mark) -> Manifest:
     return result
 
 
-def changed(pv: Manifest, change: Change) -> Manifest:
+def changed(pv: Manifest, change: VolumeChange) -> Manifest:
     """A label that the PV already has stays as it is."""
     result = deepcopy(pv)
     metadata = result["metadata"]

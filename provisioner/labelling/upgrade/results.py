@@ -57,25 +57,25 @@ class ReportedVolume(msgspec.Struct, omit_defaults=True):
     detail: str = ""
 
 
-class Group(msgspec.Struct):
+class ResultGroup(msgspec.Struct):
     status: Status
     summary: str
     remedy: str
     volumes: list[ReportedVolume]
 
 
-class Report(msgspec.Struct, rename="camel"):
+class UpgradeReport(msgspec.Struct, rename="camel"):
     applied: bool
     counts: dict[Status, int]
     nothing_to_do: int
-    groups: list[Group]
+    groups: list[ResultGroup]
 
     @property
     def ok(self) -> bool:
         return Status.FAILED not in self.counts and Status.UNFINISHED not in self.counts
 
 
-def report_of(results: Iterable[Result], nothing_to_do: int, goal: Status) -> Report:
+def report_of(results: Iterable[Result], nothing_to_do: int, goal: Status) -> UpgradeReport:
     """`goal` is the status that the run is after, which is counted even if no PV has it."""
     members: dict[tuple[Status, str, str], list[ReportedVolume]] = defaultdict(list)
     counts: Counter[Status] = Counter()
@@ -88,11 +88,11 @@ def report_of(results: Iterable[Result], nothing_to_do: int, goal: Status) -> Re
         members[result.status, result.summary, result.remedy].append(reported)
         counts[result.status] += 1
     groups = [
-        Group(*key, sorted(volumes, key=lambda each: (each.namespace, each.claim, each.name)))
+        ResultGroup(*key, sorted(volumes, key=lambda each: (each.namespace, each.claim, each.name)))
         for key, volumes in members.items()
     ]
     groups.sort(key=lambda group: (list(Status).index(group.status), -len(group.volumes), group.summary))
-    return Report(
+    return UpgradeReport(
         applied=goal in (Status.UPGRADED, Status.CONVERTED),
         counts={status: counts[status] for status in Status if counts[status] or status is goal},
         nothing_to_do=nothing_to_do,

@@ -10,7 +10,7 @@ from provisioner.kube.api.selectors import format_selector, keys_of, node_select
 from provisioner.kube.api.types import NodeSelector, SelectorTerm, Volume
 from provisioner.labelling.indexes import Indexes
 from provisioner.labelling.place import owner_of, with_in_tree_keys
-from provisioner.labelling.upgrade.manifests import Change
+from provisioner.labelling.upgrade.manifests import VolumeChange
 from provisioner.topology.affinity import Affinity, admits, describe_affinity, from_segments, place_labels
 from provisioner.topology.allowed import MAX_SEGMENTS
 from provisioner.topology.index import NodeIndex
@@ -33,7 +33,7 @@ class Ineligible(Refusal):
 
 class Replacement(NamedTuple):
     summary: str  # The affinity before and after, for people.
-    change: Change
+    change: VolumeChange
 
 
 def required_of(volume: Volume) -> NodeSelector | None:
@@ -81,7 +81,7 @@ def replacement_for(volume: Volume, indexes: Indexes, policy: Policy, now: float
         )
     # An annotation that is already there has what the driver itself reported.
     annotations = {} if ORIGINAL_TOPOLOGY in volume.metadata.annotations else original_annotation(segments)
-    change = Change(
+    change = VolumeChange(
         node_affinity={"required": node_selector_json(translation.required)},
         labels=_harmless_labels(translation.affinity, index),
         annotations=annotations,

@@ -76,10 +76,21 @@ def issue(hosts: Iterable[str], now: datetime, lifetime: timedelta, earlier: Ite
             x509.SubjectKeyIdentifier.from_public_key(public),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
         ):
-            builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage))
+            critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+            builder = builder.add_extension(extension, critical=critical)
         return builder.sign(signer, hashes.SHA256())
 
-    only_signs_certificates = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
+    only_signs_certificates = x509.KeyUsage(
+        key_cert_sign=True,
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
     authority = sign(issuer, signer, x509.BasicConstraints(ca=True, path_length=0), only_signs_certificates)
     certificate = sign(
         _name("csi-provisioner webhook"),

@@ -71,7 +71,7 @@ def _hosts(configuration: Json) -> set[str]:
     return {host for host in hosts if host}
 
 
-class Registration:
+class WebhookRegistration:
     """The Secret and the configuration are both called `name`. Without `own`, certificates are not our business."""
 
     def __init__(

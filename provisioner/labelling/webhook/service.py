@@ -19,7 +19,7 @@ from provisioner.labelling.indexes import Indexes
 from provisioner.labelling.webhook import server
 from provisioner.labelling.webhook.admission import Admission
 from provisioner.labelling.webhook.csi_disks import CsiDisks
-from provisioner.labelling.webhook.registration import OwnCertificate, Registration
+from provisioner.labelling.webhook.registration import OwnCertificate, WebhookRegistration
 from provisioner.labelling.webhook.tls import CertificateFiles, ServerTls
 from provisioner.topology.policy import Policy, check_policy
 
@@ -61,7 +61,7 @@ async def serve(settings: WebhookSettings, cluster: config.Config) -> None:
         if files is None:
             namespace = settings.namespace or await _secrets_namespace(client, settings.name, cluster)
             own_certificate = OwnCertificate(tls, namespace, settings.certificate_lifetime)
-        registration = Registration(client, settings.name, admission.drivers, own_certificate)
+        registration = WebhookRegistration(client, settings.name, admission.drivers, own_certificate)
 
         def drivers_changed(*_: object) -> None:
             drivers = admission.drivers() or set()

@@ -10,7 +10,7 @@ from hack.bench.measurements import relisted, sustained_rate, traffic
 from hack.bench.results import CPU, OURS, PEAK, PEER, Results, Section, load, rounded
 from hack.bench.runner import turns
 from hack.bench.scenarios import QUICK, SCENARIOS, Scale, trials_for
-from provisioner.devcluster.plane import Request
+from provisioner.devcluster.plane import AuditedRequest
 
 
 def section(title, figure, ours, peer=(), grown_from=""):
@@ -26,7 +26,7 @@ def rows(text):
 
 
 def request(verb, resource, status=200):
-    return Request(verb, resource, "", status, "")
+    return AuditedRequest(verb, resource, "", status, "")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from provisioner.labelling.upgrade.converter import Converter, Patience
 from tests.simulation.rest import StoreTransport, client_of
 from tests.simulation.store import Store
 
-CHANGE = manifests.Change({"required": {"nodeSelectorTerms": []}}, {}, {})
+CHANGE = manifests.VolumeChange({"required": {"nodeSelectorTerms": []}}, {}, {})
 
 
 def test_a_run_that_was_overtaken_does_not_give_the_other_runs_released_pv_the_policy_delete(tmp_path):
