@@ -65,8 +65,10 @@ def diagnose(
     compared_disks = (driver_disks or ebs_disks) and snapshot.knows("PersistentVolume")
     checked_something = bool(sidecars or snapshot.nodes or findings or compared_disks)
     findings = sorted(_merged(findings), key=lambda finding: (list(CHECKS).index(finding.check), finding.severity))
+    checked_whole = all(report.permissions_ok is not None for report in sidecar_reports) and not snapshot.has_gaps
     return Diagnosis(
         ok=checked_something and all(finding.severity != "problem" for finding in findings),
+        confirmed=bool(sidecars) and checked_whole and not findings,
         summary=_summary(findings, sidecars) if checked_something else _NOTHING_CHECKED,
         sidecars=sidecar_reports,
         drivers=driver_reports,

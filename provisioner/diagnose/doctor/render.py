@@ -14,10 +14,7 @@ _MOST_OBJECTS = 10
 
 
 def show_diagnosis(page: Terminal, report: Diagnosis, notes: list[str]) -> None:
-    # The tick needs evidence: a sidecar that was checked whole, and no warning.
-    checked_whole = all(sidecar.permissions_ok is not None for sidecar in report.sidecars)
-    confirmed = bool(report.sidecars) and checked_whole and not report.findings
-    page.headline("Doctor", report.ok, report.summary, confirmed=confirmed)
+    page.headline("Doctor", report.ok, report.summary, confirmed=report.confirmed)
     for sidecar in report.sidecars:
         page.heading(f"Sidecar {sidecar.container} of {sidecar.object}")
         page.pairs(_sidecar_rows(page, sidecar), gap=1)

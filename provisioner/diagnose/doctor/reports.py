@@ -76,6 +76,7 @@ class SidecarReport(Report, kw_only=True):
 
 class Diagnosis(Report, kw_only=True):
     ok: bool
+    confirmed: bool
     summary: str
     sidecars: list[SidecarReport]
     drivers: list[DriverReport]

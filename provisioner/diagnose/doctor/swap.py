@@ -15,7 +15,7 @@ from provisioner.topology.policy import check_policy
 def check_swap(snapshot: Snapshot, sidecar: InstalledSidecar, parse: ParseFlags) -> tuple[SidecarReport, list[Finding]]:
     if sidecar.arguments.unknown:
         unknown = " ".join(sidecar.arguments.unknown)
-        snapshot.note(f"These arguments of {sidecar.title} are known only in its pod, and not checked: {unknown}")
+        snapshot.note_gap(f"These arguments of {sidecar.title} are known only in its pod, and not checked: {unknown}")
     of_arguments = [
         *_refused_arguments(sidecar),
         *_missing_variables(sidecar),

@@ -68,7 +68,7 @@ def major_version(image: str) -> int | None:
 def version_findings(snapshot: Snapshot, sidecar: InstalledSidecar, parse: ParseFlags) -> Iterator[Finding]:
     version = major_version(sidecar.container.image)
     if version is None:
-        snapshot.note(
+        snapshot.note_gap(
             f"The image of {sidecar.title} does not tell its version, so changed defaults are not checked. If it is "
             f"a Go sidecar older than v{_FIRST_WITH_TOPOLOGY_ON}, it ran as with {_TOPOLOGY.old_flag}."
         )

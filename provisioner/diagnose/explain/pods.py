@@ -95,6 +95,8 @@ class PodDiagnosis:
         found = [f"has container {name} in {state.reason}" for name, state in pod.waiting_containers.items()]
         if not found and any(one.type == "Ready" and one.status != "True" for one in pod.status.conditions):
             found.append("is not ready")
+        if pod.status.phase == "Unknown":
+            found.append("is in the phase Unknown")
         if self._node_has_taint(_NOT_READY):
             found.append(f"is on node {self._node}, which is not ready")
         for name in pod.claim_names:

@@ -81,6 +81,7 @@ CASES = {
         "wrong fs type",
     ),
     "a running pod that is not ready": ([stored(RUNNING, status=NOT_READY)], "explain pod/web", "!", "not ready"),
+    "a pod in an unknown state": ([stored(RUNNING, phase="Unknown")], "explain", "!", "Unknown"),
     "a running pod on a sick node": (SICK_NODE, "explain pod/web", "!", "not ready"),
     "a running pod with a sick volume": (
         [warning(RUNNING, "VolumeConditionAbnormal", "the disk is failing")],

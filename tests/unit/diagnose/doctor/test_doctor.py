@@ -33,6 +33,15 @@ def test_a_sound_cluster_has_no_finding_and_shows_what_is_translated(ask):
     assert f"{EBS_ZONE} is written as {ZONE}" in ask(scene, "doctor", output="text").out
 
 
+def test_a_swap_gets_its_tick_only_if_all_of_it_could_be_checked(ask):
+    known = controller("--leader-election")
+    unversioned = controller("--leader-election")
+    unversioned["spec"]["template"]["spec"]["containers"][1]["image"] = "registry.example/csi-provisioner:latest"
+    from_a_map = controller("--timeout=$(T)", env=[{"name": "T", "valueFrom": {"configMapKeyRef": {"key": "t"}}}])
+    scenes = ([*ON_EBS, one, *permissions.stock(ACCOUNT)] for one in (known, unversioned, from_a_map))
+    assert [ask(scene, "doctor", output="text").out.splitlines()[1][0] for scene in scenes] == ["✓", "!", "!"]
+
+
 def test_our_own_manifests_pass():
     ran = run("doctor", "-f", Path(__file__).parents[4] / "deploy/base", "-o", "json")
     assert (findings(ran), ran.json["sidecars"][0]["permissionsOk"]) == ([], True)
