@@ -19,7 +19,8 @@ def prose(page):
 
 def anchors(page):
     """As GitHub makes them from the headings."""
-    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
+    without_targets = re.sub(r"\]\([^)]*\)", "]", prose(page))
+    headings = re.findall(r"^#+ (.+)$", without_targets, re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
