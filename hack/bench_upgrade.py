@@ -53,6 +53,8 @@ def populate(cluster: ControlPlane, count: int) -> None:
     api.create_all(objects.named("Namespace", f"team-{number}") for number in range(NAMESPACES))
     claims = api.create_all(map(claim_for, range(count)))
     api.create_all(volume_for(number, claim) for number, claim in enumerate(claims))
+    # Kubernetes' default. The tests' period of one second would keep the PV controller busy with this many claims.
+    cluster.controller_manager.command.append("--pvclaimbinder-sync-period=15s")
     cluster.controller_manager.start()
     while count_bound_claims(cluster) < count:
         time.sleep(3)
@@ -61,6 +63,7 @@ def populate(cluster: ControlPlane, count: int) -> None:
 def main(count: int) -> None:
     with ControlPlane() as cluster:
         populate(cluster, count)
+        print(f"{count:,} claims are Bound.", flush=True)
         flags = [f"--kubeconfig={cluster.kubeconfig()}", f"--backup-dir={cluster.folder / 'backups'}"]
         command = [*python_command("provisioner.cli.main:main"), "upgrade-volumes", "--vendor-keys", "--apply", *flags]
         began = time.monotonic()
