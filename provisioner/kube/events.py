@@ -96,7 +96,7 @@ class Recorder:
                 self._wake.clear()
                 while self._writing < _WRITES_AT_ONCE and (series := self._next()):
                     self._writing += 1
-                    tasks.create_task(self._send(series))
+                    tasks.create_task(self._send_while_due(series))
                 if not self._writing and not self._waiting():
                     self._idle.set()
                 if self._normals and self._writing < _WRITES_AT_ONCE:
@@ -182,6 +182,15 @@ class Recorder:
             return self._normals.popleft()
         return self._repeats.popleft() if self._repeats else None
 
+    async def _send_while_due(self, series: _Series | None) -> None:
+        try:
+            while series:
+                await self._send(series)
+                series = self._next()
+        finally:
+            self._writing -= 1
+            self._wake.set()
+
     async def _send(self, series: _Series) -> None:
         try:
             count = await self._write(series)
@@ -195,9 +204,6 @@ class Recorder:
             series.unsent = False
             if series.count > count:
                 self._delay(series)
-        finally:
-            self._writing -= 1
-            self._wake.set()
 
     async def _failed(self, series: _Series, error: ApiError) -> None:
         if self._clock() - self._complained_at > _COMPLAINT_SECONDS:
