@@ -38,6 +38,8 @@ PAGE_BYTES = 8 << 20
 WATCH_SILENCE_SECONDS = 100.0
 ACCESS_REVIEWS = Resource("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews")
 _VERSION = Resource("v1", "Version", "/version")
+# Opened only for shares that hold none, so that slow requests of a few classes or zones cannot hold up the others.
+_SPARE_CONNECTIONS = 64
 _TRIES = 5
 _LONGEST_RETRY_AFTER = 60
 _LENIENT = "?fieldValidation=Ignore"  # Spares the server a search for warnings that nobody would read.
@@ -99,7 +101,7 @@ class Client:
         self._page_size = page_size
         self._page_bytes = page_bytes
         self._rate_limiter = RateLimiter(qps, burst)
-        self._connections = FairSemaphore(connections, reserved=connections // 4)
+        self._connections = FairSemaphore(connections + _SPARE_CONNECTIONS, reserved=_SPARE_CONNECTIONS)
         self._transport = transport or Transport(config, timeout, watch_silence)
 
     async def __aenter__(self) -> Self:

@@ -151,7 +151,7 @@ async def test_a_late_reply_never_reaches_the_next_request(serve, connect):
     assert "/next" in (await ask(client, "next"))["head"]
 
 
-async def test_slow_requests_of_one_class_leave_connections_for_another(serve, connect):
+async def test_slow_requests_of_several_zones_leave_a_connection_for_another(serve, connect):
     stuck = asyncio.Semaphore(0)
 
     async def script(reader, writer):
@@ -165,8 +165,8 @@ async def test_slow_requests_of_one_class_leave_connections_for_another(serve, c
         return await ask(client, group)
 
     client = await connect(await serve(script), connections=4)
-    slow = [asyncio.create_task(ask_as("slow")) for _ in range(20)]
-    for _ in range(3):
+    slow = [asyncio.create_task(ask_as(f"slow-{zone}")) for zone in "abcdef" for _ in range(5)]
+    for _ in range(4 + 5):  # The first zone takes all four, and each of the others a spare one.
         await stuck.acquire()
     assert await ask_as("other") == {}
     for task in slow:
