@@ -47,7 +47,7 @@ KINDS = {
         Kind(resources.CAPACITIES, storage.Capacity, namespaced=True),
         Kind(resources.SNAPSHOTS, sources.Snapshot, namespaced=True),
         Kind(resources.SNAPSHOT_CONTENTS, sources.Content, namespaced=False),
-        Kind(resources.EVENTS, types.Event, namespaced=True),
+        Kind(resources.EVENTS, manifests.SavedEvent, namespaced=True),
         Kind(resources.LEASES, types.Lease, namespaced=True),
         Kind(resources.ATTACHMENTS, types.Attachment, namespaced=False),
         Kind(resources.GRANTS, sources.Grant, namespaced=True),
@@ -60,7 +60,11 @@ KINDS = {
         Kind(Resource(_RBAC, "ClusterRoleBinding", "clusterrolebindings"), manifests.Binding, namespaced=False),
     )
 }
-_BUILT_IN_GROUPS = {"extensions", *(kind.resource.api_version.rpartition("/")[0] for kind in KINDS.values())}
+_BUILT_IN_GROUPS = {
+    "extensions",
+    "events.k8s.io",
+    *(kind.resource.api_version.rpartition("/")[0] for kind in KINDS.values()),
+}
 _SPELLINGS = {name.lower(): name for name in (*KINDS, "List")}
 _ALIKE = 0.88  # VolumeSnapshotClass, a real kind that we do not use, scores 0.85 against VolumeSnapshot.
 _PLURALS = {kind.resource.plural: name for name, kind in KINDS.items()}

@@ -1,8 +1,9 @@
-"""The fields that we read of workloads and of RBAC objects."""
+"""The fields that we read of workloads, of RBAC objects and of saved Events."""
 
 from typing import Annotated
 
 from msgspec import Meta as Bounds
+from msgspec.structs import force_setattr
 
 from provisioner.kube.api import types
 from provisioner.kube.api.pods import PodSpec
@@ -121,3 +122,15 @@ class Role(types.Object, frozen=True):
 class Binding(types.Object, frozen=True):
     role_ref: types.Reference = types.Reference()
     subjects: tuple[types.Reference, ...] = ()
+
+
+class SavedEvent(types.Event, frozen=True):
+    """A file may hold an Event in the form of events.k8s.io, which has other names for two fields."""
+
+    regarding: types.Reference | None = None
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        if self.regarding:
+            force_setattr(self, "involved_object", self.regarding)
+            force_setattr(self, "message", self.note)

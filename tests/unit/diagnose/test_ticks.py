@@ -30,6 +30,10 @@ STARTING = stored(pod("web", ["data"], nodeName="a-1"), phase="Pending")
 RUNNING = stored(STARTING, phase="Running")
 SOUND = [*NODES, *CLASSES, CLAIM, VOLUME, RUNNING]
 MOUNT_FAILS = [STARTING, warning(STARTING, "FailedMount", "wrong fs type")]
+NEWER_EVENT = named("Event", "web.1", APPS, type="Warning", reason="FailedMount", note="wrong fs type") | {
+    "apiVersion": "events.k8s.io/v1",
+    "regarding": {"kind": "Pod", "namespace": APPS, "name": "web"},
+}
 REFUSED = {"conditions": [{"type": "PodScheduled", "status": "False", "message": "cannot allocate all claims"}]}
 NOT_READY = {"conditions": [{"type": "Ready", "status": "False"}]}
 CREATING = {"containerStatuses": [{"name": "main", "state": {"waiting": {"reason": "ContainerCreating"}}}]}
@@ -68,6 +72,7 @@ CASES = {
         "no such disk",
     ),
     "a claim whose PV has failed": ([stored(VOLUME, phase="Failed")], "explain pvc/data", "!", "Failed"),
+    "a warning in the newer Events API": ([STARTING, NEWER_EVENT], "explain pod/web", "✗", "wrong fs type"),
     "a lost claim": ([stored(CLAIM, phase="Lost")], "explain pvc/data", "!", "binds to"),
     "a claim without its driver": ([*NO_DRIVER, STARTING], "explain pvc/data", "✗", DRIVER),
     "a PV without its driver": (NO_DRIVER, "explain pv/pv-data", "✗", DRIVER),
