@@ -35,7 +35,7 @@ MAX_BYTES = 16 << 20
 _FILE_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 
-class _Entry(msgspec.Struct):
+class _NamedSection(msgspec.Struct):
     name: str
     cluster: Section | None = None
     user: Section | None = None
@@ -44,9 +44,9 @@ class _Entry(msgspec.Struct):
 
 class _Document(msgspec.Struct, rename="kebab"):
     current_context: str | None = None
-    clusters: list[_Entry] | None = None
-    users: list[_Entry] | None = None
-    contexts: list[_Entry] | None = None
+    clusters: list[_NamedSection] | None = None
+    users: list[_NamedSection] | None = None
+    contexts: list[_NamedSection] | None = None
 
 
 class _Fields(msgspec.Struct, rename="kebab"):

@@ -43,7 +43,7 @@ _DETACH_SECONDS = 180  # A detach that takes longer than this is reported as a f
 _REMINDER_SECONDS = 60  # and again at this interval.
 
 
-class Reason(StrEnum):
+class VolumeReason(StrEnum):
     """Why a volume is not yet deleted."""
 
     QUEUED = auto()
@@ -61,10 +61,10 @@ class _Progress(Struct):
     disk_deleted: bool = False
 
 
-def _reason_of(failure: Refusal | CallFailed | ApiError) -> Reason:
+def _reason_of(failure: Refusal | CallFailed | ApiError) -> VolumeReason:
     if isinstance(failure, CallFailed):
-        return Reason.DRIVER_ERROR
-    return Reason.API_ERROR if isinstance(failure, ApiError) else Reason.REFUSED
+        return VolumeReason.DRIVER_ERROR
+    return VolumeReason.API_ERROR if isinstance(failure, ApiError) else VolumeReason.REFUSED
 
 
 def _names_secret(volume: Volume) -> bool:
@@ -77,7 +77,7 @@ class Deletion:
         self._context = context
         self._informers = context.informers
         self._clock = asyncio.get_running_loop().time
-        self._waiting = Waiting(_GAUGES, Reason)
+        self._waiting = Waiting(_GAUGES, VolumeReason)
         self._progress: dict[str, _Progress] = {}  # By the PV's UID, while the cache says that it is to be deleted.
         policy = context.retry_policy
         self.queue = WorkQueue(
@@ -126,16 +126,16 @@ class Deletion:
                 await self._context.journal.cleared(about.name, deleting=action.task is Action.DELETE)
         except TimeoutError:
             message = "Waiting until the volume's entry is removed from the journal. The sidecar's log says why."
-            self._failed(about, Reason.JOURNAL, message)
+            self._failed(about, VolumeReason.JOURNAL, message)
             return False
         return True
 
-    def _failed(self, about: Reference, reason: Reason, message: str) -> None:
+    def _failed(self, about: Reference, reason: VolumeReason, message: str) -> None:
         self._context.events.warning(about, "VolumeFailedDelete", message)
         metrics.DELETE_FAILED.labels(self._class_of(about.name)).inc()
         self._waits_for(about, reason)
 
-    def _waits_for(self, about: Reference, reason: Reason) -> None:
+    def _waits_for(self, about: Reference, reason: VolumeReason) -> None:
         if about.uid in self._progress:
             self._waiting.set(about.uid, reason)
 
@@ -160,13 +160,13 @@ class Deletion:
             self._context.events.normal(about, "WaitingForDetach", message)
         patience = progress.attached_since + _DETACH_SECONDS - self._clock()
         if patience > 0:
-            self._waits_for(about, Reason.ATTACHED)
+            self._waits_for(about, VolumeReason.ATTACHED)
             return Requeue(max(patience, _RECHECK_SECONDS))
         message = (
             f"The volume cannot be deleted, because VolumeAttachment {attachment} still attaches it to node {node}. "
             "Look at that object's status and at the attacher's log to learn why it is not detached."
         )
-        self._failed(about, Reason.ATTACHED, message)
+        self._failed(about, VolumeReason.ATTACHED, message)
         return Requeue(_REMINDER_SECONDS)
 
     async def _delete(self, about: Reference, progress: _Progress) -> bool:
@@ -284,7 +284,7 @@ class Deletion:
         if after:
             if after.task is Action.DELETE:
                 self._progress[after.uid] = _Progress()
-                self._waiting.set(after.uid, Reason.QUEUED, after.phase_since)
+                self._waiting.set(after.uid, VolumeReason.QUEUED, after.phase_since)
             self.queue.add(name)
 
     def _attachment_changed(self, _: str, old: Attached | None, new: Attached | None) -> None:

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from provisioner.kube.api.storage import AttributesClass
 from provisioner.kube.api.types import Claim, Volume
-from provisioner.volumes.sources import Content, Grant, Snapshot
+from provisioner.volumes.sources import Content, Grant, VolumeSnapshot
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Lookups(Protocol):
 
     async def volume(self, name: str) -> Volume | None: ...
 
-    async def snapshot(self, namespace: str, name: str) -> Snapshot | None: ...
+    async def snapshot(self, namespace: str, name: str) -> VolumeSnapshot | None: ...
 
     async def snapshot_content(self, name: str) -> Content | None: ...
 

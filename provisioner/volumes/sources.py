@@ -35,7 +35,7 @@ class SnapshotSpec(Slim, frozen=True):
     source: SnapshotSource = SnapshotSource()
 
 
-class Snapshot(Object, frozen=True):
+class VolumeSnapshot(Object, frozen=True):
     spec: SnapshotSpec = SnapshotSpec()
     status: SnapshotStatus | None = None
 
@@ -113,7 +113,7 @@ def _grants(grant: GrantSpec, source: Source, namespace: str) -> bool:
 
 
 def check_snapshot(
-    request: VolumeRequest, snapshot: Snapshot | None, content: Content | None, options: RequestOptions
+    request: VolumeRequest, snapshot: VolumeSnapshot | None, content: Content | None, options: RequestOptions
 ) -> str:
     source = request.source
     if snapshot is None:

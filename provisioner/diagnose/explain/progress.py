@@ -8,6 +8,7 @@ from provisioner.diagnose.snapshot.evidence import LONG_WAIT
 from provisioner.kube.api.types import Claim
 from provisioner.volumes.builder import source_of
 
+_FAILED_CHANGES = ("ControllerResizeError", "NodeResizeError", "ModifyVolumeError")
 _LONG_COPY = 1800  # Restoring or cloning a large volume takes its time.
 
 
@@ -23,6 +24,12 @@ def weigh(cluster: Cluster, claim: Claim, report: ClaimReport) -> ClaimReport:
         later = [event for event in warnings if event.reason != "ProvisioningFailed"]
         report.warnings += [
             f"Claim {report.name} has the warning {e.reason}: {reported.quoted(e.message)}." for e in later[:1]
+        ]
+        # Events expire, but these conditions stay for as long as the failure does.
+        report.warnings += [
+            f"Claim {report.name} has the condition {condition.type}: {reported.quoted(condition.message)}."
+            for condition in claim.status.conditions
+            if condition.type in _FAILED_CHANGES and condition.status == "True"
         ]
         return report
     problem = cluster.evidence.sidecar_problem(report.driver) if report.request else None

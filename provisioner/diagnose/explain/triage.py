@@ -15,6 +15,7 @@ from provisioner.diagnose.explain.reports import CauseGroup, Triage
 from provisioner.diagnose.explain.volumes import explain_volume, volume_problem
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
+from provisioner.diagnose.scheduler.forecast import driver_for
 from provisioner.diagnose.scheduler.verdict import NOT_JUDGED
 from provisioner.diagnose.snapshot.manifests import Workload
 from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
@@ -127,7 +128,7 @@ def explain_named(cluster: Cluster, subjects: Sequence[Subject]) -> Triage:
 
 
 def _has_volumes(pod: Pod) -> bool:
-    return any(pod.claim_name(volume) or volume.csi or volume.removed_plugin for volume in pod.spec.volumes)
+    return any(pod.claim_name(volume) or driver_for(volume) or volume.removed_plugin for volume in pod.spec.volumes)
 
 
 def _grouped(problems: Iterable[tuple[str, Problem]]) -> list[CauseGroup]:

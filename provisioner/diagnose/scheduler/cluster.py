@@ -37,7 +37,7 @@ def required_of(volume: Volume) -> NodeSelector | None:
 def translated_affinity(volume: Volume) -> NodeSelector | None:
     """An in-tree PV's node affinity in its CSI driver's zone key. None for any other PV."""
     required = without_fields(required_of(volume))
-    plugin = None if volume.spec.csi else plugin_of(volume)
+    plugin = None if volume.spec.csi else plugin_of(volume.spec)
     if required is None or plugin is None or not plugin.zone_key:
         return None
     keys = {ZONE: plugin.zone_key, BETA_ZONE: plugin.zone_key, BETA_REGION: REGION}
@@ -132,7 +132,7 @@ class Cluster:
 
     def migrated_nodes(self, volume: Volume) -> NodeSet:
         """The nodes that leave the in-tree plugin of this PV to its CSI driver."""
-        plugin = plugin_of(volume)
+        plugin = plugin_of(volume.spec)
         if plugin is None:
             return self.nodes.none
         if plugin.name not in self._migrated:

@@ -41,7 +41,7 @@ def _place_of(cluster: Cluster, source: Source) -> tuple[str, NodeSet]:
         volume = _volume_of(cluster, source.namespace, source.name)
         return str(source), cluster.reaching(volume) if volume else everywhere
     tables = cluster.snapshot.tables
-    snapshot: sources.Snapshot | None = tables[SNAPSHOT].get((source.namespace, source.name))
+    snapshot: sources.VolumeSnapshot | None = tables[SNAPSHOT].get((source.namespace, source.name))
     if source.kind != SNAPSHOT or snapshot is None:
         return str(source), everywhere
     stated = sources.data_of_snapshot("", tables["VolumeSnapshotContent"].get(snapshot.content_name))

@@ -17,8 +17,10 @@ from provisioner.diagnose.scheduler.nodes import Nodes
 from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, sidecar_for
 from provisioner.diagnose.snapshot.snapshot import Snapshot
 from provisioner.errors import Refusal
+from provisioner.kube.api.plugins import InTreeSources
+from provisioner.kube.api.pods import PodVolume
 from provisioner.kube.api.selectors import without_fields
-from provisioner.kube.api.types import Claim, StorageClass, Volume
+from provisioner.kube.api.types import Claim, StorageClass, Volume, VolumeSpec
 from provisioner.sidecar.settings import Settings, request_options
 from provisioner.topology import intree
 from provisioner.topology.index import NodeIndex, node_facts, registration
@@ -60,14 +62,20 @@ def driver_of(storage_class: StorageClass) -> str:
     return "" if "/" in name else name
 
 
-def plugin_of(volume: Volume) -> intree.Plugin | None:
-    return next((plugin for plugin in intree.PLUGINS if plugin.source.of(volume.spec) is not None), None)
+def plugin_of(sources: InTreeSources) -> intree.Plugin | None:
+    return next((plugin for plugin in intree.PLUGINS if plugin.source.of(sources) is not None), None)
 
 
 def driver_behind(volume: Volume) -> str:
-    if volume.spec.csi:
-        return volume.spec.csi.driver
-    return plugin.driver if (plugin := plugin_of(volume)) else ""
+    return driver_for(volume.spec)
+
+
+def driver_for(source: VolumeSpec | PodVolume) -> str:
+    """Empty unless a CSI driver mounts the volume, under its own name or in place of an in-tree plugin."""
+    if source.csi:
+        return source.csi.driver
+    plugin = plugin_of(source)
+    return plugin.driver if plugin else ""
 
 
 def with_uid(claim: Claim) -> Claim:

@@ -5,7 +5,7 @@ from typing import Any
 
 from provisioner.diagnose.snapshot.snapshot import Key, Snapshot
 from provisioner.kube.api.storage import AttributesClass
-from provisioner.kube.api.types import Claim, Phase, Volume
+from provisioner.kube.api.types import Claim, ClaimStatus, Volume
 from provisioner.volumes import sources
 from provisioner.volumes.lookups import NotKnown
 
@@ -24,8 +24,8 @@ class SnapshotLookups:
         found: Volume | None = self._object("PersistentVolume", name)
         return found
 
-    async def snapshot(self, namespace: str, name: str) -> sources.Snapshot | None:
-        found: sources.Snapshot | None = self._source("VolumeSnapshot", (namespace, name))
+    async def snapshot(self, namespace: str, name: str) -> sources.VolumeSnapshot | None:
+        found: sources.VolumeSnapshot | None = self._source("VolumeSnapshot", (namespace, name))
         return found
 
     async def snapshot_content(self, name: str) -> sources.Content | None:
@@ -56,7 +56,7 @@ class SnapshotLookups:
         """A source that is only a manifest so far has no status to judge, and files may just leave a source out."""
         found = self._snapshot.tables[kind].get(key)
         if found:
-            is_known = bool(found.metadata.uid) or found.status not in (None, Phase())
+            is_known = bool(found.metadata.uid) or found.status not in (None, ClaimStatus())
         else:
             is_known = self._snapshot.live and self._snapshot.knows(kind)
         if not is_known:

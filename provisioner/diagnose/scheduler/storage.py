@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from provisioner.diagnose.scheduler.binding import Offers, claims_of
 from provisioner.diagnose.scheduler.capacity import Demand
 from provisioner.diagnose.scheduler.cluster import Cluster, required_of, translated_affinity
-from provisioner.diagnose.scheduler.forecast import NO_PROVISIONER, driver_behind, driver_of
+from provisioner.diagnose.scheduler.forecast import NO_PROVISIONER, driver_behind, driver_for, driver_of
 from provisioner.diagnose.scheduler.node_set import NodeSet
 from provisioner.diagnose.scheduler.obstacles import MOVE_TO_CSI, obstacle
 from provisioner.diagnose.scheduler.rules import Rule, confining
@@ -91,7 +91,7 @@ class Storage:
 
     def _for_inline_volumes(self) -> Iterator[Rule]:
         volumes = self._pod.spec.volumes
-        for driver in sorted({volume.csi.driver for volume in volumes if volume.csi}):
+        for driver in sorted(set(map(driver_for, volumes)) - {""}):
             yield self._needing(driver, self._all)
         for volume in volumes:
             if plugin := volume.removed_plugin:

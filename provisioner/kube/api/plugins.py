@@ -1,4 +1,4 @@
-"""The in-tree volume plugins that Kubernetes has removed without redirecting their volumes to a CSI driver."""
+"""The in-tree volume plugins: those that Kubernetes has removed outright, and those that CSI drivers took over."""
 
 from msgspec import Struct, field
 
@@ -24,7 +24,7 @@ class _Present(Struct, frozen=True, gc=False):
 
 
 class RemovedSources(Struct, rename="camel", frozen=True, gc=False, kw_only=True):
-    """The sources of those plugins, which both a PV's spec and a pod's volume can still hold."""
+    """The sources of the removed plugins, which both a PV's spec and a pod's volume can still hold."""
 
     cephfs: _Present | None = None
     flocker: _Present | None = None
@@ -39,3 +39,15 @@ class RemovedSources(Struct, rename="camel", frozen=True, gc=False, kw_only=True
     def removed_plugin(self) -> str:
         """The plugin's name, or "" if the volume is of none of them."""
         return next((plugin for source, plugin in _REMOVED.items() if getattr(self, source) is not None), "")
+
+
+class InTreeSources(RemovedSources, frozen=True, kw_only=True):
+    """With those of the plugins whose volumes go to a CSI driver, which are kept whole."""
+
+    aws_elastic_block_store: dict[str, object] | None = None
+    azure_disk: dict[str, object] | None = None
+    azure_file: dict[str, object] | None = None
+    cinder: dict[str, object] | None = None
+    gce_persistent_disk: dict[str, object] | None = None
+    portworx_volume: dict[str, object] | None = None
+    vsphere_volume: dict[str, object] | None = None

@@ -9,9 +9,9 @@ from typing import Annotated, Literal
 from msgspec import Meta as Bounds
 from msgspec import field
 
-from provisioner.kube.api.plugins import RemovedSources
+from provisioner.kube.api.plugins import InTreeSources
 from provisioner.kube.api.selectors import Selector, check_operators
-from provisioner.kube.api.types import BriefMeta, Claim, CSISource, NodeSelector, SelectorTerm, Slim
+from provisioner.kube.api.types import BriefMeta, Claim, Condition, CSISource, NodeSelector, SelectorTerm, Slim
 
 DEFAULT_SCHEDULER = "default-scheduler"
 
@@ -85,7 +85,7 @@ class Ephemeral(Slim, frozen=True):
     volume_claim_template: Claim = Claim()
 
 
-class PodVolume(RemovedSources, frozen=True):
+class PodVolume(InTreeSources, frozen=True):
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: Ephemeral | None = None
@@ -107,20 +107,13 @@ class PodSpec(Slim, frozen=True):
     scheduling_gates: tuple[Named, ...] = ()
 
 
-class Condition(Slim, frozen=True):
-    type: str = ""
-    status: str = ""
-    reason: str = ""
-    message: str = ""
-
-
-class Waiting(Slim, frozen=True):
+class ContainerWaiting(Slim, frozen=True):
     reason: str = ""
     message: str = ""
 
 
 class ContainerState(Slim, frozen=True):
-    waiting: Waiting | None = None
+    waiting: ContainerWaiting | None = None
 
 
 class ContainerStatus(Slim, frozen=True):
@@ -152,7 +145,7 @@ class Pod(Slim, frozen=True):
         return initializing or self.status.phase not in ("", "Pending")
 
     @property
-    def waiting_containers(self) -> dict[str, Waiting]:
+    def waiting_containers(self) -> dict[str, ContainerWaiting]:
         statuses = (*self.status.init_container_statuses, *self.status.container_statuses)
         return {status.name: status.state.waiting for status in statuses if status.state.waiting}
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from provisioner.kube.api.plugins import RemovedSources
+from provisioner.kube.api.plugins import InTreeSources
 from provisioner.kube.api.quantity import Quantity, check_size, size_of
 
 
@@ -176,9 +176,20 @@ PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 BETA_CLASS = "volume.beta.kubernetes.io/storage-class"
 
 
+class Condition(Slim, frozen=True):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class ClaimStatus(Phase, frozen=True):
+    conditions: tuple[Condition, ...] = ()
+
+
 class Claim(Object, frozen=True):
     spec: ClaimSpec = ClaimSpec()
-    status: Phase = Phase()
+    status: ClaimStatus = ClaimStatus()
 
     def __post_init__(self) -> None:
         if not self.metadata.uid:  # The API server has validated what it stored.
@@ -233,7 +244,7 @@ class CSISource(Slim, frozen=True):
     node_expand_secret_ref: Reference | None = None
 
 
-class VolumeSpec(RemovedSources, frozen=True):
+class VolumeSpec(InTreeSources, frozen=True):
     claim_ref: Reference | None = None
     csi: CSISource | None = None
     node_affinity: VolumeAffinity | None = None
@@ -244,14 +255,6 @@ class VolumeSpec(RemovedSources, frozen=True):
     capacity: dict[str, Quantity] = field(default_factory=dict)
     mount_options: tuple[str, ...] = ()
     volume_attributes_class_name: str | None = None
-    # The sources of the in-tree plugins, whole.
-    aws_elastic_block_store: dict[str, object] | None = None
-    azure_disk: dict[str, object] | None = None
-    azure_file: dict[str, object] | None = None
-    cinder: dict[str, object] | None = None
-    gce_persistent_disk: dict[str, object] | None = None
-    portworx_volume: dict[str, object] | None = None
-    vsphere_volume: dict[str, object] | None = None
 
 
 class VolumeStatus(Phase, frozen=True):

@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
     largest: int | None
 
 
-class Record(NamedTuple):
+class CapacityRecord(NamedTuple):
     """A stored object. Thousands are kept, so the whole of it stays encoded.
 
     With that, an update needs no read first, which matters at a rate limit of one request a second.
@@ -41,12 +41,12 @@ class Record(NamedTuple):
     encoded: bytes
 
 
-def record_of(found: Capacity) -> Record | None:
+def record_of(found: Capacity) -> CapacityRecord | None:
     """None for an object that is already being deleted."""
     meta = found.metadata
     if meta.deletion_timestamp:
         return None
-    return Record(
+    return CapacityRecord(
         target=Target(found.storage_class_name, _segment_of(found.node_topology)),
         name=meta.name,
         version=meta.resource_version,
@@ -78,7 +78,7 @@ def new_object(target: Target, sizes: Sizes, labels: dict[str, str], owner: Json
     return _filled(body, sizes, owner)
 
 
-def changed_object(record: Record, sizes: Sizes, owner: Json | None) -> Json | None:
+def changed_object(record: CapacityRecord, sizes: Sizes, owner: Json | None) -> Json | None:
     """The whole object to store, or None if it is right as it is."""
     if record.sizes == sizes and (owner is None or record.controller == owner["uid"]):
         return None

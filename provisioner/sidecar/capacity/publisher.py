@@ -20,7 +20,7 @@ from provisioner.kube.fairness import Priority
 from provisioner.kube.informer import Informer
 from provisioner.kube.workqueue import Requeue, WorkQueue
 from provisioner.sidecar.capacity import objects
-from provisioner.sidecar.capacity.objects import Record, Sizes, Target
+from provisioner.sidecar.capacity.objects import CapacityRecord, Sizes, Target
 from provisioner.sidecar.capacity.owner import wait_for_owner
 from provisioner.sidecar.capacity.segments import SegmentIndex, node_segments
 from provisioner.sidecar.capacity.write_cache import WriteCache
@@ -168,7 +168,7 @@ class Publisher:
     def _obsolete(self) -> list[Target]:
         return [target for target in list(self._write_cache.targets) if not self._wanted(target)]
 
-    def _object_changed(self, _: str, old: Record | None, new: Record | None) -> None:
+    def _object_changed(self, _: str, old: CapacityRecord | None, new: CapacityRecord | None) -> None:
         if new:
             self._write_cache.saw(new)
         elif old:

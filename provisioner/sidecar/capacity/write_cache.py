@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct, field
 
-from provisioner.sidecar.capacity.objects import Record, Target
+from provisioner.sidecar.capacity.objects import CapacityRecord, Target
 
 
 class _Unseen(Struct):
@@ -17,19 +17,19 @@ class WriteCache:
     """Without our own writes, a lagging watch would make us create an object twice, or skip a needed update."""
 
     def __init__(self) -> None:
-        self.targets: dict[Target, tuple[Record, ...]] = {}
+        self.targets: dict[Target, tuple[CapacityRecord, ...]] = {}
         self._unseen: dict[str, _Unseen] = {}
 
-    def of(self, target: Target) -> tuple[Record, ...]:
+    def of(self, target: Target) -> tuple[CapacityRecord, ...]:
         return self.targets.get(target, ())
 
-    def saw(self, record: Record) -> None:
+    def saw(self, record: CapacityRecord) -> None:
         """The watch shows this version."""
         unseen = self._unseen.get(record.name)
         if not (unseen and record.version in unseen.replaced):
             self._put(record)
 
-    def wrote(self, record: Record, over: Record | None, now: float) -> None:
+    def wrote(self, record: CapacityRecord, over: CapacityRecord | None, now: float) -> None:
         """Our create, or our update of `over`, stored this. The watch may have been quicker than the reply."""
         if over != next((known for known in self.of(record.target) if known.name == record.name), None):
             return
@@ -46,7 +46,7 @@ class WriteCache:
         else:
             self.targets.pop(target, None)
 
-    def expire(self, before: float, watched: Mapping[str, Record]) -> None:
+    def expire(self, before: float, watched: Mapping[str, CapacityRecord]) -> None:
         """Goes back to the watch's word for old writes: an object made and deleted between two lists has no event."""
         for name, unseen in list(self._unseen.items()):
             if unseen.since < before:
@@ -54,6 +54,6 @@ class WriteCache:
                 if name in watched:
                     self._put(watched[name])
 
-    def _put(self, record: Record) -> None:
+    def _put(self, record: CapacityRecord) -> None:
         self.forget(record.target, record.name)
         self.targets[record.target] = (*self.of(record.target), record)

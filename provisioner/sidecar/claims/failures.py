@@ -30,7 +30,7 @@ _TIMER_SLACK_SECONDS = 0.1
 _GAUGES = WaitingGauges("claims", "Claims that wait for this sidecar to make their volumes.")
 
 
-class Reason(StrEnum):
+class ClaimReason(StrEnum):
     """Why a claim waits. docs/metrics.md explains each."""
 
     IN_PROGRESS = "in_progress"
@@ -55,7 +55,7 @@ class Failures:
     """`retry` is given the UID of a claim whose node has changed in a way that may end its failure."""
 
     def __init__(self, context: Context, retry: Callable[[str], None]) -> None:
-        self.waiting = Waiting(_GAUGES, Reason)
+        self.waiting = Waiting(_GAUGES, ClaimReason)
         self._context = context
         self._retry = retry
         self._clock = asyncio.get_running_loop().time
@@ -63,7 +63,7 @@ class Failures:
         self._claims_by_node: dict[str, set[str]] = {}  # By the node's name, or "" for any node.
         context.informers.node_listeners.append(self._node_changed)
 
-    def set_reason(self, uid: str, reason: Reason) -> None:
+    def set_reason(self, uid: str, reason: ClaimReason) -> None:
         if uid in self._context.informers.pending:
             self.waiting.set(uid, reason)
 
@@ -166,14 +166,14 @@ class Failures:
             self._retry(uid)
 
 
-def _reason_for(failure: Failure) -> Reason:
+def _reason_for(failure: Failure) -> ClaimReason:
     match failure:
         case CallFailed():
-            return Reason.DRIVER_ERROR
+            return ClaimReason.DRIVER_ERROR
         case ApiError():
-            return Reason.API_ERROR
+            return ClaimReason.API_ERROR
         case NodeTrouble():
-            return Reason.TOPOLOGY
+            return ClaimReason.TOPOLOGY
         case JournalUnavailable():
-            return Reason.JOURNAL
-    return Reason.REFUSED
+            return ClaimReason.JOURNAL
+    return ClaimReason.REFUSED

@@ -7,7 +7,7 @@ from provisioner.kube.api.storage import AttributesClass
 from provisioner.kube.api.types import Claim, Node, Volume
 from provisioner.kube.client import Client
 from provisioner.kube.errors import NotFound
-from provisioner.volumes.sources import Content, Grant, Snapshot
+from provisioner.volumes.sources import Content, Grant, VolumeSnapshot
 
 # Kubernetes 1.31 to 1.33 serve only the beta version.
 _ATTRIBUTES_CLASS_VERSIONS = (
@@ -28,8 +28,8 @@ class LiveLookups:
     async def volume(self, name: str) -> Volume | None:
         return await self._client.get(resources.VOLUMES, Volume, name)
 
-    async def snapshot(self, namespace: str, name: str) -> Snapshot | None:
-        return await self._client.get(resources.SNAPSHOTS, Snapshot, name, namespace)
+    async def snapshot(self, namespace: str, name: str) -> VolumeSnapshot | None:
+        return await self._client.get(resources.SNAPSHOTS, VolumeSnapshot, name, namespace)
 
     async def snapshot_content(self, name: str) -> Content | None:
         return await self._client.get(resources.SNAPSHOT_CONTENTS, Content, name)

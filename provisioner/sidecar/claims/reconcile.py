@@ -22,7 +22,7 @@ from provisioner.kube.errors import ApiError
 from provisioner.kube.workqueue import Requeue, WorkQueue
 from provisioner.sidecar.claims.advice import with_pointer
 from provisioner.sidecar.claims.creator import Displaced, VolumeCreator
-from provisioner.sidecar.claims.failures import Failures, Reason
+from provisioner.sidecar.claims.failures import ClaimReason, Failures
 from provisioner.sidecar.claims.lookups import LiveLookups
 from provisioner.sidecar.claims.node_election import NodeElection
 from provisioner.sidecar.claims.protection import Protection
@@ -171,14 +171,14 @@ class Provisioning:
             # Kubernetes itself reports this as ProvisioningFailed. The class's arrival brings the claim back.
             message = f"The class {claim.class_name!r} does not exist. Create it, or a claim of another class."
             events.warning(claim.reference, "ClassNotFound", with_pointer(message, claim.reference))
-            self._failures.set_reason(uid, Reason.CLASS_MISSING)
+            self._failures.set_reason(uid, ClaimReason.CLASS_MISSING)
             return None
         if not serves(self._context.options.driver, found.provisioner):
             self._failures.waiting.discard(uid)
             return None
         if found.waits_for_pod and not claim.selected_node:
             # A claim that we gave back keeps its reason and its age: its pod still waits for the same cause.
-            if self._failures.waiting.reason(uid) is Reason.IN_PROGRESS:
+            if self._failures.waiting.reason(uid) is ClaimReason.IN_PROGRESS:
                 self._failures.waiting.discard(uid)
             return None
         needs_election = self._informers.own_node and not claim.selected_node
@@ -192,7 +192,7 @@ class Provisioning:
         uid = claim.metadata.uid
         requeue = await self._node_election.bid(claim, storage_class) if self._node_election else None
         if requeue:
-            self._failures.set_reason(uid, Reason.NODE_ELECTION)
+            self._failures.set_reason(uid, ClaimReason.NODE_ELECTION)
             return requeue
         self._failures.waiting.discard(uid)
         return None
@@ -274,7 +274,7 @@ class Provisioning:
         if new and new.metadata.uid in self._informers.pending:
             uid = new.metadata.uid
             if self._failures.waiting.reason(uid) is None:
-                self._failures.set_reason(uid, Reason.IN_PROGRESS)
+                self._failures.set_reason(uid, ClaimReason.IN_PROGRESS)
             self.queue.add(uid)
 
     def _claim_left(self, old: Claim, new: Claim | None) -> None:

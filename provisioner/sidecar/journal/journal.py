@@ -26,7 +26,7 @@ from provisioner.sidecar.journal.entry import Effect, Outcome, State, transition
 from provisioner.sidecar.journal.format import Record
 from provisioner.sidecar.journal.options import JournalOptions
 from provisioner.sidecar.journal.records import Records, StoredRecord
-from provisioner.sidecar.journal.trust import Leadership, is_trusted
+from provisioner.sidecar.journal.trust import LeaseHistory, is_trusted
 from provisioner.topology.requirement import Requirement
 from provisioner.volumes.volume_request import Source, VolumeRequest
 
@@ -245,9 +245,9 @@ class Journal:
         entry = Entry(stored, State.UNVERIFIED, self._clock() - age, recovered=True, trusted=trusted)
         self._reconcile(self._enter(entry))
 
-    def _leadership(self) -> Leadership | None:
+    def _leadership(self) -> LeaseHistory | None:
         election = self._election
-        return Leadership(election.unbroken_since, election.term, election.lease_created) if election else None
+        return LeaseHistory(election.unbroken_since, election.term, election.lease_created) if election else None
 
     def _withdrawn(self, stored: StoredRecord) -> None:
         self.report(self._entries[stored], Outcome.REMOVED_BY_HAND)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from provisioner.sidecar.journal.format import Record
 
 
-class Leadership(NamedTuple):
+class LeaseHistory(NamedTuple):
     """What the leader's Lease shows: this program alone has led from `first_term` to `term`."""
 
     first_term: int
@@ -19,7 +19,7 @@ class Leadership(NamedTuple):
 
 
 def is_trusted(
-    record: Record, age: float, leadership: Leadership | None, trusted_seconds: float, *, acted_blind: bool
+    record: Record, age: float, leadership: LeaseHistory | None, trusted_seconds: float, *, acted_blind: bool
 ) -> bool:
     """`acted_blind` says that this run has let a PV go before it could read the journal."""
     if record.claim_gone:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from provisioner.kube.api.types import Volume, VolumeSpec
+from provisioner.kube.api.plugins import InTreeSources
+from provisioner.kube.api.types import Volume
 from provisioner.topology.intree.zones import GCE_ZONES, NotConvertible
 from provisioner.topology.segments import BETA_ZONE, ZONE
 from provisioner.topology.zone_labels import ZONE_JOINT
@@ -16,7 +17,7 @@ RESOURCE_GROUP = "kubernetes.io/azure-file-resource-group"
 
 
 class InTreeSource(NamedTuple):
-    of: Callable[[VolumeSpec], Fields | None]
+    of: Callable[[InTreeSources], Fields | None]
     store: Callable[[Json, Json], None]  # Puts the source for a CSI source into a PV.
     handle: Callable[[Fields, Volume], str]
 
@@ -141,7 +142,7 @@ def _store_vsphere(csi: Json, pv: Json) -> None:
     pv["spec"]["vsphereVolume"] = {"volumePath": path, **_mounting(csi, "fsType")}
 
 
-def _by_volume_id(name: str, of: Callable[[VolumeSpec], Fields | None]) -> InTreeSource:
+def _by_volume_id(name: str, of: Callable[[InTreeSources], Fields | None]) -> InTreeSource:
     def store(csi: Json, pv: Json) -> None:
         pv["spec"][name] = {"volumeID": csi["volumeHandle"], **_mounting(csi)}
 

@@ -35,6 +35,7 @@ NEWER_EVENT = named("Event", "web.1", APPS, type="Warning", reason="FailedMount"
     "regarding": {"kind": "Pod", "namespace": APPS, "name": "web"},
 }
 REFUSED = {"conditions": [{"type": "PodScheduled", "status": "False", "message": "cannot allocate all claims"}]}
+RESIZE_FAILED = {"type": "ControllerResizeError", "status": "True", "message": "too large"}
 NOT_READY = {"conditions": [{"type": "Ready", "status": "False"}]}
 CREATING = {"containerStatuses": [{"name": "main", "state": {"waiting": {"reason": "ContainerCreating"}}}]}
 NO_DRIVER = [named("CSINode", "a-1", spec={"drivers": None})]
@@ -70,6 +71,18 @@ CASES = {
         "explain pvc/data",
         "!",
         "no such disk",
+    ),
+    "a resize that has failed": (
+        [CLAIM | {"status": {"phase": "Bound", "conditions": [RESIZE_FAILED]}}],
+        "explain pvc/data",
+        "!",
+        "too large",
+    ),
+    "an inline in-tree disk whose driver is missing": (
+        [pod("new", volumes=[{"name": "disk", "awsElasticBlockStore": {"volumeID": "vol-1"}}])],
+        "explain pod/new",
+        "✗",
+        "ebs.csi.aws.com",
     ),
     "a claim whose PV has failed": ([stored(VOLUME, phase="Failed")], "explain pvc/data", "!", "Failed"),
     "a warning in the newer Events API": ([STARTING, NEWER_EVENT], "explain pod/web", "✗", "wrong fs type"),

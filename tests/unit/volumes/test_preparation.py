@@ -60,7 +60,7 @@ def source_in(key, *values, **more):
     return Answers(
         claim=claim("original", {"uid": "1"}, {"phase": "Bound"}, volumeName="pv-1"),
         volume=msgspec.convert({"spec": spec, "status": {"phase": "Bound"}}, Volume),
-        snapshot=msgspec.convert(snapshot, sources.Snapshot),
+        snapshot=msgspec.convert(snapshot, sources.VolumeSnapshot),
         snapshot_content=msgspec.convert(content, sources.Content),
         **more,
     )

@@ -23,7 +23,7 @@ def restored(meta=None, status=None, spec=None, notes=None, given=None):
     }
     return sources.check_snapshot(
         volume_request(dataSource={"apiGroup": GROUP, "kind": SNAPSHOT, "name": "nightly"}),
-        msgspec.convert(snapshot, sources.Snapshot),
+        msgspec.convert(snapshot, sources.VolumeSnapshot),
         msgspec.convert(content, sources.Content),
         given or options(),
     )

@@ -1,13 +1,13 @@
 import random
 
-from provisioner.sidecar.capacity.objects import Record, Sizes, Target
+from provisioner.sidecar.capacity.objects import CapacityRecord, Sizes, Target
 from provisioner.sidecar.capacity.write_cache import WriteCache
 
 TARGET = Target("fast", ())
 
 
 def version(number):
-    return Record(TARGET, "csisc-1", str(number), Sizes(number, None), "", b"")
+    return CapacityRecord(TARGET, "csisc-1", str(number), Sizes(number, None), "", b"")
 
 
 def test_the_last_write_stands_however_the_watch_and_the_replies_interleave():
