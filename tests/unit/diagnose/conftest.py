@@ -1,6 +1,14 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests.unit.diagnose.running import run, saved
+from tests.unit.diagnose.scenes import NOW
+
+
+@pytest.fixture(autouse=True)
+def _stopped_clock(monkeypatch):
+    monkeypatch.setattr("provisioner.cli.common.time", SimpleNamespace(time=lambda: NOW))
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Builders of objects for the tests of explain, plan and doctor, and a seeded maker of random clusters."""
 
 import random
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, DRIVER, DRIVER_ZONE, HOSTNAME, ZONE, named
@@ -10,6 +10,8 @@ BETA_ZONE = "failure-domain.beta.kubernetes.io/zone"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 EBS, EBS_ZONE = "ebs.csi.aws.com", "topology.ebs.csi.aws.com/zone"
+# Many scenes are built when the tests are collected, and would age until their turn. conftest.py stops the clock here.
+NOW = datetime(2026, 1, 1, tzinfo=UTC).timestamp()
 
 
 def expression(key, *values, operator="In"):
@@ -273,7 +275,7 @@ class RandomCluster:
 
 
 def ago(seconds):
-    return (datetime.now(UTC) - timedelta(seconds=seconds)).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return datetime.fromtimestamp(NOW - seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def stored(obj, age=0, phase=None, status=None, **metadata):

@@ -1,4 +1,3 @@
-import time
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ from provisioner.kube.api.types import Reference
 from provisioner.sidecar.journal import format as journal
 from provisioner.volumes.volume_request import VolumeRequest
 from tests.unit.diagnose.running import run, saved
-from tests.unit.diagnose.scenes import EBS, EBS_ZONE, bound, controller, in_place, volume
+from tests.unit.diagnose.scenes import EBS, EBS_ZONE, NOW, bound, controller, in_place, volume
 
 ACCOUNT = f"system:serviceaccount:{CSI}:provisioner"
 ON_EBS = [
@@ -138,7 +137,7 @@ def test_a_vendor_key_is_mentioned_only_if_a_standard_label_could_replace_it(ask
 
 def page(age, text=None):
     order = VolumeRequest("pvc-1", Reference(namespace=APPS, name="new", uid="1"), "gp3", "", EBS, "Delete", 1, (), ())
-    entry = text or journal.encode(journal.Record(order, None, time.time() - age))[0]
+    entry = text or journal.encode(journal.Record(order, None, NOW - age))[0]
     return named(
         "Lease", "page", CSI, metadata={"labels": journal.page_labels(EBS), "annotations": {journal.ENTRY + "1": entry}}
     )
