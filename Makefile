@@ -8,15 +8,19 @@ DEMO := .venv-demo
 ENGINE ?= docker
 EXTRAS ?=
 IMAGE ?= csi-provisioner:0.1.0$(if $(EXTRAS),-$(EXTRAS))
+IN_TWO_PROCESSES := --numprocesses=2 --dist=loadgroup
 
-.PHONY: demo test test-oldest test-image-python test-oldest-kubernetes lint bytecode bench image e2e constraints clean
+# The tests start Python hundreds of times. It compiles what they import once, which is far less than pip would compile.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-oldest test-image-python test-oldest-kubernetes lint bench image e2e constraints clean
 .DELETE_ON_ERROR:
 
 demo: $(DEMO)/installed $(if $(findstring ebs,$(ARGS)),$(DEMO)/installed-moto)
 	@$(DEMO)/bin/csi-provisioner demo $(ARGS)
 
-test: lint bytecode $(DEV)/wheels/fetched
-	$(DEV)/bin/pytest $(ARGS)
+test: lint $(DEV)/wheels/fetched
+	$(DEV)/bin/pytest $(IN_TWO_PROCESSES) $(ARGS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check
@@ -24,26 +28,22 @@ lint: $(DEV)/installed
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
-# Tests and benchmarks start the sidecar hundreds of times, also where PYTHONDONTWRITEBYTECODE is set.
-bytecode: $(DEV)/installed
-	@$(DEV)/bin/python -m compileall -q provisioner drivers
-
 # The tests again, on the lower bounds of pyproject.toml. The stub generator needs a newer gRPC than those.
 test-oldest: .venv-oldest/bin/pip
 	sed -n '/^dependencies/,$$p' pyproject.toml | sed 's/\[[a-z0-9]*\]//g' | grep -o '[A-Za-z0-9-]*>=[0-9.]*' \
 	  | sed 's/>=/==/' > .venv-oldest/pins
 	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/pins --editable '.[test]'
-	.venv-oldest/bin/pytest --ignore tests/unit/csi/test_stubs.py $(ARGS)
+	.venv-oldest/bin/pytest $(IN_TWO_PROCESSES) --ignore tests/unit/csi/test_stubs.py $(ARGS)
 
 # The tests again, on the Python of the image. Name that interpreter with IMAGE_PYTHON, if it is not on the PATH.
 test-image-python:
 	$(MAKE) test PYTHON=$(IMAGE_PYTHON) DEV=.venv-image-python
 
 # The tests that use a control plane, on the oldest Kubernetes that is supported.
-test-oldest-kubernetes: bytecode $(DEV)/wheels/fetched
+test-oldest-kubernetes: $(DEV)/wheels/fetched
 	KUBE_VERSION=1.31 $(DEV)/bin/pytest tests/cluster $(ARGS)
 
-bench: bytecode
+bench: $(DEV)/installed
 	$(DEV)/bin/python -m hack.bench $(ARGS)
 
 image:
@@ -73,7 +73,7 @@ $(DEV)/bin/pip $(DEMO)/bin/pip .venv-oldest/bin/pip .venv-constraints/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
 $(DEV)/installed: pyproject.toml constraints.txt | $(DEV)/bin/pip
-	$(DEV)/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(DEV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
 # The test of the image installs from these, so that no test needs the network.

@@ -14,6 +14,14 @@ OUTSIDE_PREFIXES = ("AWS_", "BOTO_", "KUBECONFIG", "KUBERNETES_", "CSI_ENDPOINT"
 POD_VARIABLES = ("NAMESPACE", "NODE_NAME", "POD_NAME", "POD_NAMESPACE")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the two processes of `make test`, only one runs a control plane. The other takes the remaining tests."""
+    for item in items:
+        if "_shared_plane" in item.fixturenames or item.path.parent.name == "cluster":
+            item.add_marker(pytest.mark.xdist_group("control-plane"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _nothing_outside(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, socket.socket() as dead_end:
