@@ -12,13 +12,14 @@ pytest_plugins = ["tests.harness.fixtures"]
 
 OUTSIDE_PREFIXES = ("AWS_", "BOTO_", "KUBECONFIG", "KUBERNETES_", "CSI_ENDPOINT", "XDG_CONFIG_HOME")
 POD_VARIABLES = ("NAMESPACE", "NODE_NAME", "POD_NAME", "POD_NAMESPACE")
+START_A_CONTROL_PLANE = ("test_demo.py", "test_devcluster.py", "test_devcluster_processes.py")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Of the two processes of `make test`, only one runs a control plane. The other takes the remaining tests."""
     for item in items:
-        if "_shared_plane" in item.fixturenames or item.path.parent.name == "cluster":
+        if "_shared_plane" in item.fixturenames or item.path.name in START_A_CONTROL_PLANE:
             item.add_marker(pytest.mark.xdist_group("control-plane"))
 
 
@@ -26,7 +27,7 @@ def pytest_collection_modifyitems(items):
 def _nothing_outside(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, socket.socket() as dead_end:
         for name in list(os.environ):
-            if name.startswith(OUTSIDE_PREFIXES) or name in POD_VARIABLES:
+            if name.startswith(OUTSIDE_PREFIXES) or name in (*POD_VARIABLES, "COLUMNS"):
                 patch.delenv(name)
         # Bound but not listening: an AWS client that was given no endpoint is refused at once.
         dead_end.bind(("127.0.0.1", 0))

@@ -160,6 +160,8 @@ class ControlPlane:
             f"--disable-admission-plugins={','.join(_ADMISSION_OFF)}",
             "--feature-gates=CrossNamespaceVolumeDataSource=true",
         ]
+        if programs.kubernetes_is_before(34):
+            flags += ["--feature-gates=VolumeAttributesClass=true", "--runtime-config=storage.k8s.io/v1beta1=true"]
         if self._audit:
             audited = ({"users": [self._audit]}, {"userGroups": ["system:serviceaccounts"]})
             rules = [{"level": "Metadata", "omitStages": ["RequestReceived"], **whom} for whom in audited]

@@ -65,7 +65,9 @@ def installed(tmp_path):
         shutil.copy(ROOT / name, source)
     venv.create(tmp_path / "env", symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", python]
-    subprocess.run([*pip, "install", "--quiet", "--no-index", "--find-links", WHEELS, source], check=True)
+    subprocess.run(
+        [*pip, "install", "--quiet", "--no-compile", "--no-index", "--find-links", WHEELS, source], check=True
+    )
     shutil.rmtree(source)
     return [str(python.with_name("csi-provisioner"))]
 

@@ -101,6 +101,8 @@ def explained(snapshot):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_feasible_nodes_are_exactly_the_schedulers(seed, api, cluster, start_witnessed_scheduler, tmp_path):
     scene = RandomCluster(seed, probes=100)
+    if programs.kubernetes_is_before(32):  # Its scheduler does not count these against a node's limit.
+        scene.objects = [obj for obj in scene.objects if obj["kind"] != "VolumeAttachment"]
     create(api, scene.objects + scene.probes)
     theirs = start_witnessed_scheduler()
     eventually(lambda: all(map(judged, api.list("Pod"))), what="the scheduler to try every pod")

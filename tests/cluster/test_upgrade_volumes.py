@@ -65,9 +65,12 @@ def test_the_scheduler_admits_the_same_nodes_before_and_after(api, command, cont
     for name in volumes:
         api.wait("PersistentVolumeClaim", name, lambda claim: claim["status"]["phase"] == "Bound")
 
+    # For a PV's labels, and for its affinity in the words of older and of newer schedulers.
+    refusals = ("volume zone", "volume node affinity conflict", "didn't match")
+
     def placed(round):
         api.create_all(objects.pod(f"{name}-{round}", [name]) for name in volumes)
-        api.wait("Pod", f"standard-b-{round}", lambda pod: "didn't match" in str(pod) or "volume zone" in str(pod))
+        api.wait("Pod", f"standard-b-{round}", lambda pod: any(reason in str(pod) for reason in refusals))
         return [node_of(api, f"{name}-{round}") for name in ("beta-a", "beta-b")]
 
     assert placed(1) == ["standard", "beta"]

@@ -12,9 +12,8 @@ def _stopped_clock(monkeypatch):
 
 
 @pytest.fixture
-def ask(tmp_path, monkeypatch):
+def ask(tmp_path):
     """Runs a command on these objects, in the namespace `apps`, and with `-o json` unless told otherwise."""
-    monkeypatch.delenv("COLUMNS", raising=False)
 
     def call(objects, *args, output="json"):
         return run(*args, "-f", saved(tmp_path, objects), "-n", "apps", "-o", output)
