@@ -15,7 +15,7 @@ MIB = 1024 * 1024
 LEAST_MEMORY = 48 * MIB  # The smallest limit under which it starts and provisions in a small cluster.
 MEMORY_PER_OBJECT = 1700  # For each Node and each PV.
 MEMORY_FOR_BURSTS = 40 * MIB  # For 10,000 claims that wait at once.
-START_CPU_SECONDS = 0.5  # From the container's start to its first PV.
+START_CPU_SECONDS = 0.8  # From the container's start to its first PV.
 SLOW_START_SECONDS = 10
 
 HEALTH_PATHS = ("/healthz", "/healthz/leader-election", "/readyz")
