@@ -1,7 +1,7 @@
 """From the text of one file to the objects in it.
 
 YAML and JSON each have one reader, and both end in `trees`, which checks an object and says what is wrong with it.
-A cluster's dump can have hundreds of megabytes, so JSON objects that an API server wrote are decoded directly.
+JSON objects that an API server wrote need no such check. They are decoded directly, and a plain dump of them by `dump`.
 """
 
 import re
@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import yaml
 
+from provisioner.diagnose.snapshot.dump import objects_in_dump
 from provisioner.diagnose.snapshot.kinds import KINDS, is_ours, meant_by
 from provisioner.diagnose.snapshot.trees import Found, Misfit, is_list, item_type, objects_in_tree
 from provisioner.textfiles import TOO_DEEP, FileError, fields_of, is_null, line_of, yaml_documents
@@ -93,6 +94,8 @@ def _from_json(text: str) -> list[Found]:
     """Several values may follow each other, as jq prints them."""
     # Half of a surrogate pair, as in a message that was cut short, is no character.
     text = _SURROGATE.sub(lambda escape: escape[0] if escape[1] else "?", text)
+    if dump := objects_in_dump(text):
+        return dump
     values = msgspec.json.Decoder(msgspec.Raw).decode_lines(text)
     return [found for value in values for found in _from_json_value(value, text)]
 
