@@ -30,13 +30,11 @@ CONTROL_PLANE = Bundle(
     ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"),
 )
 KUSTOMIZE = Bundle("kustomize-5", ("kustomize 5.*",), ("kustomize",))
+KUBECTL = Bundle("kubectl-1.34", ("kubernetes-client 1.34.*",), ("kubectl",))
 
 
 def kubernetes_is_before(minor: int) -> bool:
     return KUBE_VERSION in {f"1.{earlier}" for earlier in range(minor)}
-
-
-KUBECTL = Bundle("kubectl-1.34", ("kubernetes-client 1.34.*",), ("kubectl",))
 
 
 def cache_home() -> Path:
