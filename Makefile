@@ -45,7 +45,7 @@ test-oldest-kubernetes: $(DEV)/wheels/fetched
 
 # The import compiles the sidecar and its libraries, so that the first start that is timed does not.
 bench: $(DEV)/installed
-	@$(DEV)/bin/python -c 'import provisioner.cli.main, provisioner.cli.sidecar, provisioner.sidecar.lifecycle'
+	@$(DEV)/bin/python -c 'import provisioner.cli.main, provisioner.cli.sidecar.start, provisioner.sidecar.lifecycle'
 	$(DEV)/bin/python -m hack.bench $(ARGS)
 
 image:

@@ -13,15 +13,15 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from provisioner.cli import flags
 from provisioner.cli.output import discard_output, print_document
 from provisioner.cli.parser import Parser
+from provisioner.cli.sidecar import flags
 from provisioner.cli.topology_flags import TOPOLOGY_FLAGS
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.snapshot.files import SUFFIXES, read_files
-from provisioner.diagnose.snapshot.kinds import KINDS, WORKLOADS, Wanted
-from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, find_sidecars
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.files import SUFFIXES, read_files
+from provisioner.diagnose.state.kinds import KINDS, WORKLOADS, Wanted
+from provisioner.diagnose.state.sidecars import InstalledSidecar, find_sidecars
 from provisioner.diagnose.terminal import Terminal
 from provisioner.errors import UsageError
 from provisioner.sidecar.settings import Settings
@@ -102,70 +102,66 @@ def object_named(words: Sequence[str], spellings: Mapping[str, tuple[str, ...]],
     return kind, name
 
 
-def read_snapshot(args: argparse.Namespace, wanted: Iterable[Wanted], needs_nodes: bool = False) -> Snapshot:
+def read_snapshot(args: argparse.Namespace, wanted: Iterable[Wanted], needs_nodes: bool = False) -> ClusterState:
     """Files stand alone unless a flag names a cluster, or unless the command `needs_nodes` and they hold none."""
     # Millions of objects are made, and none is garbage before the command ends.
     gc.disable()
     found = read_files(args.filename) if args.filename else []
-    snapshot = Snapshot(time.time(), args.namespace or "default")
+    state = ClusterState(time.time(), args.namespace or "default")
     named = bool(args.kubeconfig or args.context)
     at_hand = os.environ.get("KUBECONFIG") or os.path.exists(os.path.expanduser("~/.kube/config"))
     implied = not named and needs_nodes and at_hand and not any(kind == "Node" and obj for kind, obj in found)
     if named or implied or not args.filename:
         # The HTTP client is slow to import, and files do not need it.
         from provisioner.cli.cluster import config_from
-        from provisioner.diagnose.snapshot.live import read_cluster
+        from provisioner.diagnose.state.live import read_cluster
 
         cluster = config_from(args)
-        snapshot.namespace = args.namespace or cluster.namespace or "default"
-        asyncio.run(read_cluster(cluster, snapshot, wanted))
+        state.namespace = args.namespace or cluster.namespace or "default"
+        asyncio.run(read_cluster(cluster, state, wanted))
         if implied:
-            snapshot.note(f"The files hold no Node, so they are laid over the current cluster, {cluster.server}.")
+            state.note(f"The files hold no Node, so they are laid over the current cluster, {cluster.server}.")
     for kind, obj in found:
         if obj is None:
-            snapshot.skipped.add(kind)
+            state.skipped.add(kind)
         else:
-            snapshot.apply(kind, obj)
-    return snapshot
+            state.apply(kind, obj)
+    return state
 
 
-def find(snapshot: Snapshot, args: argparse.Namespace, kind: str, name: str, namespace: str = "") -> Any:
+def find(state: ClusterState, args: argparse.Namespace, kind: str, name: str, namespace: str = "") -> Any:
     """Unless a namespace is named, an object in the files is found in any, if only one has that name."""
-    table = snapshot.tables[kind]
+    table = state.tables[kind]
     is_namespaced = KINDS[kind].namespaced
-    wanted_in = namespace or snapshot.namespace
+    wanted_in = namespace or state.namespace
     if found := table.get((wanted_in, name) if is_namespaced else name):
         return found
     elsewhere = sorted(space for space, other in table if other == name) if is_namespaced else []
-    if (
-        len(elsewhere) == 1
-        and not (namespace or args.namespace)
-        and (kind, (elsewhere[0], name)) in snapshot.from_files
-    ):
+    if len(elsewhere) == 1 and not (namespace or args.namespace) and (kind, (elsewhere[0], name)) in state.from_files:
         return table[elsewhere[0], name]
-    if kind in snapshot.unread:
-        hint = " ".join(snapshot.notes)
+    if kind in state.unread:
+        hint = " ".join(state.notes)
     elif elsewhere:
         hint = f"There is one in namespace {elsewhere[0]}: give -n {shlex.quote(elsewhere[0])}."
     else:
         hint = "Check its name and -n." if is_namespaced else "Check its name."
-        if kind not in WORKLOADS and any(other in WORKLOADS for other, _ in snapshot.from_files):
+        if kind not in WORKLOADS and any(other in WORKLOADS for other, _ in state.from_files):
             hint += " For what a workload has yet to make, use `csi-provisioner plan`."
     where = f" in namespace {wanted_in}" if is_namespaced else ""
-    raise UsageError(f"The {kind} {name[:300]!r}{where} {snapshot.absent(kind)}. {hint}")
+    raise UsageError(f"The {kind} {name[:300]!r}{where} {state.absent(kind)}. {hint}")
 
 
-def cluster_of(snapshot: Snapshot, settings: Settings, sidecars: Sequence[InstalledSidecar] = ()) -> Cluster:
+def cluster_of(state: ClusterState, settings: Settings, sidecars: Sequence[InstalledSidecar] = ()) -> Cluster:
     """`settings` hold for each driver that has none of the `sidecars`."""
-    if not snapshot.live and not snapshot.csi_nodes and (snapshot.classes or snapshot.volumes):
-        snapshot.note("The files hold no CSINode, so nodes without the driver are not found.")
-    return Cluster(snapshot, settings, sidecars)
+    if not state.live and not state.csi_nodes and (state.classes or state.volumes):
+        state.note("The files hold no CSINode, so nodes without the driver are not found.")
+    return Cluster(state, settings, sidecars)
 
 
-def cluster_with_sidecars(snapshot: Snapshot, args: argparse.Namespace) -> Cluster:
+def cluster_with_sidecars(state: ClusterState, args: argparse.Namespace) -> Cluster:
     """Each driver is judged with the flags in its sidecar's workload, and then those of the command line."""
-    sidecars = find_sidecars(snapshot, flags.parse, args.sidecar)
-    return cluster_of(snapshot, flags.parse(args.sidecar), sidecars)
+    sidecars = find_sidecars(state, flags.parse, args.sidecar)
+    return cluster_of(state, flags.parse(args.sidecar), sidecars)
 
 
 def _fields_of(report: Any) -> dict[str, Any]:

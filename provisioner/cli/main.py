@@ -5,8 +5,8 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-from provisioner.cli import flags
 from provisioner.cli.output import discard_output
+from provisioner.cli.sidecar import flags
 from provisioner.errors import UsageError
 
 SUBCOMMANDS = {
@@ -52,7 +52,7 @@ def kubectl_plugin() -> int:
 
 def module_of(command: str) -> ModuleType:
     """Each has `build_parser()` and `main(argv)`, and is imported only when needed, so that the sidecar stays small."""
-    return import_module(f"provisioner.cli.{command.replace('-', '_')}")
+    return import_module(f"provisioner.cli.commands.{command.replace('-', '_')}")
 
 
 def _run(argv: list[str]) -> int:
@@ -68,7 +68,7 @@ def _run(argv: list[str]) -> int:
     first = argv[0].strip() if argv else ""
     if first and not first.startswith("-"):
         raise UsageError(f"Unknown command {first[:200]!r}. The commands are {', '.join(SUBCOMMANDS)}.")
-    return int(module_of("sidecar").main(argv))
+    return int(import_module("provisioner.cli.sidecar.start").main(argv))
 
 
 def _command_position(argv: list[str]) -> int | None:

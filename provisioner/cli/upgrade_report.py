@@ -5,7 +5,7 @@ from itertools import groupby
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from provisioner.labelling.upgrade.results import ReportedVolume, Result, ResultGroup, Status, UpgradeReport
+from provisioner.repair.upgrade.results import ReportedVolume, Result, ResultGroup, Status, UpgradeReport
 from provisioner.topology.segments import some
 
 _NAMESPACES_SHOWN = 8

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from provisioner.cli import common
-from provisioner.diagnose.snapshot.kinds import WORKLOADS, Wanted
-from provisioner.diagnose.snapshot.sidecars import InstalledSidecar
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.kinds import WORKLOADS, Wanted
+from provisioner.diagnose.state.sidecars import InstalledSidecar
 from provisioner.errors import UsageError
 
 _SPELLINGS = {"Deployment": ("deploy",), "StatefulSet": ("sts",), "DaemonSet": ("ds",)}
@@ -34,9 +34,9 @@ def wanted_workloads(target: WorkloadName | None) -> list[Wanted]:
 
 
 def sidecar_named(
-    snapshot: Snapshot, args: argparse.Namespace, sidecars: Sequence[InstalledSidecar], target: WorkloadName
+    state: ClusterState, args: argparse.Namespace, sidecars: Sequence[InstalledSidecar], target: WorkloadName
 ) -> InstalledSidecar:
-    workload = common.find(snapshot, args, target.kind, target.name)
+    workload = common.find(state, args, target.kind, target.name)
     for sidecar in sidecars:
         if sidecar.workload is workload:
             return sidecar

@@ -72,7 +72,7 @@ def _names_secret(volume: Volume) -> bool:
     return all(f"{DELETION_SECRET}{part}" in volume.metadata.annotations for part in ("name", "namespace"))
 
 
-class Deletion:
+class VolumeController:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._informers = context.informers

@@ -7,21 +7,23 @@ from provisioner import metrics
 from provisioner.kube.errors import Forbidden
 from provisioner.sidecar.claims.advice import with_pointer
 from provisioner.sidecar.claims.node_election import NodeElection
-from provisioner.sidecar.claims.protection import Protection
-from provisioner.sidecar.claims.reconcile import Provisioning
+from provisioner.sidecar.claims.protection import SourceFinalizerController
+from provisioner.sidecar.claims.reconcile import ClaimController
 from provisioner.sidecar.context import Context
-from provisioner.sidecar.deletion import Deletion
+from provisioner.sidecar.deletion import VolumeController
 
 _TELL_SECONDS = 1
 
 
 class Service:
-    def __init__(self, context: Context, protection: Protection, node_election: NodeElection | None) -> None:
+    def __init__(
+        self, context: Context, protection: SourceFinalizerController, node_election: NodeElection | None
+    ) -> None:
         self._context = context
         self._protection = protection
         self._queues = (
-            Provisioning(context, protection, node_election).queue,
-            Deletion(context).queue,
+            ClaimController(context, protection, node_election).queue,
+            VolumeController(context).queue,
             protection.queue,
         )
         metrics.WITH_VENDOR_KEYS.set_function(self._count_volumes_with_vendor_keys)

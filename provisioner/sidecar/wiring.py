@@ -20,7 +20,7 @@ from provisioner.kube.election import Election
 from provisioner.kube.events import Recorder
 from provisioner.sidecar.capacity import publisher
 from provisioner.sidecar.claims.node_election import ElectionDelays, NodeElection
-from provisioner.sidecar.claims.protection import Protection
+from provisioner.sidecar.claims.protection import SourceFinalizerController
 from provisioner.sidecar.context import Context, RetryPolicy
 from provisioner.sidecar.informers import Informers, OwnNode
 from provisioner.sidecar.journal.journal import Journal
@@ -131,7 +131,9 @@ def build(settings: Settings, clients: Clients, driver: Driver, process: Process
         identity=process.identity,
         space_changed=space_changed,
     )
-    protection = Protection(context, settings.cloning_protection_threads, settings.snapshot_orphan_sweep_interval)
+    protection = SourceFinalizerController(
+        context, settings.cloning_protection_threads, settings.snapshot_orphan_sweep_interval
+    )
     node_election = None
     if process.own_node and settings.node_deployment_immediate_binding:
         delays = ElectionDelays(settings.node_deployment_base_delay, settings.node_deployment_max_delay)

@@ -16,10 +16,10 @@ from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER_ZONE, ZONE
 from provisioner.kube import config
 from provisioner.kube.client import Client
-from provisioner.labelling.upgrade.command import Selection, UpgradeVolumes
-from provisioner.labelling.upgrade.converter import Patience
-from provisioner.labelling.upgrade.manifests import CONVERSION, HOLD_REGION
-from provisioner.labelling.upgrade.results import Status
+from provisioner.repair.upgrade.command import Selection, UpgradeVolumes
+from provisioner.repair.upgrade.converter import Patience
+from provisioner.repair.upgrade.manifests import CONVERSION, HOLD_REGION
+from provisioner.repair.upgrade.results import Status
 from provisioner.topology.policy import Policy
 from tests.harness import MAP_ZONE, affinity, bind, eventually, stays
 from tests.harness.labelling import REGION, Shipped, labels_of, node_of, volume

@@ -9,10 +9,10 @@ import pytest
 from provisioner.devcluster import objects, permissions
 from provisioner.devcluster.objects import APPS, CSI, named
 from provisioner.diagnose.doctor.rbac import Account
-from provisioner.diagnose.snapshot import disks
-from provisioner.diagnose.snapshot.kinds import RBAC, Wanted
-from provisioner.diagnose.snapshot.live import read_cluster
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state import disks
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.kinds import RBAC, Wanted
+from provisioner.diagnose.state.live import read_cluster
 from provisioner.errors import UsageError
 from provisioner.kube import config
 from provisioner.kube.api import resources
@@ -78,7 +78,7 @@ def test_permissions_are_read_as_the_api_server_reads_them(api, cluster):
         resources=["nodes", "csinodes"],
         verbs=["list"],
     )
-    snapshot = Snapshot(time.time())
+    snapshot = ClusterState(time.time())
     asyncio.run(read_cluster(config.for_command(str(cluster.kubeconfig())), snapshot, map(Wanted, RBAC)))
     account = Account(snapshot, CSI, "provisioner")
 

@@ -9,13 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from provisioner.cli import common, flags
+from provisioner.cli import common
+from provisioner.cli.sidecar import flags
 from provisioner.devcluster import objects, programs
 from provisioner.diagnose.explain.pods import explain_pod
-from provisioner.diagnose.snapshot.files import read_files
-from provisioner.diagnose.snapshot.kinds import Wanted
-from provisioner.diagnose.snapshot.live import read_cluster
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.files import read_files
+from provisioner.diagnose.state.kinds import Wanted
+from provisioner.diagnose.state.live import read_cluster
 from provisioner.kube import config
 from tests.harness import eventually
 from tests.unit.diagnose.running import run, saved
@@ -107,7 +108,7 @@ def test_feasible_nodes_are_exactly_the_schedulers(seed, api, cluster, start_wit
     theirs = start_witnessed_scheduler()
     eventually(lambda: all(map(judged, api.list("Pod"))), what="the scheduler to try every pod")
 
-    live, from_files = Snapshot(time.time()), Snapshot(time.time())
+    live, from_files = ClusterState(time.time()), ClusterState(time.time())
     asyncio.run(read_cluster(config.for_command(str(cluster.kubeconfig())), live, map(Wanted, common.FOR_PLACEMENT)))
     # The file has the objects as they were written, without what the API server fills in.
     for kind, obj in read_files([str(saved(tmp_path, scene.objects + scene.probes))]):

@@ -3,8 +3,8 @@
 import time
 
 from provisioner.diagnose.doctor.leaks import ebs_disk_findings
-from provisioner.diagnose.snapshot.disks import list_ebs_disks
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.disks import list_ebs_disks
 from tests.unit.diagnose.running import run, saved
 from tests.unit.diagnose.scenes import EBS, volume
 
@@ -32,7 +32,7 @@ def test_only_this_clusters_disks_without_a_pv_are_listed_and_none_is_deleted(mo
     assert f"20 GiB in {ZONE}" in finding["message"] and "claim shop/lost" in finding["message"]
     assert len(moto.volumes()) == 5
 
-    later = Snapshot(time.time() + 3.5 * 86_400)
+    later = ClusterState(time.time() + 3.5 * 86_400)
     later.live = True
     aged = {one.objects[0]: one for one in ebs_disk_findings(later, list_ebs_disks("prod"))}[f"disk/{leaked}"]
     assert aged.severity == "problem" and "made 3 days ago" in aged.message

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from functools import cache
 
-from provisioner.cli import flags
+from provisioner.cli.sidecar import flags
 from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.connection import Driver, Identity
 from provisioner.csi.errors import CallFailed

@@ -11,8 +11,8 @@ from provisioner.kube.api.types import Volume
 from provisioner.kube.fairness import FairLine, Priority
 from provisioner.sidecar import wiring
 from provisioner.sidecar.claims.creator import VolumeCreator
-from provisioner.sidecar.claims.reconcile import Provisioning
-from provisioner.sidecar.deletion import Deletion
+from provisioner.sidecar.claims.reconcile import ClaimController
+from provisioner.sidecar.deletion import VolumeController
 from provisioner.sidecar.journal import entry, journal
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.page import Page
@@ -96,7 +96,7 @@ def rewriting_deleted_pages():
 
 @regression(plots.class_is_corrected, faults.STARVATION)
 def following_a_replaced_class():
-    return patch.object(Provisioning, "_park_entries_of_replaced_class", lambda *_: None)
+    return patch.object(ClaimController, "_park_entries_of_replaced_class", lambda *_: None)
 
 
 @regression(plots.long_outage, faults.NEEDLESS_RETAIN)
@@ -155,9 +155,9 @@ def reading_the_volume_before_deleting():
     async def believe_the_cache(deletion, about):
         return await deletion._context.client.get(VOLUMES, Volume, about.name)
 
-    return patch.object(Deletion, "_still_to_delete", believe_the_cache)
+    return patch.object(VolumeController, "_still_to_delete", believe_the_cache)
 
 
 @regression(plots.restart_while_attached, faults.WRONG_DELETION)
 def waiting_for_the_list_of_attachments():
-    return patch.object(Deletion, "_attachments_are_known", lambda _: True)
+    return patch.object(VolumeController, "_attachments_are_known", lambda _: True)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from prometheus_client import REGISTRY
 
-from provisioner.cli import flags
+from provisioner.cli.sidecar import flags
 from provisioner.devcluster.objects import CSI
 from provisioner.sidecar.candidate import Candidate
 from provisioner.sidecar.leadership import Leadership

@@ -7,9 +7,9 @@ from provisioner.diagnose.compare.start import steps_at_start
 from provisioner.diagnose.compare.volumes import ComparedVolumes, compare_volumes
 from provisioner.diagnose.doctor.journal import journal_findings
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast import CAPABILITIES, driver_behind
-from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, known_drivers
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.scheduler.forecast.sidecar_model import CAPABILITIES, driver_behind
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.sidecars import InstalledSidecar, known_drivers
 from provisioner.diagnose.wording import counted
 from provisioner.errors import UsageError
 from provisioner.kube.api.types import PROVISIONED_BY
@@ -30,11 +30,11 @@ def only_sidecar(installed: Sequence[InstalledSidecar]) -> InstalledSidecar:
     )
 
 
-def driver_of_sidecar(snapshot: Snapshot, sidecar: InstalledSidecar) -> str:
+def driver_of_sidecar(state: ClusterState, sidecar: InstalledSidecar) -> str:
     """Among several candidates, only one that has provisioned PVs is worth comparing."""
     candidates = list(sidecar.drivers)
     if len(candidates) > 1:
-        provisioned = (volume for volume in snapshot.volumes.values() if PROVISIONED_BY in volume.metadata.annotations)
+        provisioned = (volume for volume in state.volumes.values() if PROVISIONED_BY in volume.metadata.annotations)
         with_volumes = set(map(driver_behind, provisioned))
         candidates = [driver for driver in candidates if driver in with_volumes] or candidates
     if len(candidates) != 1:
@@ -47,11 +47,11 @@ def compare(
     cluster: Cluster, driver: str, sidecar: InstalledSidecar | None, flags: Sequence[str], settings: Settings
 ) -> Comparison:
     """`settings` are what `flags` mean, and `cluster` judges with them. Raises UsageError."""
-    snapshot = cluster.snapshot
-    _check_input(snapshot, driver, sidecar)
+    state = cluster.state
+    _check_input(state, driver, sidecar)
     check_policy(settings.policy, driver)
     options = request_options(settings, driver, CAPABILITIES)
-    outcome = compare_volumes(snapshot, options, settings.policy, cluster.sidecar.index(driver))
+    outcome = compare_volumes(state, options, settings.policy, cluster.sidecar.index(driver))
     steps = steps_at_start(cluster, driver)
     at_start = [step.action for step in steps if not step.held_back]
     _note_blind_spots(cluster, driver, settings, outcome)
@@ -59,7 +59,7 @@ def compare(
     deletes = any(action.action == "delete" for action in at_start)
     return Comparison(
         ok=ok,
-        confirmed=ok and bool(outcome.compared) and not deletes and not snapshot.has_gaps,
+        confirmed=ok and bool(outcome.compared) and not deletes and not state.has_gaps,
         summary=_summary(outcome, at_start),
         driver=driver,
         sidecar=sidecar.title if sidecar else "",
@@ -73,10 +73,10 @@ def compare(
     )
 
 
-def _check_input(snapshot: Snapshot, driver: str, sidecar: InstalledSidecar | None) -> None:
-    if snapshot.unread.intersection(_INDISPENSABLE):
-        raise UsageError(f"compare must list all PVs, claims and classes. {' '.join(snapshot.notes)}")
-    drivers = sorted({*known_drivers(snapshot), *map(driver_behind, snapshot.volumes.values())} - {""})
+def _check_input(state: ClusterState, driver: str, sidecar: InstalledSidecar | None) -> None:
+    if state.unread.intersection(_INDISPENSABLE):
+        raise UsageError(f"compare must list all PVs, claims and classes. {' '.join(state.notes)}")
+    drivers = sorted({*known_drivers(state), *map(driver_behind, state.volumes.values())} - {""})
     if driver not in drivers:
         others = f"The drivers are {some(drivers)}." if drivers else "Check the cluster or the files."
         raise UsageError(f"No class, PV or node names the driver {driver[:200]!r}. {others}")
@@ -87,23 +87,21 @@ def _check_input(snapshot: Snapshot, driver: str, sidecar: InstalledSidecar | No
         )
     if sidecar and sidecar.arguments.unknown:
         unknown = " ".join(sidecar.arguments.unknown)
-        snapshot.note_gap(
-            f"These arguments of {sidecar.title} are known only in its pod. Give them as flags: {unknown}"
-        )
+        state.note_gap(f"These arguments of {sidecar.title} are known only in its pod. Give them as flags: {unknown}")
 
 
 def _note_blind_spots(cluster: Cluster, driver: str, settings: Settings, outcome: ComparedVolumes) -> None:
-    snapshot = cluster.snapshot
+    state = cluster.state
     unplaced = sum(volume.spec.node_affinity is None for volume in outcome.compared)
     if unplaced and settings.gates["Topology"] and cluster.sidecar.index(driver).key_sets():
-        snapshot.note_gap(
+        state.note_gap(
             f"The driver's nodes have topology keys, but there is no node affinity on {counted(unplaced, 'PV')}. If "
             "the old sidecar ran with the gate Topology off, as it did by default before v5, ours would add some."
         )
-    if not snapshot.knows("CSINode") and len(outcome.compared) > unplaced:
-        snapshot.note_gap("Without Nodes and CSINodes, it is not known which PVs would be translated.")
-    if any(journal_findings(snapshot)):
-        snapshot.note("A journal has open entries, which its sidecar would finish too. `doctor` lists them.")
+    if not state.knows("CSINode") and len(outcome.compared) > unplaced:
+        state.note_gap("Without Nodes and CSINodes, it is not known which PVs would be translated.")
+    if any(journal_findings(state)):
+        state.note("A journal has open entries, which its sidecar would finish too. `doctor` lists them.")
 
 
 def _groups(volumes_by_reason: Mapping[str, list[str]]) -> list[VolumeGroup]:

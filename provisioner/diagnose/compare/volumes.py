@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from provisioner.diagnose.compare.reports import VolumeDifference
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.errors import Refusal
 from provisioner.kube.api.types import PROVISIONED_BY, Claim, StorageClass, Volume
 from provisioner.topology.index import NodeIndex
@@ -54,15 +54,15 @@ class ComparedVolumes:
     not_compared: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
 
-def compare_volumes(snapshot: Snapshot, options: RequestOptions, policy: Policy, index: NodeIndex) -> ComparedVolumes:
+def compare_volumes(state: ClusterState, options: RequestOptions, policy: Policy, index: NodeIndex) -> ComparedVolumes:
     outcome = ComparedVolumes()
-    for name, volume in sorted(snapshot.volumes.items()):
+    for name, volume in sorted(state.volumes.items()):
         if not _is_of_driver(volume, options.driver):
             continue
         try:
-            claim = _claim_of(snapshot, volume, options)
-            storage_class = _class_of(snapshot, claim, options.driver)
-            differences = _differences(volume, claim, storage_class, options, policy, index, snapshot.now)
+            claim = _claim_of(state, volume, options)
+            storage_class = _class_of(state, claim, options.driver)
+            differences = _differences(volume, claim, storage_class, options, policy, index, state.now)
         except _NotComparable as reason:
             outcome.not_compared[str(reason)].append(name)
             continue
@@ -84,7 +84,7 @@ def _is_of_driver(volume: Volume, driver: str) -> bool:
     return builder.serves(driver, volume.metadata.annotations.get(PROVISIONED_BY, ""))
 
 
-def _claim_of(snapshot: Snapshot, volume: Volume, options: RequestOptions) -> Claim:
+def _claim_of(state: ClusterState, volume: Volume, options: RequestOptions) -> Claim:
     """The claim for which a sidecar made the PV."""
     annotations = volume.metadata.annotations
     if not builder.serves(options.driver, annotations.get(PROVISIONED_BY, "")):
@@ -92,9 +92,9 @@ def _claim_of(snapshot: Snapshot, volume: Volume, options: RequestOptions) -> Cl
     if _MADE_IN_TREE in annotations:
         raise _NotComparable("It was made by the in-tree plugin, not by a sidecar.")
     reference = volume.spec.claim_ref
-    claim = snapshot.claims.get((reference.namespace, reference.name)) if reference else None
+    claim = state.claims.get((reference.namespace, reference.name)) if reference else None
     if reference is None or claim is None or reference.uid not in ("", claim.metadata.uid):
-        raise _NotComparable("Its claim is gone." if snapshot.live else "Its claim is gone, or not in the files.")
+        raise _NotComparable("Its claim is gone." if state.live else "Its claim is gone, or not in the files.")
     if builder.belongs_to_populator(claim):
         raise _NotComparable("A populator had it made for a temporary claim.")
     if not _is_named_after(volume, claim):
@@ -111,10 +111,10 @@ def _is_named_after(volume: Volume, claim: Claim) -> bool:
     return digits[:_UID_DIGITS] in name.replace("-", "") or digits.startswith(name.rpartition("-")[2])
 
 
-def _class_of(snapshot: Snapshot, claim: Claim, driver: str) -> StorageClass:
-    storage_class = snapshot.classes.get(claim.class_name)
+def _class_of(state: ClusterState, claim: Claim, driver: str) -> StorageClass:
+    storage_class = state.classes.get(claim.class_name)
     if storage_class is None:
-        raise _NotComparable(f"Its class {claim.class_name} {snapshot.absent('StorageClass')}.")
+        raise _NotComparable(f"Its class {claim.class_name} {state.absent('StorageClass')}.")
     if not builder.serves(driver, storage_class.provisioner):
         raise _NotComparable(f"Its class {claim.class_name} was replaced by one of another provisioner.")
     return storage_class

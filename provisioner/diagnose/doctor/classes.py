@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from provisioner.diagnose.doctor.nodes import ordinary_nodes_without
 from provisioner.diagnose.doctor.reports import Finding, Severity
-from provisioner.diagnose.scheduler.capacity import Demand
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast import driver_of
+from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_of
+from provisioner.diagnose.scheduler.volumes.capacity import Demand
 from provisioner.diagnose.wording import listed
 from provisioner.errors import Refusal
 from provisioner.kube.api.plugins import is_removed
@@ -18,7 +18,7 @@ from provisioner.volumes.parameters import read_parameters
 
 def class_findings(cluster: Cluster, driver: str) -> Iterator[Finding]:
     """For one driver's classes, or with "" for those that no CSI driver serves."""
-    for _, storage_class in sorted(cluster.snapshot.classes.items()):
+    for _, storage_class in sorted(cluster.state.classes.items()):
         if driver_of(storage_class) != driver:
             continue
         try:
@@ -27,7 +27,7 @@ def class_findings(cluster: Cluster, driver: str) -> Iterator[Finding]:
         except Refusal as refusal:
             yield _finding(storage_class, "problem", refusal.cause, refusal.remedy)
             continue
-        if driver and storage_class.waits_for_pod and cluster.snapshot.nodes:
+        if driver and storage_class.waits_for_pod and cluster.state.nodes:
             yield from _capacity(cluster, storage_class, driver)
             yield from _nodes_without_driver(cluster, storage_class, driver)
 
@@ -49,10 +49,10 @@ def _check_provisioner(storage_class: StorageClass, driver: str) -> None:
 
 def _check_nodes(cluster: Cluster, storage_class: StorageClass, driver: str) -> None:
     """Only the scheduler reads allowedTopologies label for label, and it has no part in an Immediate claim."""
-    if not cluster.snapshot.nodes:
+    if not cluster.state.nodes:
         return
     allowed = cluster.allowed_by(storage_class)
-    knows_driver = driver and cluster.snapshot.knows("CSINode")
+    knows_driver = driver and cluster.state.knows("CSINode")
     if not allowed and (storage_class.waits_for_pod or not knows_driver):
         raise _allows_no_node(storage_class)
     if not knows_driver:
@@ -92,13 +92,13 @@ def _capacity(cluster: Cluster, storage_class: StorageClass, driver: str) -> Ite
     with_room = _nodes_with_room(cluster, storage_class)
     if with_room is None or not with_room.isdisjoint(cluster.allowed_by(storage_class)):
         return
-    snapshot = cluster.snapshot
-    if any(pool.storage_class_name == storage_class.metadata.name for pool in snapshot.capacities.values()):
+    state = cluster.state
+    if any(pool.storage_class_name == storage_class.metadata.name for pool in state.capacities.values()):
         message = "None of its CSIStorageCapacity objects has room on a node that it allows, so no pod is scheduled."
         yield _finding(storage_class, "problem", message, "Add storage, or check the objects' nodeTopology.")
         return
     # Files that hold no such object at all may just leave the kind out.
-    severity: Severity = "problem" if snapshot.knows("CSIStorageCapacity") else "warning"
+    severity: Severity = "problem" if state.knows("CSIStorageCapacity") else "warning"
     message = (
         f"The CSIDriver {driver} has storageCapacity: true, but no CSIStorageCapacity object was found for this "
         "class. Without one, no pod with a new claim of it is scheduled."

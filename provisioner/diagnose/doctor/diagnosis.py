@@ -13,11 +13,11 @@ from provisioner.diagnose.doctor.stuck import stuck_findings
 from provisioner.diagnose.doctor.swap import check_swap
 from provisioner.diagnose.doctor.volumes import VolumeAudit, shared_disk_findings
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast import driver_behind
-from provisioner.diagnose.snapshot.disks import DriverDisks, EbsDisks
-from provisioner.diagnose.snapshot.kinds import WORKLOADS
-from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, ParseFlags, known_drivers
-from provisioner.diagnose.snapshot.snapshot import Snapshot, key_of
+from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_behind
+from provisioner.diagnose.state.cluster_state import ClusterState, key_of
+from provisioner.diagnose.state.disks import DriverDisks, EbsDisks
+from provisioner.diagnose.state.kinds import WORKLOADS
+from provisioner.diagnose.state.sidecars import InstalledSidecar, ParseFlags, known_drivers
 from provisioner.diagnose.wording import counted
 
 _NOTHING_CHECKED = (
@@ -26,9 +26,9 @@ _NOTHING_CHECKED = (
 )
 
 
-def sidecars_to_check(snapshot: Snapshot, installed: Sequence[InstalledSidecar]) -> list[InstalledSidecar]:
+def sidecars_to_check(state: ClusterState, installed: Sequence[InstalledSidecar]) -> list[InstalledSidecar]:
     """Those in the files, if there are any, and otherwise all in the cluster."""
-    in_files = [sidecar for sidecar in installed if (sidecar.kind, key_of(sidecar.workload)) in snapshot.from_files]
+    in_files = [sidecar for sidecar in installed if (sidecar.kind, key_of(sidecar.workload)) in state.from_files]
     return in_files or list(installed)
 
 
@@ -42,30 +42,30 @@ def diagnose(
     ebs_disks: EbsDisks | None,
 ) -> Diagnosis:
     """`sidecars` are those to check for a swap. `cluster_for` gives the cluster as a driver's sidecar sees it."""
-    snapshot = cluster.snapshot
+    state = cluster.state
     if driver_disks and len(sidecars) == 1 and not sidecars[0].identified:
         sidecars = [replace(sidecars[0], drivers=(driver_disks.driver,))]  # The socket tells which driver it runs.
     findings: list[Finding] = []
     sidecar_reports = []
     for sidecar in sidecars:
-        report, of_sidecar = check_swap(snapshot, sidecar, parse)
+        report, of_sidecar = check_swap(state, sidecar, parse)
         sidecar_reports.append(report)
         findings += of_sidecar
-    drivers = {*known_drivers(snapshot), *([driver_disks.driver] if driver_disks else [])}
-    driver_reports, of_storage = _audit(snapshot, drivers, cluster_for)
+    drivers = {*known_drivers(state), *([driver_disks.driver] if driver_disks else [])}
+    driver_reports, of_storage = _audit(state, drivers, cluster_for)
     findings += of_storage
     findings += stuck_findings(cluster, of_storage)
-    findings += journal_findings(snapshot)
+    findings += journal_findings(state)
     if driver_disks:
-        findings += driver_disk_findings(snapshot, driver_disks)
+        findings += driver_disk_findings(state, driver_disks)
     if ebs_disks:
-        findings += ebs_disk_findings(snapshot, ebs_disks)
+        findings += ebs_disk_findings(state, ebs_disks)
 
-    _note_gaps(snapshot, sidecars)
-    compared_disks = (driver_disks or ebs_disks) and snapshot.knows("PersistentVolume")
-    checked_something = bool(sidecars or snapshot.nodes or findings or compared_disks)
+    _note_gaps(state, sidecars)
+    compared_disks = (driver_disks or ebs_disks) and state.knows("PersistentVolume")
+    checked_something = bool(sidecars or state.nodes or findings or compared_disks)
     findings = sorted(_merged(findings), key=lambda finding: (list(CHECKS).index(finding.check), finding.severity))
-    checked_whole = all(report.permissions_ok is not None for report in sidecar_reports) and not snapshot.has_gaps
+    checked_whole = all(report.permissions_ok is not None for report in sidecar_reports) and not state.has_gaps
     return Diagnosis(
         ok=checked_something and all(finding.severity != "problem" for finding in findings),
         confirmed=bool(sidecars) and checked_whole and not findings,
@@ -77,11 +77,11 @@ def diagnose(
 
 
 def _audit(
-    snapshot: Snapshot, drivers: set[str], cluster_for: Callable[[str], Cluster]
+    state: ClusterState, drivers: set[str], cluster_for: Callable[[str], Cluster]
 ) -> tuple[list[DriverReport], list[Finding]]:
     """The empty driver name stands for classes and PVs that no CSI driver serves."""
     volumes_of = defaultdict(list)
-    for _, volume in sorted(snapshot.volumes.items()):
+    for _, volume in sorted(state.volumes.items()):
         volumes_of[driver_behind(volume)].append(volume)
     reports = []
     findings: list[Finding] = []
@@ -97,11 +97,11 @@ def _audit(
     return reports, findings
 
 
-def _note_gaps(snapshot: Snapshot, sidecars: Sequence[InstalledSidecar]) -> None:
-    if not sidecars and not snapshot.unread.intersection(WORKLOADS):
-        snapshot.note("No workload with a csi-provisioner container was found, so no swap is checked.")
-    if not snapshot.nodes and "Node" not in snapshot.unread:
-        snapshot.note("There is no Node to go by, so classes and PVs are not matched against nodes.")
+def _note_gaps(state: ClusterState, sidecars: Sequence[InstalledSidecar]) -> None:
+    if not sidecars and not state.unread.intersection(WORKLOADS):
+        state.note("No workload with a csi-provisioner container was found, so no swap is checked.")
+    if not state.nodes and "Node" not in state.unread:
+        state.note("There is no Node to go by, so classes and PVs are not matched against nodes.")
 
 
 def _merged(findings: Iterable[Finding]) -> list[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from provisioner.diagnose.doctor.reports import Finding
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.wording import counted
 from provisioner.sidecar.journal import format as journal
 
@@ -20,10 +20,10 @@ class _Owner(NamedTuple):
     node: str
 
 
-def journal_findings(snapshot: Snapshot) -> Iterator[Finding]:
+def journal_findings(state: ClusterState) -> Iterator[Finding]:
     annotations: dict[_Owner, dict[str, str]] = defaultdict(dict)
     page_of: dict[tuple[_Owner, str], str] = {}
-    for (namespace, name), lease in sorted(snapshot.leases.items()):
+    for (namespace, name), lease in sorted(state.leases.items()):
         labels = lease.metadata.labels
         if journal.JOURNAL_LABEL in labels:
             owner = _Owner(namespace, labels.get(journal.DRIVER_LABEL, ""), labels.get(journal.NODE_LABEL, ""))
@@ -37,15 +37,15 @@ def journal_findings(snapshot: Snapshot) -> Iterator[Finding]:
                 message = f"A journal entry cannot be read: {record}."
                 yield Finding(check="journal", objects=[page], message=message, remedy=f"Look at {where}.")
             else:
-                yield _open_entry(snapshot, record, page, where)
+                yield _open_entry(state, record, page, where)
 
 
-def _open_entry(snapshot: Snapshot, record: journal.Record, page: str, where: str) -> Finding:
+def _open_entry(state: ClusterState, record: journal.Record, page: str, where: str) -> Finding:
     request = record.request
-    age = max(snapshot.now - record.created, 0)
-    claim = snapshot.claims.get((request.claim.namespace, request.claim.name))
-    claim_is_gone = snapshot.knows("PersistentVolumeClaim") and not (claim and claim.metadata.uid == request.claim.uid)
-    has_volume = request.name in snapshot.volumes
+    age = max(state.now - record.created, 0)
+    claim = state.claims.get((request.claim.namespace, request.claim.name))
+    claim_is_gone = state.knows("PersistentVolumeClaim") and not (claim and claim.metadata.uid == request.claim.uid)
+    has_volume = request.name in state.volumes
     is_stuck = age > STUCK_SECONDS or (claim_is_gone and not has_volume)
 
     since = counted(int(age // 60), "minute") if age >= 120 else counted(int(age), "second")

@@ -20,7 +20,7 @@ def driver_report(cluster: Cluster, driver: str) -> DriverReport:
     return DriverReport(
         name=driver,
         nodes=len(having),
-        nodes_without_driver=sorted(cluster.nodes.all - having) if cluster.snapshot.knows("CSINode") else [],
+        nodes_without_driver=sorted(cluster.nodes.all - having) if cluster.state.knows("CSINode") else [],
         keys=[_key_report(cluster, driver, key) for key in keys],
     )
 
@@ -33,7 +33,7 @@ def driver_findings(cluster: Cluster, report: DriverReport) -> Iterator[Finding]
 
 
 def _prove(cluster: Cluster, driver: str, rule: KeyRule, value: str) -> Proof | Objection:
-    return prove(cluster.sidecar.index(driver), cluster.sidecar.policy, rule, value, cluster.snapshot.now)
+    return prove(cluster.sidecar.index(driver), cluster.sidecar.policy, rule, value, cluster.state.now)
 
 
 def _usable_nodes(cluster: Cluster, driver: str) -> list[str]:

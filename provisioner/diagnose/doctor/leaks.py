@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from provisioner.diagnose.doctor.reports import Finding
-from provisioner.diagnose.snapshot.disks import DriverDisks, EbsDisks
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.disks import DriverDisks, EbsDisks
 from provisioner.diagnose.wording import counted
 from provisioner.errors import Refusal
 from provisioner.labelling.ec2 import ClusterDisk, Ec2Disks, volume_id_of
@@ -15,14 +15,12 @@ from provisioner.volumes.records import handle_of
 NEW_DISK_SECONDS = 600
 
 
-def driver_disk_findings(snapshot: Snapshot, disks: DriverDisks) -> Iterator[Finding]:
+def driver_disk_findings(state: ClusterState, disks: DriverDisks) -> Iterator[Finding]:
     if disks.ids is None:
         advice = " Give --ebs-cluster-id to ask EC2." if disks.driver == Ec2Disks.driver else ""
-        snapshot.note(
-            f"The driver {disks.driver} lacks the capability LIST_VOLUMES, so it cannot tell its disks.{advice}"
-        )
+        state.note(f"The driver {disks.driver} lacks the capability LIST_VOLUMES, so it cannot tell its disks.{advice}")
         return
-    handles = _handles_in_use(snapshot, disks.driver)
+    handles = _handles_in_use(state, disks.driver)
     if handles is None:
         return
     if leaked := sorted(disk for disk in set(disks.ids) if _comparable(disk) not in handles):
@@ -35,7 +33,7 @@ def driver_disk_findings(snapshot: Snapshot, disks: DriverDisks) -> Iterator[Fin
         )
 
 
-def ebs_disk_findings(snapshot: Snapshot, disks: EbsDisks) -> Iterator[Finding]:
+def ebs_disk_findings(state: ClusterState, disks: EbsDisks) -> Iterator[Finding]:
     """Nodes' root disks carry the cluster's tag too, so only those that were made for a claim or a PV count."""
     made_for_claims = [disk for disk in disks.volumes if disk.by_csi_driver or disk.volume_name or disk.claim]
     if not made_for_claims:
@@ -47,16 +45,16 @@ def ebs_disk_findings(snapshot: Snapshot, disks: EbsDisks) -> Iterator[Finding]:
             remedy="AWS's driver sets that tag only with --k8s-tag-cluster-id. Check that id, and AWS_REGION.",
         )
         return
-    handles = _handles_in_use(snapshot, Ec2Disks.driver)
+    handles = _handles_in_use(state, Ec2Disks.driver)
     if handles is None:
         return
     for disk in made_for_claims:
         if disk.id not in handles:
-            yield _leaked_ebs_disk(snapshot, disk)
+            yield _leaked_ebs_disk(state, disk)
 
 
-def _leaked_ebs_disk(snapshot: Snapshot, disk: ClusterDisk) -> Finding:
-    age = snapshot.now - disk.created.timestamp()
+def _leaked_ebs_disk(state: ClusterState, disk: ClusterDisk) -> Finding:
+    age = state.now - disk.created.timestamp()
     message = f"No PV refers to {disk.id}: {disk.size_gib:,} GiB in {disk.zone}, made {_rounded(age)} ago"
     message += f" for claim {disk.claim}." if disk.claim else "."
     if disk.attached:
@@ -80,18 +78,18 @@ def _rounded(seconds: float) -> str:
     return counted(max(int(seconds), 0), "second")
 
 
-def _handles_in_use(snapshot: Snapshot, driver: str) -> set[str] | None:
+def _handles_in_use(state: ClusterState, driver: str) -> set[str] | None:
     """None if the PVs are not known."""
-    if not snapshot.knows("PersistentVolume"):
-        snapshot.note("Disks are not compared with PVs, since the PVs are not known.")
+    if not state.knows("PersistentVolume"):
+        state.note("Disks are not compared with PVs, since the PVs are not known.")
         return None
     handles = set()
-    for volume in snapshot.volumes.values():
+    for volume in state.volumes.values():
         try:
             if handle := handle_of(volume, driver):
                 handles.add(_comparable(handle))
         except Refusal as refusal:
-            snapshot.note(f"{refusal.cause} Its disk may be among those listed.")
+            state.note(f"{refusal.cause} Its disk may be among those listed.")
     return handles
 
 

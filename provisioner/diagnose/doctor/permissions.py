@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from provisioner.diagnose.doctor.rbac import Account
 from provisioner.diagnose.doctor.reports import Finding, Severity
-from provisioner.diagnose.scheduler.forecast import driver_of
-from provisioner.diagnose.snapshot.kinds import RBAC
-from provisioner.diagnose.snapshot.sidecars import InstalledSidecar
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_of
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.kinds import RBAC
+from provisioner.diagnose.state.sidecars import InstalledSidecar
 from provisioner.errors import Refusal
 from provisioner.kube.api import resources as api
 from provisioner.sidecar import permissions
@@ -17,22 +17,22 @@ from provisioner.topology.segments import some
 from provisioner.volumes.parameters import PROVISIONER, secret_template
 
 
-def permission_findings(snapshot: Snapshot, sidecar: InstalledSidecar) -> list[Finding] | None:
+def permission_findings(state: ClusterState, sidecar: InstalledSidecar) -> list[Finding] | None:
     """None if the snapshot cannot tell."""
-    if snapshot.unread.intersection(RBAC):
+    if state.unread.intersection(RBAC):
         return None
-    account = Account(snapshot, sidecar.namespace, sidecar.service_account)
+    account = Account(state, sidecar.namespace, sidecar.service_account)
     who = f"{sidecar.namespace}/{sidecar.service_account}"
-    if not snapshot.live and (account.missing_roles or not any(snapshot.tables[kind] for kind in RBAC)):
+    if not state.live and (account.missing_roles or not any(state.tables[kind] for kind in RBAC)):
         lacking = some(account.missing_roles) or "roles and bindings"
-        snapshot.note(f"The files lack {lacking}, so the permissions of {who} are not checked. Give --kubeconfig.")
+        state.note(f"The files lack {lacking}, so the permissions of {who} are not checked. Give --kubeconfig.")
         return None
     if not account.bound:
         message = f"No RoleBinding or ClusterRoleBinding names the service account {who}, so it may do nothing."
         remedy = "Bind the provisioner's roles to it. If the files leave their namespace out, give -n."
         return [Finding(check="permissions", objects=[sidecar.title], message=message, remedy=remedy)]
     findings = []
-    for need in _needs(snapshot, sidecar):
+    for need in _needs(state, sidecar):
         denied = [verb for verb in need.verbs if not account.may(verb, need.resource, need.namespace, need.name)]
         if not denied:
             continue
@@ -50,16 +50,16 @@ def permission_findings(snapshot: Snapshot, sidecar: InstalledSidecar) -> list[F
     return findings
 
 
-def _needs(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Need]:
+def _needs(state: ClusterState, sidecar: InstalledSidecar) -> Iterator[Need]:
     yield from permissions.ALWAYS
-    yield from _for_topology(snapshot, sidecar)
-    yield from _for_attachments(snapshot, sidecar.drivers)
+    yield from _for_topology(state, sidecar)
+    yield from _for_attachments(state, sidecar.drivers)
     yield from permissions.for_leases(sidecar.settings, sidecar.lease_namespace)
     yield from permissions.for_capacity(sidecar.settings, sidecar.namespace, in_deployment=sidecar.kind == "Deployment")
     yield from permissions.for_sources(sidecar.settings)
-    if any(found.driver_name in sidecar.drivers for found in snapshot.attribute_classes.values()):
+    if any(found.driver_name in sidecar.drivers for found in state.attribute_classes.values()):
         yield permissions.FOR_ATTRIBUTES
-    yield from _for_secrets(snapshot, sidecar.drivers)
+    yield from _for_secrets(state, sidecar.drivers)
 
 
 def _severity(needing: int, drivers: Sequence[str]) -> Severity:
@@ -67,16 +67,16 @@ def _severity(needing: int, drivers: Sequence[str]) -> Severity:
     return "problem" if drivers and needing == len(drivers) else "warning"
 
 
-def _for_topology(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Need]:
+def _for_topology(state: ClusterState, sidecar: InstalledSidecar) -> Iterator[Need]:
     """Only the driver knows whether it has topology. Its nodes' keys, a preset or its PVs' affinity show that."""
     if not sidecar.settings.gates["Topology"] or sidecar.settings.node_deployment:
         return
-    entries = [entry for node in snapshot.csi_nodes.values() for entry in node.spec.drivers or ()]
+    entries = [entry for node in state.csi_nodes.values() for entry in node.spec.drivers or ()]
     with_keys = {entry.name for entry in entries if entry.topology_keys}
     without_keys = {entry.name for entry in entries} - with_keys
     if sidecar.drivers and without_keys.issuperset(sidecar.drivers):
         return
-    with_affinity = {pv.spec.csi.driver for pv in snapshot.volumes.values() if pv.spec.csi and pv.spec.node_affinity}
+    with_affinity = {pv.spec.csi.driver for pv in state.volumes.values() if pv.spec.csi and pv.spec.node_affinity}
     with_topology = {*with_keys, *with_affinity, *PRESETS}.intersection(sidecar.drivers)
     severity = _severity(len(with_topology), sidecar.drivers)
     cost = "it makes no volume" if severity == "problem" else "it makes no volume if its driver reports topology"
@@ -84,15 +84,15 @@ def _for_topology(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Nee
         yield need._replace(cost=cost, severity=severity)
 
 
-def _for_attachments(snapshot: Snapshot, drivers: Sequence[str]) -> Iterator[Need]:
-    attaching = sum(name not in snapshot.drivers or snapshot.drivers[name].spec.attach_required for name in drivers)
+def _for_attachments(state: ClusterState, drivers: Sequence[str]) -> Iterator[Need]:
+    attaching = sum(name not in state.drivers or state.drivers[name].spec.attach_required for name in drivers)
     if attaching or not drivers:
         cost = "it serves no driver that attaches its volumes"
         yield permissions.FOR_ATTACHMENTS._replace(cost=cost, severity=_severity(attaching, drivers))
 
 
-def _for_secrets(snapshot: Snapshot, drivers: Sequence[str]) -> Iterator[Need]:
-    for class_name, storage_class in sorted(snapshot.classes.items()):
+def _for_secrets(state: ClusterState, drivers: Sequence[str]) -> Iterator[Need]:
+    for class_name, storage_class in sorted(state.classes.items()):
         if driver_of(storage_class) not in drivers:
             continue
         try:

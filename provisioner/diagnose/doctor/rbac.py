@@ -1,7 +1,7 @@
 """What a service account may do, worked out from roles and bindings, so that it holds for files too."""
 
-from provisioner.diagnose.snapshot.manifests import Binding, Permission, Role
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.manifests import Binding, Permission, Role
 from provisioner.kube.api.resources import Resource
 from provisioner.kube.api.selectors import matches
 from provisioner.kube.api.types import Reference
@@ -10,17 +10,17 @@ from provisioner.kube.api.types import Reference
 class Account:
     """`missing_roles` are bound to it but not in the snapshot. `bound` is whether any binding names it at all."""
 
-    def __init__(self, snapshot: Snapshot, namespace: str, name: str) -> None:
+    def __init__(self, state: ClusterState, namespace: str, name: str) -> None:
         self._namespace = namespace
         self._name = name
-        self._roles = snapshot.tables["Role"]
-        self._cluster_roles = snapshot.tables["ClusterRole"]
+        self._roles = state.tables["Role"]
+        self._cluster_roles = state.tables["ClusterRole"]
         self._granted: list[tuple[str, Permission]] = []  # With the namespace in which each holds, or "" for all.
         self.missing_roles: list[str] = []
         self.bound = False
-        for binding in snapshot.tables["ClusterRoleBinding"].values():
+        for binding in state.tables["ClusterRoleBinding"].values():
             self._add(binding, scope="")
-        for binding in snapshot.tables["RoleBinding"].values():
+        for binding in state.tables["RoleBinding"].values():
             self._add(binding, scope=binding.metadata.namespace)
 
     def _add(self, binding: Binding, scope: str) -> None:

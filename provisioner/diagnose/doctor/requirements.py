@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 
 from provisioner.diagnose.doctor.reports import Finding, Severity
-from provisioner.diagnose.snapshot.manifests import Probe
-from provisioner.diagnose.snapshot.sidecars import InstalledSidecar
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.manifests import Probe
+from provisioner.diagnose.state.sidecars import InstalledSidecar
 from provisioner.kube.api.quantity import parse_number, size_of
 
 MIB = 1024 * 1024
@@ -22,9 +22,9 @@ HEALTH_PATHS = ("/healthz", "/healthz/leader-election", "/readyz")
 PROGRAMS = ("/csi-provisioner", "csi-provisioner", "/opt/csi-provisioner/bin/csi-provisioner")
 
 
-def container_findings(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Finding]:
+def container_findings(state: ClusterState, sidecar: InstalledSidecar) -> Iterator[Finding]:
     yield from _command(sidecar)
-    yield from _memory(snapshot, sidecar)
+    yield from _memory(state, sidecar)
     yield from _cpu(sidecar)
     yield from _probe_targets(sidecar)
     yield from _probe_patience(sidecar)
@@ -41,12 +41,12 @@ def _command(sidecar: InstalledSidecar) -> Iterator[Finding]:
         yield _finding(sidecar, "problem", message, f"Change the command to {PROGRAMS[0]} together with the image.")
 
 
-def _memory(snapshot: Snapshot, sidecar: InstalledSidecar) -> Iterator[Finding]:
+def _memory(state: ClusterState, sidecar: InstalledSidecar) -> Iterator[Finding]:
     limit = sidecar.container.resources.limits.get("memory")
     if not size_of(limit):
         return
-    watched_nodes = 0 if sidecar.settings.node_deployment else len(snapshot.nodes)
-    at_rest = LEAST_MEMORY + MEMORY_PER_OBJECT * (watched_nodes + len(snapshot.volumes))
+    watched_nodes = 0 if sidecar.settings.node_deployment else len(state.nodes)
+    at_rest = LEAST_MEMORY + MEMORY_PER_OBJECT * (watched_nodes + len(state.volumes))
     in_a_burst = at_rest + MEMORY_FOR_BURSTS
     remedy = f"Raise resources.limits.memory to {math.ceil(in_a_burst / (64 * MIB)) * 64}Mi together with the image."
     if size_of(limit) < at_rest:

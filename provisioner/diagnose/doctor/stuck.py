@@ -9,7 +9,7 @@ from provisioner.diagnose.scheduler.cluster import Cluster
 
 def stuck_findings(cluster: Cluster, others: Sequence[Finding]) -> Iterator[Finding]:
     """One finding for each cause. A PV that is already a problem among the `others` is not reported twice."""
-    if not cluster.snapshot.live and not cluster.snapshot.nodes:
+    if not cluster.state.live and not cluster.state.nodes:
         return  # These are manifests, whose claims are yet to be made.
     reported = {name for finding in others if finding.severity == "problem" for name in finding.objects}
     groups = triage(cluster).groups

@@ -6,24 +6,26 @@ from provisioner.diagnose.doctor.permissions import permission_findings
 from provisioner.diagnose.doctor.reports import Finding, SidecarReport
 from provisioner.diagnose.doctor.requirements import container_findings
 from provisioner.diagnose.doctor.versions import version_findings
-from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, ParseFlags
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.sidecars import InstalledSidecar, ParseFlags
 from provisioner.errors import UsageError
 from provisioner.topology.policy import check_policy
 
 
-def check_swap(snapshot: Snapshot, sidecar: InstalledSidecar, parse: ParseFlags) -> tuple[SidecarReport, list[Finding]]:
+def check_swap(
+    state: ClusterState, sidecar: InstalledSidecar, parse: ParseFlags
+) -> tuple[SidecarReport, list[Finding]]:
     if sidecar.arguments.unknown:
         unknown = " ".join(sidecar.arguments.unknown)
-        snapshot.note_gap(f"These arguments of {sidecar.title} are known only in its pod, and not checked: {unknown}")
+        state.note_gap(f"These arguments of {sidecar.title} are known only in its pod, and not checked: {unknown}")
     of_arguments = [
         *_refused_arguments(sidecar),
         *_missing_variables(sidecar),
         *_replicas_without_election(sidecar),
-        *version_findings(snapshot, sidecar, parse),
+        *version_findings(state, sidecar, parse),
     ]
-    of_container = list(container_findings(snapshot, sidecar))
-    of_permissions = permission_findings(snapshot, sidecar)
+    of_container = list(container_findings(state, sidecar))
+    of_permissions = permission_findings(state, sidecar)
     report = SidecarReport(
         object=sidecar.title,
         container=sidecar.container.name,

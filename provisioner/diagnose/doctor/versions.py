@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from provisioner.diagnose.doctor.reports import Finding, Severity
-from provisioner.diagnose.snapshot.sidecars import InstalledSidecar, ParseFlags
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.sidecars import InstalledSidecar, ParseFlags
 from provisioner.sidecar.settings import Settings
 
 # Rebuilds keep the name and add a suffix, as in csi-provisioner:v4.0.1-eks-1-30-2. OpenShift's ose-* images are
@@ -65,10 +65,10 @@ def major_version(image: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def version_findings(snapshot: Snapshot, sidecar: InstalledSidecar, parse: ParseFlags) -> Iterator[Finding]:
+def version_findings(state: ClusterState, sidecar: InstalledSidecar, parse: ParseFlags) -> Iterator[Finding]:
     version = major_version(sidecar.container.image)
     if version is None:
-        snapshot.note_gap(
+        state.note_gap(
             f"The image of {sidecar.title} does not tell its version, so changed defaults are not checked. If it is "
             f"a Go sidecar older than v{_FIRST_WITH_TOPOLOGY_ON}, it ran as with {_TOPOLOGY.old_flag}."
         )
@@ -76,10 +76,10 @@ def version_findings(snapshot: Snapshot, sidecar: InstalledSidecar, parse: Parse
     if version == _OUR_MAJOR_VERSION:
         return
     for change in CHANGED_DEFAULTS:
-        if version < change.since and _relies_on_default(sidecar, change, parse) and _matters(snapshot, change):
+        if version < change.since and _relies_on_default(sidecar, change, parse) and _matters(state, change):
             yield Finding(
                 check="version",
-                severity=_severity(snapshot, sidecar, change),
+                severity=_severity(state, sidecar, change),
                 objects=[sidecar.title],
                 message=f"It runs v{version} of the Go sidecar. Before v{change.since}, {change.effect}.",
                 remedy=f"To keep the old behaviour, add {change.old_flag} together with the image.",
@@ -100,20 +100,20 @@ def _relies_on_default(sidecar: InstalledSidecar, change: ChangedDefault, parse:
     return change.value_in(parse([change.old_flag, *sidecar.flags])) != change.value_in(sidecar.settings)
 
 
-def _matters(snapshot: Snapshot, change: ChangedDefault) -> bool:
+def _matters(state: ClusterState, change: ChangedDefault) -> bool:
     if change is _ATTRIBUTES_CLASSES:
-        return any(claim.spec.volume_attributes_class_name for claim in snapshot.claims.values())
+        return any(claim.spec.volume_attributes_class_name for claim in state.claims.values())
     return True
 
 
-def _severity(snapshot: Snapshot, sidecar: InstalledSidecar, change: ChangedDefault) -> Severity:
+def _severity(state: ClusterState, sidecar: InstalledSidecar, change: ChangedDefault) -> Severity:
     """vSphere's driver reports topology in every cluster, but registers keys only where zones are configured."""
     images = (container.image for container in sidecar.workload.spec.template.spec.containers)
     named_drivers = sidecar.drivers if len(sidecar.drivers) == 1 else ()
     is_vsphere = any("vsphere" in text for text in (sidecar.title, *images, *named_drivers))
     has_keys = any(
         entry.topology_keys
-        for csi_node in snapshot.csi_nodes.values()
+        for csi_node in state.csi_nodes.values()
         for entry in csi_node.spec.drivers or ()
         if "vsphere" in entry.name
     )

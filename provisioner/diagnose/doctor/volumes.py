@@ -45,9 +45,9 @@ class VolumeAudit:
             message = f"It needs the in-tree plugin {plugin}, which has been removed from Kubernetes."
             remedy = "Install a CSI driver for that storage, and create a PV of that driver for the same disk."
             return _finding("volume-driver", "problem", volume, message, remedy)
-        if not cluster.snapshot.nodes:
+        if not cluster.state.nodes:
             return None
-        lacks_driver = self._driver and cluster.snapshot.knows("CSINode") and not cluster.with_driver(self._driver)
+        lacks_driver = self._driver and cluster.state.knows("CSINode") and not cluster.with_driver(self._driver)
         # An in-tree PV is matched by its driver's key, which no node has until the driver runs there.
         if lacks_driver and cluster.by_stored_affinity(volume) & cluster.by_labels(volume):
             migrated = "" if volume.spec.csi else "Kubernetes hands this in-tree volume to a CSI driver. "
@@ -56,11 +56,7 @@ class VolumeAudit:
         reaching = cluster.reaching(volume)
         if not reaching:
             return self._unreachable(volume)
-        if (
-            self._driver
-            and cluster.snapshot.knows("CSINode")
-            and reaching.isdisjoint(cluster.with_driver(self._driver))
-        ):
+        if self._driver and cluster.state.knows("CSINode") and reaching.isdisjoint(cluster.with_driver(self._driver)):
             message = f"Only {listed('node', reaching)} can reach it, and the driver {self._driver} does not run there."
             return _finding("volume-driver", "problem", volume, message, "Run the driver's node plugin there.")
         return None

@@ -40,11 +40,11 @@ def still_attached(cluster: Cluster, volume: Volume) -> Problem | None:
 def stale_attachment_warnings(cluster: Cluster, volume: Volume) -> list[str]:
     return [
         f"VolumeAttachment {attachment.metadata.name} holds PV {volume.metadata.name} on node "
-        f"{attachment.spec.node_name}, which {cluster.snapshot.absent('Node')}."
+        f"{attachment.spec.node_name}, which {cluster.state.absent('Node')}."
         for attachment in cluster.evidence.attachments_of(volume)
         if _is_gone(cluster, attachment.spec.node_name)
     ]
 
 
 def _is_gone(cluster: Cluster, node: str) -> bool:
-    return cluster.snapshot.knows("Node") and node not in cluster.nodes.all
+    return cluster.state.knows("Node") and node not in cluster.nodes.all

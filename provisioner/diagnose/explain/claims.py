@@ -18,7 +18,7 @@ from provisioner.volumes.volume_request import CLAIM
 def explain_claim(cluster: Cluster, claim: Claim) -> ClaimReport:
     """The claim's own state, and for a bound one also what is wrong with its PV or its pods."""
     report = claim_report(cluster, claim)
-    volume = cluster.snapshot.volumes.get(report.volume)
+    volume = cluster.state.volumes.get(report.volume)
     if report.state != "Bound":
         return report
     if volume and not volume.metadata.deletion_timestamp and (problem := volume_problem(cluster, volume)):
@@ -39,7 +39,7 @@ def claim_report(cluster: Cluster, claim: Claim) -> ClaimReport:
     users = [pod for pod in cluster.users(claim) if not pod.finished and not pod.metadata.deletion_timestamp]
     if users:
         return _waiting_for(cluster, claim, users, report)
-    if "Node" in cluster.snapshot.unread or not cluster.snapshot.nodes:
+    if "Node" in cluster.state.unread or not cluster.state.nodes:
         return report
     return _without_pod(cluster, claim, report)
 

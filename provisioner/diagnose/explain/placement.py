@@ -6,7 +6,7 @@ from typing import NamedTuple
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.reports import Cause
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.node_set import NodeSet
+from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.scheduler.rules import Rule
 from provisioner.diagnose.scheduler.verdict import Verdict
 from provisioner.diagnose.wording import sentence

@@ -53,12 +53,12 @@ class PodDiagnosis:
 
     @cached_property
     def conflict(self) -> RuleConflict | None:
-        snapshot = self._cluster.snapshot
-        if "Node" in snapshot.unread or self._pod.finished or (self._node and self._pod.started):
+        state = self._cluster.state
+        if "Node" in state.unread or self._pod.finished or (self._node and self._pod.started):
             return None
         if self._container_fault():  # Then the kubelet has mounted the volumes, whatever our model says.
             return None
-        if not snapshot.knows("Node") and (self._node or self.complaint):
+        if not state.knows("Node") and (self._node or self.complaint):
             return None
         return conflict_of(self._pod, self.verdict, self.claims)
 
@@ -89,7 +89,7 @@ class PodDiagnosis:
     @cached_property
     def concerns(self) -> list[str]:
         """What speaks against a pod that has started, short of making it stuck. Each follows the pod's name."""
-        pod, snapshot = self._pod, self._cluster.snapshot
+        pod, state = self._pod, self._cluster.state
         if pod.finished or not pod.started:
             return []
         found = [f"has container {name} in {state.reason}" for name, state in pod.waiting_containers.items()]
@@ -100,7 +100,7 @@ class PodDiagnosis:
         if self._node_has_taint(_NOT_READY):
             found.append(f"is on node {self._node}, which is not ready")
         for name in pod.claim_names:
-            claim = snapshot.claims.get((pod.metadata.namespace, name))
+            claim = state.claims.get((pod.metadata.namespace, name))
             if claim and claim.metadata.deletion_timestamp:
                 found.append(f"uses claim {name}, which is being deleted")
         # Other warnings may be from before it started.
@@ -187,20 +187,20 @@ class PodDiagnosis:
         return None
 
     def _node_has_taint(self, key: str) -> bool:
-        node = self._cluster.snapshot.nodes.get(self._node)
+        node = self._cluster.state.nodes.get(self._node)
         return node is not None and any(taint.key == key for taint in node.spec.taints)
 
     def _lost_node(self) -> Problem | None:
-        snapshot = self._cluster.snapshot
-        node = snapshot.nodes.get(self._node)
+        state = self._cluster.state
+        node = state.nodes.get(self._node)
         if self._node_has_taint(_UNREACHABLE):
-            state = "is unreachable"
-        elif node is None and snapshot.live and snapshot.knows("Node"):
-            state = "does not exist"
+            situation = "is unreachable"
+        elif node is None and state.live and state.knows("Node"):
+            situation = "does not exist"
         else:
             return None
         remedy = f"Bring the node back. {_NODE_DOWN}" if node else "Delete the pod, so that it is made again elsewhere."
-        return Problem(f"Its node {self._node} {state}.", remedy, f"The pod's node {self._node} {state}.")
+        return Problem(f"Its node {self._node} {situation}.", remedy, f"The pod's node {self._node} {situation}.")
 
     def _hanging_deletion(self) -> Problem | None:
         meta = self._pod.metadata
@@ -245,7 +245,7 @@ class PodDiagnosis:
 
     def _not_stuck(self, report: PodReport) -> PodReport:
         """Only the kubelet can confirm that a pod is well. For a manifest, the question is just whether it fits."""
-        pod, snapshot = self._pod, self._cluster.snapshot
+        pod, state = self._pod, self._cluster.state
         if pod.metadata.deletion_timestamp:
             return report.well("It is being deleted.", confirmed=False)
         if pod.finished:
@@ -254,12 +254,12 @@ class PodDiagnosis:
             return report.well(f"It is on node {self._node}, and is not running yet.", confirmed=False)
         if self._node:
             return report.well(f"It is on node {self._node}.", confirmed=pod.status.phase == "Running")
-        if "Node" in snapshot.unread:
+        if "Node" in state.unread:
             return report.well("Where it can go is not known, since nodes cannot be read.", confirmed=False)
-        summary = f"{len(self.verdict.usable):,} of {counted(len(snapshot.nodes), 'node')} can take it"
+        summary = f"{len(self.verdict.usable):,} of {counted(len(state.nodes), 'node')} can take it"
         if pod.metadata.uid or pod.status.phase:
             return report.well(f"{summary}, but it has not been placed yet.", confirmed=False)
-        return report.well(f"{summary}.", confirmed=not snapshot.has_gaps)
+        return report.well(f"{summary}.", confirmed=not state.has_gaps)
 
     def _warnings(self) -> list[str]:
         if self.conflict:
@@ -273,11 +273,11 @@ class PodDiagnosis:
         return warnings
 
     def _add_notes(self) -> None:
-        snapshot, spec = self._cluster.snapshot, self._pod.spec
+        state, spec = self._cluster.state, self._pod.spec
         if not self._node and spec.scheduling_gates:
-            snapshot.note_gap(f"The scheduler leaves a pod alone for as long as it has the scheduling {self._gates()}.")
+            state.note_gap(f"The scheduler leaves a pod alone for as long as it has the scheduling {self._gates()}.")
         if not self._node and spec.scheduler_name != DEFAULT_SCHEDULER:
-            snapshot.note_gap(f"The pod is for the scheduler {spec.scheduler_name}. These are the default one's rules.")
+            state.note_gap(f"The pod is for the scheduler {spec.scheduler_name}. These are the default one's rules.")
 
     def _node_groups(self) -> list[NodeGroup]:
         """By zone, and within one those first that the fewest rules exclude."""

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from provisioner.diagnose.explain.placement import danger_warning
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.reports import Json, Problem
-from provisioner.diagnose.scheduler.capacity import Demand
 from provisioner.diagnose.scheduler.cluster import Cluster, required_of
-from provisioner.diagnose.scheduler.copies import source_rules
-from provisioner.diagnose.scheduler.forecast import NO_PROVISIONER, driver_behind, driver_of
-from provisioner.diagnose.scheduler.node_set import NodeSet
-from provisioner.diagnose.scheduler.obstacles import obstacle, overridden_class
-from provisioner.diagnose.scheduler.storage import unreachable
+from provisioner.diagnose.scheduler.forecast.sidecar_model import NO_PROVISIONER, driver_behind, driver_of
+from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
+from provisioner.diagnose.scheduler.volumes.capacity import Demand
+from provisioner.diagnose.scheduler.volumes.copies import source_rules
+from provisioner.diagnose.scheduler.volumes.obstacles import obstacle, overridden_class
+from provisioner.diagnose.scheduler.volumes.rules import unreachable
 from provisioner.errors import Refusal
 from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.selectors import node_selector_json
@@ -26,10 +26,10 @@ class Prediction(NamedTuple):
 
 def predict_claim(cluster: Cluster, claim: Claim, node: str = "", free_volume: Volume | None = None) -> Prediction:
     """`node` is where the claim's pod goes, and `free_volume` the existing PV that the claim would get there."""
-    snapshot = cluster.snapshot
+    state = cluster.state
     meta = claim.metadata
-    report = ClaimReport(namespace=meta.namespace, name=meta.name, storage_class=snapshot.class_name_of(claim))
-    storage_class = snapshot.classes.get(report.storage_class)
+    report = ClaimReport(namespace=meta.namespace, name=meta.name, storage_class=state.class_name_of(claim))
+    storage_class = state.classes.get(report.storage_class)
     report.driver = driver_of(storage_class) if storage_class else ""
     if overridden := overridden_class(claim):
         report.warnings.append(f"Claim {meta.name} is of class {report.storage_class}, because {overridden}.")
@@ -70,7 +70,7 @@ def out_of_reach(cluster: Cluster, volume: Volume) -> Problem | None:
 def without_driver(cluster: Cluster, volume: Volume) -> Problem | None:
     """For a PV that only nodes without its driver can reach."""
     driver = driver_behind(volume)
-    if not driver or not cluster.snapshot.knows("CSINode"):
+    if not driver or not cluster.state.knows("CSINode"):
         return None
     reaching = cluster.reaching(volume)
     if not reaching or not reaching.isdisjoint(cluster.with_driver(driver)):
@@ -89,9 +89,9 @@ def source_warnings(cluster: Cluster, claim: Claim, users: NodeSet) -> list[str]
 
 def _with_named_volume(cluster: Cluster, claim: Claim, report: ClaimReport) -> Prediction:
     name = report.volume = claim.spec.volume_name
-    volume = cluster.snapshot.volumes.get(name)
+    volume = cluster.state.volumes.get(name)
     if volume is None:
-        report.in_state("Bound", f"It is bound to PV {name}, which {cluster.snapshot.absent('PersistentVolume')}.")
+        report.in_state("Bound", f"It is bound to PV {name}, which {cluster.state.absent('PersistentVolume')}.")
         report.confirmed = False
         return Prediction(report)
     if claim.status.phase == "Bound" or (not claim.status.phase and volume.spec.claim_ref):
@@ -107,17 +107,17 @@ def _with_named_volume(cluster: Cluster, claim: Claim, report: ClaimReport) -> P
 
 
 def _with_new_volume(cluster: Cluster, claim: Claim, storage_class: StorageClass, report: ClaimReport) -> Prediction:
-    snapshot = cluster.snapshot
+    state = cluster.state
     if storage_class.provisioner in NO_PROVISIONER:
         return Prediction(_without_provisioner(cluster, report))
     if not report.driver:
-        snapshot.note_gap(f"Whether {storage_class.provisioner} runs, and would make the volume, is not checked.")
+        state.note_gap(f"Whether {storage_class.provisioner} runs, and would make the volume, is not checked.")
         summary = f"Its volume comes from {storage_class.provisioner}, which is not a CSI driver."
         return Prediction(report.in_state("Provisioning", summary))
     if belongs_to_populator(claim):
-        snapshot.note_gap("Whether a populator serves the claim's data source is not checked.")
+        state.note_gap("Whether a populator serves the claim's data source is not checked.")
         return Prediction(report.in_state("Provisioning", "Its volume comes from the populator of its data source."))
-    keys_known = not {"Node", "CSINode"} & snapshot.unread and (snapshot.knows("CSINode") or bool(claim.selected_node))
+    keys_known = not {"Node", "CSINode"} & state.unread and (state.knows("CSINode") or bool(claim.selected_node))
     try:
         forecast = cluster.sidecar.forecast(claim, storage_class, report.node, with_topology=keys_known)
     except Refusal as refusal:
@@ -145,7 +145,7 @@ def _capacity_warnings(cluster: Cluster, claim: Claim, storage_class: StorageCla
 
 def _without_provisioner(cluster: Cluster, report: ClaimReport) -> ClaimReport:
     subject = f"Class {report.storage_class} makes no volumes"
-    if "PersistentVolume" in cluster.snapshot.unread:
+    if "PersistentVolume" in cluster.state.unread:
         return report.in_state("Unknown", f"{subject}, and PVs cannot be read.")
     summary = f"{subject}, and no free PV fits the claim on its node."
     return report.stuck(Problem(summary, "Create a PV of that class, size and access mode.", summary))

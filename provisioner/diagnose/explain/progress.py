@@ -4,7 +4,7 @@ from provisioner.diagnose.explain import reported
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.snapshot.evidence import LONG_WAIT
+from provisioner.diagnose.state.evidence import LONG_WAIT
 from provisioner.kube.api.types import Claim
 from provisioner.volumes.builder import source_of
 
@@ -48,7 +48,7 @@ def _long_wait(cluster: Cluster, claim: Claim, report: ClaimReport) -> Problem |
             return None
         # Nothing records when the node was selected. It cannot have been before the node and a pod were there.
         began += [pod.metadata.created_at or 0 for pod in cluster.users(claim)]
-        if node := cluster.snapshot.nodes.get(report.node):
+        if node := cluster.state.nodes.get(report.node):
             began.append(node.metadata.created_at or 0)
     waited = cluster.evidence.long_wait(*began, limit=_LONG_COPY if source_of(claim) else LONG_WAIT)
     if not waited:

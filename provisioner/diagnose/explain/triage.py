@@ -15,10 +15,10 @@ from provisioner.diagnose.explain.reports import CauseGroup, Triage
 from provisioner.diagnose.explain.volumes import explain_volume, volume_problem
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast import driver_for
+from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_for
 from provisioner.diagnose.scheduler.verdict import NOT_JUDGED
-from provisioner.diagnose.snapshot.manifests import Workload
-from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
+from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
+from provisioner.diagnose.state.manifests import Workload
 from provisioner.diagnose.wording import counted
 from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.types import Claim
@@ -50,14 +50,14 @@ def title(kind: str, key: Key) -> str:
 
 def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
     """Every claim, PV, and pod with volumes. A namespace has the PVs whose claim is or was in it."""
-    snapshot = cluster.snapshot
-    claims = [claim for claim in snapshot.claims.values() if namespace in (None, claim.metadata.namespace)]
+    state = cluster.state
+    claims = [claim for claim in state.claims.values() if namespace in (None, claim.metadata.namespace)]
     volumes = [
         volume
-        for volume in snapshot.volumes.values()
+        for volume in state.volumes.values()
         if namespace in (None, volume.spec.claim_ref.namespace if volume.spec.claim_ref else "")
     ]
-    pods = [pod for pod in snapshot.pods.values() if namespace in (None, pod.metadata.namespace) and _has_volumes(pod)]
+    pods = [pod for pod in state.pods.values() if namespace in (None, pod.metadata.namespace) and _has_volumes(pod)]
     judged = [
         *(_judge_claim(cluster, claim) for claim in claims),
         *(_Judged(Subject(VOLUME, volume), volume_problem(cluster, volume)) for volume in volumes),
@@ -75,7 +75,7 @@ def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
     pending = sum(claim.status.phase == "Pending" for claim in claims) + sum(not pod.started for pod in pods)
     if pending and not groups:
         summary += f" But {pending:,} of them {'is' if pending == 1 else 'are'} still Pending."
-    if unseen := [kind for kind in (CLAIM, VOLUME, POD) if not snapshot.knows(kind)]:
+    if unseen := [kind for kind in (CLAIM, VOLUME, POD) if not state.knows(kind)]:
         summary += f" Not seen, or not all: {', '.join(f'{kind}s' for kind in unseen)}."
     confirmed = bool(judged) and not (groups or pending or unseen or warnings)
     return Triage(
@@ -95,7 +95,7 @@ def _judge_pod(cluster: Cluster, pod: Pod) -> _Judged:
 
 def _refused_stateful_sets(cluster: Cluster, namespace: str | None) -> Iterator[_Judged]:
     """If a quota or a policy refuses a StatefulSet's claim, neither the claim nor the pod is there to be judged."""
-    for workload in cluster.snapshot.tables[STATEFUL_SET].values():
+    for workload in cluster.state.tables[STATEFUL_SET].values():
         has_warning = cluster.evidence.warnings_of(STATEFUL_SET, workload.metadata)
         if has_warning and workload.spec.volume_claim_templates and namespace in (None, workload.metadata.namespace):
             yield _Judged(Subject(STATEFUL_SET, workload), _missing_pod(cluster, workload))
@@ -103,7 +103,7 @@ def _refused_stateful_sets(cluster: Cluster, namespace: str | None) -> Iterator[
 
 def explain_named(cluster: Cluster, subjects: Sequence[Subject]) -> Triage:
     """A StatefulSet stands for its pods and claims, and is itself stuck if it lacks a pod."""
-    parts = {part.title: part for subject in subjects for part in _parts_of(cluster.snapshot, subject)}
+    parts = {part.title: part for subject in subjects for part in _parts_of(cluster.state, subject)}
     report = Triage(ok=True, confirmed=False, summary="", groups=[], not_judged=NOT_JUDGED)
     problems: dict[str, Problem | None] = {}
     for name, (kind, obj) in parts.items():
@@ -153,16 +153,16 @@ def _summary(groups: list[CauseGroup], scope: str) -> str:
     return f"Of {scope}, {stuck:,} {'is' if stuck == 1 else 'are'} stuck, with {counted(len(groups), 'cause')}."
 
 
-def _parts_of(snapshot: Snapshot, subject: Subject) -> Iterator[Subject]:
+def _parts_of(state: ClusterState, subject: Subject) -> Iterator[Subject]:
     yield subject
     if subject.kind != STATEFUL_SET:
         return
     workload: Workload = subject.obj
     stem = workload.metadata.name
-    for pod in _numbered(snapshot.pods, workload, stem).values():
+    for pod in _numbered(state.pods, workload, stem).values():
         yield Subject(POD, pod)
     for template in workload.spec.volume_claim_templates:
-        for ordinal, claim in _numbered(snapshot.claims, workload, f"{template.metadata.name}-{stem}").items():
+        for ordinal, claim in _numbered(state.claims, workload, f"{template.metadata.name}-{stem}").items():
             if ordinal in _ordinals(workload):
                 yield Subject(CLAIM, claim)
 
@@ -182,13 +182,13 @@ def _numbered(table: dict[Key, Any], workload: Workload, stem: str) -> dict[int,
 
 
 def _missing_pod(cluster: Cluster, workload: Workload) -> Problem | None:
-    snapshot = cluster.snapshot
+    state = cluster.state
     stem = workload.metadata.name
-    pods = _numbered(snapshot.pods, workload, stem)
+    pods = _numbered(state.pods, workload, stem)
     missing = next((ordinal for ordinal in _ordinals(workload) if ordinal not in pods), None)
-    if missing is None or "Pod" in snapshot.unread:
+    if missing is None or "Pod" in state.unread:
         return None
-    subject = f"Its pod {stem}-{missing} {snapshot.absent('Pod')}"
+    subject = f"Its pod {stem}-{missing} {state.absent('Pod')}"
     before = pods.get(missing - 1)
     if before and workload.spec.pod_management_policy == "OrderedReady":
         problem = PodDiagnosis(cluster, before).problem
@@ -203,4 +203,4 @@ def _missing_pod(cluster: Cluster, workload: Workload) -> Problem | None:
         "Under OrderedReady, check that the pod before it is ready. Otherwise see the StatefulSet's events. "
         "For a StatefulSet that is not applied yet, use `csi-provisioner plan`."
     )
-    return Problem(f"{subject}.", remedy, f"A pod of the StatefulSet {snapshot.absent('Pod')}.")
+    return Problem(f"{subject}.", remedy, f"A pod of the StatefulSet {state.absent('Pod')}.")

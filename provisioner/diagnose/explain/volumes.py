@@ -7,10 +7,10 @@ from provisioner.diagnose.explain.pods import stuck_user_warnings
 from provisioner.diagnose.explain.prediction import affinity_json, out_of_reach, without_driver
 from provisioner.diagnose.explain.reports import VolumeReport
 from provisioner.diagnose.reports import Problem
-from provisioner.diagnose.scheduler.binding import held_by_another
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast import driver_behind
-from provisioner.diagnose.scheduler.obstacles import MOVE_TO_CSI
+from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_behind
+from provisioner.diagnose.scheduler.volumes.binding import held_by_another
+from provisioner.diagnose.scheduler.volumes.obstacles import MOVE_TO_CSI
 from provisioner.diagnose.wording import listed
 from provisioner.kube.api.types import Volume
 
@@ -34,7 +34,7 @@ def explain_volume(cluster: Cluster, volume: Volume) -> VolumeReport:
     if _awaits_deletion(volume) or volume.metadata.deletion_timestamp:
         return report.well("It is about to be deleted.", confirmed=False)
     report.warnings += stale_attachment_warnings(cluster, volume)
-    claim = cluster.snapshot.claims.get((owner.namespace, owner.name)) if owner else None
+    claim = cluster.state.claims.get((owner.namespace, owner.name)) if owner else None
     if report.phase == "Released":
         if claim and claim.spec.volume_name in ("", report.name):
             report.warnings.append(f"A new claim {report.claim} exists, and cannot bind to this PV.")
@@ -46,8 +46,8 @@ def explain_volume(cluster: Cluster, volume: Volume) -> VolumeReport:
     if report.phase == "Bound":
         if claim:
             report.warnings += stuck_user_warnings(cluster, claim)
-        elif cluster.snapshot.knows("PersistentVolumeClaim"):
-            report.warnings.append(f"Claim {report.claim} {cluster.snapshot.absent('PersistentVolumeClaim')}.")
+        elif cluster.state.knows("PersistentVolumeClaim"):
+            report.warnings.append(f"Claim {report.claim} {cluster.state.absent('PersistentVolumeClaim')}.")
         return report.well(f"It is bound to claim {report.claim}.", confirmed=True)
     summary = f"It is reserved for claim {report.claim}." if owner else "It is free for a claim."
     return report.well(summary, confirmed=report.phase == "Available")

@@ -13,13 +13,13 @@ from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.plan.reports import Plan, Replica, WorkloadPlan
 from provisioner.diagnose.plan.workloads import Expanded, expand, kinds_left_out, to_plan
 from provisioner.diagnose.reports import Cause
-from provisioner.diagnose.scheduler.binding import claims_of
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.node_set import Levels, NodeSet
-from provisioner.diagnose.scheduler.nodes import Nodes
-from provisioner.diagnose.scheduler.risks import READ_WRITE_ONCE, is_attached_to_one_node
+from provisioner.diagnose.scheduler.nodes.index import Nodes
+from provisioner.diagnose.scheduler.nodes.node_set import Levels, NodeSet
 from provisioner.diagnose.scheduler.verdict import NOT_JUDGED, Verdict
-from provisioner.diagnose.snapshot.snapshot import Key, key_of
+from provisioner.diagnose.scheduler.volumes.binding import claims_of
+from provisioner.diagnose.scheduler.volumes.risks import READ_WRITE_ONCE, is_attached_to_one_node
+from provisioner.diagnose.state.cluster_state import Key, key_of
 from provisioner.diagnose.wording import counted, listed
 from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
 from provisioner.kube.api.selectors import Selector
@@ -30,8 +30,8 @@ _LIMITING_KINDS = {"LimitRange", "ResourceQuota"}
 
 def plan(cluster: Cluster, *, fail_on_warning: bool = False) -> Plan:
     """Changes the cluster's snapshot into the one that would result."""
-    given = to_plan(cluster.snapshot)
-    runs = [_Run(workload, cluster.nodes) for workload in expand(cluster.snapshot, given)]
+    given = to_plan(cluster.state)
+    runs = [_Run(workload, cluster.nodes) for workload in expand(cluster.state, given)]
     planner = _Planner(cluster)
     planner.place_all(runs)
     workloads = [run.report() for run in runs]
@@ -46,20 +46,20 @@ def plan(cluster: Cluster, *, fail_on_warning: bool = False) -> Plan:
     warnings += [warning for claim in (*lone, *used) for warning in claim.warnings]
     summary = _summary(replicas, lone)
     not_judged = NOT_JUDGED
-    if left_out := kinds_left_out(cluster.snapshot, given):
+    if left_out := kinds_left_out(cluster.state, given):
         kinds = listed("kind", left_out, most=len(left_out))
         summary += f" Any pods and claims of the {kinds} are not judged."
         warnings.append(f"The files' objects of the {kinds} are not placed. To plan one, give the pods that it makes.")
         not_judged = [f"objects of the {kinds}", *NOT_JUDGED]
-    for kind in sorted(cluster.snapshot.skipped & _LIMITING_KINDS):
-        cluster.snapshot.note_gap(f"Whether the files' {kind} admits these pods and claims is not checked.")
+    for kind in sorted(cluster.state.skipped & _LIMITING_KINDS):
+        cluster.state.note_gap(f"Whether the files' {kind} admits these pods and claims is not checked.")
     ok = all(replica.ok for replica in replicas) and all(claim.ok for claim in lone)
     if ok and warnings and fail_on_warning:
         ok = False
         summary += f" It fails because of {counted(len(set(warnings)), 'warning')}."
     return Plan(
         ok=ok,
-        confirmed=ok and bool(replicas or lone) and not warnings and not cluster.snapshot.has_gaps,
+        confirmed=ok and bool(replicas or lone) and not warnings and not cluster.state.has_gaps,
         summary=summary,
         workloads=workloads,
         claims=lone,
@@ -125,7 +125,7 @@ class _Run:
 class _Planner:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._snapshot = cluster.snapshot
+        self._state = cluster.state
         self._settled: dict[Key, ClaimReport] = {}  # The claims that the plan has given a volume.
 
     def place_all(self, runs: list[_Run]) -> None:
@@ -151,7 +151,7 @@ class _Planner:
         """The files' claims that no planned pod uses, but for those that a cluster has bound already."""
         reports = []
         for key in keys:
-            claim = self._snapshot.claims[key]
+            claim = self._state.claims[key]
             if claim.status.phase != "Bound":
                 report = self._settle(claim)
                 reports.append(explain_claim(self._cluster, claim) if report.state == "WaitingForPod" else report)
@@ -161,7 +161,7 @@ class _Planner:
         """Tries the first pod that waits, records the outcome, and returns whether the pod got a node."""
         number, pod = run.waiting[0]
         predecessor = self._cluster.evict(key_of(pod))
-        claims = {name: self._settle(claim) for name, claim in claims_of(self._snapshot, pod).items() if claim}
+        claims = {name: self._settle(claim) for name, claim in claims_of(self._state, pod).items() if claim}
         verdict = Verdict(self._cluster, pod)
         if conflict := conflict_of(pod, verdict, claims):
             if predecessor:
@@ -219,7 +219,7 @@ class _Planner:
             )
         if gates := [gate.name for gate in pod.spec.scheduling_gates]:
             run.warnings["gates"] = f"Its pods are not placed while they have the scheduling {listed('gate', gates)}."
-        existing = self._snapshot.pods.get(key_of(pod))
+        existing = self._state.pods.get(key_of(pod))
         if existing and (complaint := PodDiagnosis(self._cluster, existing).complaint):
             run.warnings["refused"] = f"The scheduler last said of pod {pod.metadata.name}: {quoted(complaint)}."
 
@@ -247,8 +247,8 @@ class _Planner:
         if not run.workload.surges:
             return
         for source in filter(None, (volume.persistent_volume_claim for volume in pod.spec.volumes)):
-            claim = self._snapshot.claims.get((pod.metadata.namespace, source.claim_name))
-            volume = self._snapshot.volumes.get(claim.spec.volume_name) if claim else None
+            claim = self._state.claims.get((pod.metadata.namespace, source.claim_name))
+            volume = self._state.volumes.get(claim.spec.volume_name) if claim else None
             if claim and "ReadWriteOncePod" in claim.spec.access_modes:
                 danger = "ReadWriteOncePod, so a rolling update hangs"
             elif volume and self._could_move(volume, verdict):
@@ -275,7 +275,7 @@ class _Planner:
         if report.request and claim.selected_node:
             report.warnings += source_warnings(self._cluster, claim, self._cluster.nodes.named([claim.selected_node]))
         if report.state == "Provisioning" and self._cluster.capacities.counts_for(
-            self._snapshot.classes[report.storage_class]
+            self._state.classes[report.storage_class]
         ):
             self._cluster.capacities.use(report.storage_class, report.node, claim.size)
         if report.state in ("Provisioning", "Binding"):

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from provisioner.diagnose.scheduler.binding import from_template
-from provisioner.diagnose.snapshot.manifests import Workload
-from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
+from provisioner.diagnose.scheduler.volumes.binding import from_template
+from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
+from provisioner.diagnose.state.manifests import Workload
 from provisioner.errors import UsageError
 from provisioner.kube.api.pods import ClaimSource, Pod, PodVolume
 from provisioner.kube.api.selectors import matches
@@ -40,27 +40,27 @@ class Expanded(NamedTuple):
     surges: bool = False  # Whether an update starts a new pod before it stops an old one.
 
 
-def to_plan(snapshot: Snapshot) -> list[Given]:
+def to_plan(state: ClusterState) -> list[Given]:
     """The files' objects. Beside manifests, a dump's pods and claims are only the scene, as a live cluster's are."""
-    given = [(kind, key, snapshot.tables[kind][key]) for kind, key in snapshot.from_files]
+    given = [(kind, key, state.tables[kind][key]) for kind, key in state.from_files]
     rest = [(kind, key, obj) for kind, key, obj in given if not (kind in _LONE and obj.metadata.uid)]
     return rest if any(kind in (*_LONE, "StatefulSet", "Deployment") for kind, _, _ in rest) else given
 
 
-def kinds_left_out(snapshot: Snapshot, given: list[Given]) -> list[str]:
+def kinds_left_out(state: ClusterState, given: list[Given]) -> list[str]:
     """The files' kinds that may stand for pods or claims, which the plan does not have."""
     daemon_sets = {kind for kind, _, _ in given if kind == "DaemonSet"}
-    return sorted(daemon_sets | (snapshot.skipped - _WITHOUT_PODS))
+    return sorted(daemon_sets | (state.skipped - _WITHOUT_PODS))
 
 
-def expand(snapshot: Snapshot, given: list[Given]) -> list[Expanded]:
+def expand(state: ClusterState, given: list[Given]) -> list[Expanded]:
     """In the files' order. The claims of StatefulSets that do not exist yet are added to the snapshot."""
     workloads = [obj for kind, _, obj in given if kind in ("StatefulSet", "Deployment")]
     if (total := sum(workload.spec.replicas for workload in workloads)) > MAX_REPLICAS:
         raise UsageError(f"The files ask for {total:,} replicas; the limit is {MAX_REPLICAS:,}. Plan fewer at a time.")
-    owned = _owned(snapshot)
+    owned = _owned(state)
     found = {
-        (kind, key): (_stateful_set if kind == "StatefulSet" else _deployment)(snapshot, obj, owned[kind, key])
+        (kind, key): (_stateful_set if kind == "StatefulSet" else _deployment)(state, obj, owned[kind, key])
         for kind, key, obj in given
         if kind in ("StatefulSet", "Deployment")
     }
@@ -76,10 +76,10 @@ def _is_new(pod: Pod) -> bool:
     return not pod.finished and not (pod.spec.node_name and (pod.metadata.uid or pod.status.phase))
 
 
-def _owned(snapshot: Snapshot) -> dict[tuple[str, Key], list[Pod]]:
+def _owned(state: ClusterState) -> dict[tuple[str, Key], list[Pod]]:
     """A ReplicaSet is named after its Deployment, with a hash."""
     found = defaultdict(list)
-    for (namespace, _), pod in sorted(snapshot.pods.items()):
+    for (namespace, _), pod in sorted(state.pods.items()):
         for owner in () if pod.finished else pod.metadata.owner_references:
             if owner.kind == "ReplicaSet":
                 found["Deployment", (namespace, owner.name.rpartition("-")[0])].append(pod)
@@ -88,7 +88,7 @@ def _owned(snapshot: Snapshot) -> dict[tuple[str, Key], list[Pod]]:
     return found
 
 
-def _stateful_set(snapshot: Snapshot, workload: Workload, existing: list[Pod]) -> Expanded:
+def _stateful_set(state: ClusterState, workload: Workload, existing: list[Pod]) -> Expanded:
     spec = workload.spec
     namespace, stem = key_of(workload)
     pods = []
@@ -97,7 +97,7 @@ def _stateful_set(snapshot: Snapshot, workload: Workload, existing: list[Pod]) -
         volumes = {}
         for template in spec.volume_claim_templates:
             claim = from_template(template, f"{template.metadata.name}-{name}", namespace)
-            snapshot.claims.setdefault(key_of(claim), claim)
+            state.claims.setdefault(key_of(claim), claim)
             volumes[template.metadata.name] = PodVolume(template.metadata.name, ClaimSource(claim.metadata.name))
         others = (volume for volume in spec.template.spec.volumes if volume.name not in volumes)
         labels = spec.template.metadata.labels | {
@@ -113,7 +113,7 @@ def _stateful_set(snapshot: Snapshot, workload: Workload, existing: list[Pod]) -
     )
 
 
-def _deployment(snapshot: Snapshot, workload: Workload, owned: list[Pod]) -> Expanded:
+def _deployment(state: ClusterState, workload: Workload, owned: list[Pod]) -> Expanded:
     spec = workload.spec
     namespace, stem = key_of(workload)
     existing = [pod for pod in owned if spec.selector is None or matches(spec.selector, pod.metadata.labels)]

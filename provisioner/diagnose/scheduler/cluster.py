@@ -9,16 +9,16 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from provisioner.diagnose.scheduler.binding import FreeVolumes
-from provisioner.diagnose.scheduler.capacity import Capacities
-from provisioner.diagnose.scheduler.forecast import SidecarModel, plugin_of
-from provisioner.diagnose.scheduler.limits import VolumeLimits
-from provisioner.diagnose.scheduler.node_set import NodeSet
-from provisioner.diagnose.scheduler.nodes import Nodes
-from provisioner.diagnose.scheduler.pod_index import PodIndex
-from provisioner.diagnose.snapshot.evidence import Evidence
-from provisioner.diagnose.snapshot.sidecars import InstalledSidecar
-from provisioner.diagnose.snapshot.snapshot import Key, Snapshot, key_of
+from provisioner.diagnose.scheduler.forecast.sidecar_model import SidecarModel, plugin_of
+from provisioner.diagnose.scheduler.nodes.index import Nodes
+from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
+from provisioner.diagnose.scheduler.pods.index import PodIndex
+from provisioner.diagnose.scheduler.volumes.binding import FreeVolumes
+from provisioner.diagnose.scheduler.volumes.capacity import Capacities
+from provisioner.diagnose.scheduler.volumes.limits import VolumeLimits
+from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
+from provisioner.diagnose.state.evidence import Evidence
+from provisioner.diagnose.state.sidecars import InstalledSidecar
 from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.selectors import without_fields
 from provisioner.kube.api.types import Claim, Expression, NodeSelector, SelectorTerm, StorageClass, Volume
@@ -51,24 +51,24 @@ def translated_affinity(volume: Volume) -> NodeSelector | None:
 class Cluster:
     """`settings` are the flags of any sidecar that is not among the `installed` ones."""
 
-    def __init__(self, snapshot: Snapshot, settings: Settings, installed: Sequence[InstalledSidecar] = ()) -> None:
-        self.snapshot = snapshot
-        self.nodes = Nodes(snapshot.nodes)
-        self.sidecar = SidecarModel(snapshot, self.nodes, settings, installed)
-        self.evidence = Evidence(snapshot, installed)
-        self.capacities = Capacities(snapshot, self.nodes)
-        self.free_volumes = FreeVolumes(snapshot, self.nodes)
+    def __init__(self, state: ClusterState, settings: Settings, installed: Sequence[InstalledSidecar] = ()) -> None:
+        self.state = state
+        self.nodes = Nodes(state.nodes)
+        self.sidecar = SidecarModel(state, self.nodes, settings, installed)
+        self.evidence = Evidence(state, installed)
+        self.capacities = Capacities(state, self.nodes)
+        self.free_volumes = FreeVolumes(state, self.nodes)
         self._with_driver: dict[str, NodeSet] = {}
         self._migrated: dict[str, NodeSet] = {}
         self._admitted: dict[tuple[str | None, ...], NodeSet] = {}
 
     @cached_property
     def pod_index(self) -> PodIndex:
-        return PodIndex(self.snapshot, self.nodes)
+        return PodIndex(self.state, self.nodes)
 
     @cached_property
     def limits(self) -> VolumeLimits:
-        return VolumeLimits(self.snapshot, self.nodes)
+        return VolumeLimits(self.state, self.nodes)
 
     def users(self, claim: Claim) -> list[Pod]:
         """The snapshot's pods that name the claim, whatever their state."""
@@ -88,8 +88,8 @@ class Cluster:
     def bind(self, claim: Claim, volume: Volume) -> None:
         name = volume.metadata.name
         self.free_volumes.take(name)
-        self.snapshot.volumes[name] = replace(volume, spec=replace(volume.spec, claim_ref=claim.reference))
-        self.snapshot.claims[key_of(claim)] = replace(claim, spec=replace(claim.spec, volume_name=name))
+        self.state.volumes[name] = replace(volume, spec=replace(volume.spec, claim_ref=claim.reference))
+        self.state.claims[key_of(claim)] = replace(claim, spec=replace(claim.spec, volume_name=name))
 
     def by_stored_affinity(self, volume: Volume) -> NodeSet:
         return self.nodes.selected(without_fields(required_of(volume)))
@@ -138,7 +138,7 @@ class Cluster:
         if plugin.name not in self._migrated:
             self._migrated[plugin.name] = self.nodes.named(
                 name
-                for name, csi_node in self.snapshot.csi_nodes.items()
+                for name, csi_node in self.state.csi_nodes.items()
                 if plugin.name in csi_node.metadata.annotations.get(_MIGRATED, "").split(",")
             )
         return self._migrated[plugin.name]
@@ -146,7 +146,7 @@ class Cluster:
     @cached_property
     def _users(self) -> dict[Key, list[Pod]]:
         users = defaultdict(list)
-        for pod in self.snapshot.pods.values():
+        for pod in self.state.pods.values():
             for name in dict.fromkeys(pod.claim_names):
                 users[pod.metadata.namespace, name].append(pod)
         return users

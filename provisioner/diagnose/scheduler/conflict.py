@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from provisioner.diagnose.scheduler.node_set import NodeSet
+from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.scheduler.rules import Rule
 
 # Set cover is hard in general. Past this much work, the answer is a set from which no rule can be dropped.

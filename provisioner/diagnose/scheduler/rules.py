@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from provisioner.diagnose.scheduler.node_set import NodeSet
-from provisioner.diagnose.scheduler.nodes import Nodes
+from provisioner.diagnose.scheduler.nodes.index import Nodes
+from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.wording import describe_selector, describe_terms
 from provisioner.kube.api.pods import Pod, Toleration
 from provisioner.kube.api.selectors import Selector

@@ -7,12 +7,14 @@ ones leave the `usable` nodes. A pod that has no node must not be in the cluster
 from collections.abc import Iterator
 from functools import cached_property
 
-from provisioner.diagnose.scheduler import conflict, pod_rules, ranking, rules
+from provisioner.diagnose.scheduler import conflict, rules
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.node_set import Levels, NodeSet
-from provisioner.diagnose.scheduler.risks import risks
+from provisioner.diagnose.scheduler.nodes.node_set import Levels, NodeSet
+from provisioner.diagnose.scheduler.pods import ranking
+from provisioner.diagnose.scheduler.pods import rules as pod_rules
 from provisioner.diagnose.scheduler.rules import Rule, confining
-from provisioner.diagnose.scheduler.storage import Storage
+from provisioner.diagnose.scheduler.volumes.risks import risks
+from provisioner.diagnose.scheduler.volumes.rules import Storage
 from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.selectors import Selector
 
@@ -55,14 +57,14 @@ class Verdict:
 
     def _note_blind_terms(self) -> None:
         """Terms that quietly match less than their author meant."""
-        snapshot, nodes = self._cluster.snapshot, self._cluster.nodes
+        state, nodes = self._cluster.state, self._cluster.nodes
         affinity = self._pod.spec.affinity
         for term in affinity.pod_anti_affinity.required:
             if nodes.all and not nodes.having(term.topology_key):
-                snapshot.note(f"No node has the label {term.topology_key!r}, so anti-affinity by it excludes nothing.")
+                state.note(f"No node has the label {term.topology_key!r}, so anti-affinity by it excludes nothing.")
         for term in (*affinity.pod_affinity.required, *affinity.pod_anti_affinity.required):
-            if term.namespace_selector not in (None, Selector()) and not snapshot.live and not snapshot.namespaces:
-                snapshot.note("The files hold no Namespace, so a namespaceSelector sees only the namespaces' names.")
+            if term.namespace_selector not in (None, Selector()) and not state.live and not state.namespaces:
+                state.note("The files hold no Namespace, so a namespaceSelector sees only the namespaces' names.")
 
     @cached_property
     def scores(self) -> Levels:
@@ -100,7 +102,7 @@ class Verdict:
 
     def _no_nodes(self) -> Rule:
         nothing = self._cluster.nodes.none
-        if self._cluster.snapshot.live:
+        if self._cluster.state.live:
             return confining("nodes", nothing, "the cluster has no nodes", "Add a node.")
         remedy = "Add the output of `kubectl get nodes,csinodes -o yaml` with -f, or give --kubeconfig or --context."
         return confining("nodes", nothing, "the files hold no Node", remedy)

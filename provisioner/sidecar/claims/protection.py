@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _RESOURCES = {CLAIM: CLAIMS, SNAPSHOT: SNAPSHOTS}
 
 
-class Protection:
+class SourceFinalizerController:
     """A source is needed by every claim that waits for a copy of it, and by every copy that may still be running.
 
     A parked entry may stay for days: it does not keep a source, or its namespace, from going. Every sidecar in the

@@ -25,7 +25,7 @@ from provisioner.sidecar.claims.creator import Displaced, VolumeCreator
 from provisioner.sidecar.claims.failures import ClaimReason, Failures
 from provisioner.sidecar.claims.lookups import LiveLookups
 from provisioner.sidecar.claims.node_election import NodeElection
-from provisioner.sidecar.claims.protection import Protection
+from provisioner.sidecar.claims.protection import SourceFinalizerController
 from provisioner.sidecar.context import Context
 from provisioner.sidecar.journal.batching import Arrival
 from provisioner.sidecar.journal.entry import Outcome, State
@@ -46,8 +46,10 @@ _MOST_ENTRIES_FOR_ONE_REQUEST = 3
 _MOST_ZONES = 64
 
 
-class Provisioning:
-    def __init__(self, context: Context, protection: Protection, node_election: NodeElection | None) -> None:
+class ClaimController:
+    def __init__(
+        self, context: Context, protection: SourceFinalizerController, node_election: NodeElection | None
+    ) -> None:
         self._context = context
         self._protection = protection
         self._node_election = node_election

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from provisioner.cli import values
-from provisioner.cli.flags import FLAGS, IDLE_FLAGS, parse
-from provisioner.cli.gates import GATES, IDLE_GATES, gate_warnings
 from provisioner.cli.parser import Parser
+from provisioner.cli.sidecar.flags import FLAGS, IDLE_FLAGS, parse
+from provisioner.cli.sidecar.gates import GATES, IDLE_GATES, gate_warnings
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
 from provisioner.errors import UsageError
 from provisioner.topology.presets import PRESETS

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from provisioner import __version__
-from provisioner.cli.flags import FLAGS
 from provisioner.cli.main import SUBCOMMANDS, kubectl_plugin, main
+from provisioner.cli.sidecar.flags import FLAGS
 from provisioner.devcluster import objects
 from tests.harness import COMMAND, run_cli
 from tests.unit.diagnose.running import run, saved
@@ -31,7 +31,7 @@ def test_the_version_needs_no_cluster(capsys):
 
 
 def test_the_http_port_opens_before_any_heavy_import():
-    script = "import sys, provisioner.cli.sidecar; print(*sys.modules)"
+    script = "import sys, provisioner.cli.sidecar.start; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert not {"grpc", "aiohttp", "yaml", "rich", "cryptography", "google.protobuf"} & set(loaded)
 

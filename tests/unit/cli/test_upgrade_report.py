@@ -5,7 +5,7 @@ import pytest
 
 from provisioner.cli.upgrade_report import ProgressDisplay, print_report
 from provisioner.kube.api.types import Volume
-from provisioner.labelling.upgrade.results import Result, Status, report_of
+from provisioner.repair.upgrade.results import Result, Status, report_of
 from tests.harness.labelling import volume
 
 

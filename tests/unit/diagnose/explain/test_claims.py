@@ -1,11 +1,12 @@
 import msgspec
 import pytest
 
-from provisioner.cli import common, flags
+from provisioner.cli import common
+from provisioner.cli.sidecar import flags
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, DRIVER, DRIVER_ZONE, ZONE, claim, named, node, pod, storage_class
 from provisioner.diagnose.explain.claims import explain_claim
-from provisioner.diagnose.snapshot.snapshot import Snapshot
+from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.kube.api.types import Claim
 from tests.unit.diagnose.scenes import EBS, EBS_ZONE, bound, in_place, volume
 
@@ -176,7 +177,7 @@ def test_a_named_pv_that_does_not_fit_leaves_a_claim_or_its_manifest_stuck(ask, 
 
 
 def test_a_lost_claim_is_stuck_even_if_pvs_cannot_be_read():
-    snapshot = Snapshot(0)
+    snapshot = ClusterState(0)
     snapshot.live, snapshot.unread = True, {"PersistentVolume"}
     lost = msgspec.convert(objects.claim("data", "", volumeName="gone") | {"status": {"phase": "Lost"}}, Claim)
     report = explain_claim(common.cluster_of(snapshot, flags.parse([])), lost)

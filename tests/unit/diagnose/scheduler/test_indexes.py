@@ -5,11 +5,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from provisioner.cli import common, flags
-from provisioner.diagnose.scheduler.node_set import Coverage, Numbering
+from provisioner.cli import common
+from provisioner.cli.sidecar import flags
+from provisioner.diagnose.scheduler.nodes.node_set import Coverage, Numbering
 from provisioner.diagnose.scheduler.verdict import Verdict
-from provisioner.diagnose.snapshot.files import read_files
-from provisioner.diagnose.snapshot.snapshot import Snapshot, key_of
+from provisioner.diagnose.state.cluster_state import ClusterState, key_of
+from provisioner.diagnose.state.files import read_files
 from tests.unit.diagnose.running import saved
 from tests.unit.diagnose.scenes import RandomCluster
 
@@ -42,7 +43,7 @@ def answer(cluster, pod):
 def test_indexes_that_follow_placed_and_evicted_pods_agree_with_fresh_ones(tmp_path, seed):
     chance = random.Random(seed)
     scene = RandomCluster(seed, probes=40)
-    snapshot = Snapshot(0)
+    snapshot = ClusterState(0)
     for kind, obj in read_files([str(saved(tmp_path, scene.objects + scene.probes))]):
         snapshot.apply(kind, obj)
     settings = flags.parse([])

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from provisioner.cli import flags
+from provisioner.cli.sidecar import flags
 from provisioner.devcluster.objects import DRIVER
 from provisioner.sidecar.dry_run.claims import ClaimReporter
 from provisioner.sidecar.informers import Informers

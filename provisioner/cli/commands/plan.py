@@ -1,0 +1,33 @@
+"""`csi-provisioner plan`: where manifests' pods and volumes would go, before they are applied."""
+
+from provisioner.cli import common
+from provisioner.cli.parser import Parser
+from provisioner.diagnose.plan.planning import plan
+from provisioner.diagnose.plan.render import show_plan
+from provisioner.diagnose.state.kinds import Wanted
+from provisioner.errors import UsageError
+
+
+def build_parser() -> Parser:
+    parser = common.parser_for("plan", "-f FILE...", "Say where manifests' pods and volumes would go. Changes nothing.")
+    parser.add_argument("more", nargs="*", metavar="FILE", help="More files, as the shell gives them for -f *.yaml.")
+    parser.add_argument(
+        "--fail-on",
+        choices=("problem", "warning"),
+        default="problem",
+        help="With `warning`, the exit status is 1 also for a warning, and for a kind that is not judged.",
+    )
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = common.parse(build_parser(), argv)
+    args.filename += args.more
+    if not args.filename:
+        raise UsageError("Give the manifests to plan with -f FILE, -f FOLDER or -f - for standard input.")
+    wanted = map(Wanted, (*common.FOR_PLACEMENT, *common.FOR_SIDECARS))
+    state = common.read_snapshot(args, wanted, needs_nodes=True)
+    if "Node" in state.unread and not state.nodes:
+        raise UsageError("No permission to list nodes, so nothing can be placed. Grant it, or give the nodes with -f.")
+    report = plan(common.cluster_with_sidecars(state, args), fail_on_warning=args.fail_on == "warning")
+    return common.answer(args, report, state.notes, show_plan)

@@ -1,0 +1,1 @@
+"""The sidecar's flags, and its start as a process."""

@@ -1,0 +1,1 @@
+"""The nodes, and sets of them."""

@@ -1,0 +1,1 @@
+"""What other pods mean for a pod's placement."""

@@ -1,0 +1,1 @@
+"""What a pod's claims and volumes mean for its placement."""

@@ -1,0 +1,113 @@
+"""The objects of a cluster at one moment, wherever they were read, and what could not be read."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from provisioner.diagnose.state.kinds import KINDS
+from provisioner.kube.api import pods, storage, types
+from provisioner.kube.api.names import is_dns_label
+
+Key = tuple[str, str]  # Namespace and name.
+_DEFAULT_CLASS = ("storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class")
+
+
+def key_of(obj: Any) -> Key:
+    return obj.metadata.namespace, obj.metadata.name
+
+
+class ClusterState:
+    """Objects of the cluster's scope go by their name, and the others by their Key."""
+
+    def __init__(self, now: float, namespace: str = "default") -> None:
+        self.now = now
+        self.namespace = namespace
+        self.live = False
+        self.tables: dict[str, dict[Any, Any]] = {kind: {} for kind in KINDS}
+        self.from_files: dict[tuple[str, Any], None] = {}  # Kinds and keys, in the files' order.
+        self.unread: set[str] = set()  # Kinds of which an object may exist though it is not here.
+        self.skipped: set[str] = set()  # The files' kinds that we do not use.
+        self.notes: list[str] = []
+        self.has_gaps = False  # Whether something that could change the answer was not checked.
+
+        self.nodes: dict[str, types.NodeWithSpec] = self.tables["Node"]
+        self.csi_nodes: dict[str, types.CSINode] = self.tables["CSINode"]
+        self.namespaces: dict[str, types.Object] = self.tables["Namespace"]
+        self.pods: dict[Key, pods.Pod] = self.tables["Pod"]
+        self.claims: dict[Key, types.Claim] = self.tables["PersistentVolumeClaim"]
+        self.volumes: dict[str, types.Volume] = self.tables["PersistentVolume"]
+        self.classes: dict[str, types.StorageClass] = self.tables["StorageClass"]
+        self.attribute_classes: dict[str, storage.AttributesClass] = self.tables["VolumeAttributesClass"]
+        self.drivers: dict[str, storage.CSIDriver] = self.tables["CSIDriver"]
+        self.capacities: dict[Key, storage.Capacity] = self.tables["CSIStorageCapacity"]
+        self.events: dict[Key, types.Event] = self.tables["Event"]
+        self.leases: dict[Key, types.Lease] = self.tables["Lease"]
+        self.attachments: dict[str, types.Attachment] = self.tables["VolumeAttachment"]
+
+    def add(self, kind: str, objects: Iterable[Any]) -> None:
+        """Objects as the API server holds them."""
+        table, namespaced = self.tables[kind], KINDS[kind].namespaced
+        for obj in objects:
+            table[key_of(obj) if namespaced else obj.metadata.name] = obj
+
+    def apply(self, kind: str, obj: Any) -> None:
+        """An object from a file. As with `kubectl apply`, it leaves a binding that exists as it is."""
+        key: Key | str = obj.metadata.name
+        if KINDS[kind].namespaced:
+            if not obj.metadata.namespace:
+                obj = replace(obj, metadata=replace(obj.metadata, namespace=self.namespace))
+            key = key_of(obj)
+            if not is_dns_label(key[0]):
+                invalid = f"the namespace {key[0][:100]!r}, which is not a valid name"
+                self.note(f"The files name {invalid}. The API server would refuse the objects in it.")
+        table = self.tables[kind]
+        if key not in table or _is_bound(obj) or not _is_bound(table[key]):
+            table[key] = obj
+        self.from_files[kind, key] = None
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def note_gap(self, text: str) -> None:
+        """A note that also withholds the tick from a prediction."""
+        self.has_gaps = True
+        self.note(text)
+
+    def knows(self, kind: str) -> bool:
+        """Whether an object's absence means something. Files without any of the kind just leave the matter out."""
+        return kind not in self.unread and (self.live or bool(self.tables[kind]))
+
+    def absent(self, kind: str) -> str:
+        """The words for an object that is not here."""
+        if kind in self.unread:
+            return "cannot be read"
+        return "does not exist" if self.live else "is not in the files"
+
+    def namespace_labels(self, name: str) -> dict[str, str]:
+        found = self.namespaces.get(name)
+        return {**(found.metadata.labels if found else {}), "kubernetes.io/metadata.name": name}
+
+    def class_name_of(self, claim: types.Claim) -> str:
+        """A claim that names no class, not even the empty one, gets the newest default class."""
+        if claim.spec.storage_class_name is not None or claim.class_name or claim.spec.volume_name:
+            return claim.class_name
+        defaults = [found.metadata for found in self.classes.values() if _is_default(found)]
+        newest = min(defaults, key=lambda meta: (-(meta.created_at or self.now), meta.name), default=None)
+        return newest.name if newest else ""
+
+
+def _is_default(storage_class: types.StorageClass) -> bool:
+    return any(storage_class.metadata.annotations.get(key) == "true" for key in _DEFAULT_CLASS)
+
+
+def _is_bound(obj: object) -> bool:
+    match obj:
+        case pods.Pod():
+            return bool(obj.spec.node_name)
+        case types.Claim():
+            return bool(obj.spec.volume_name or obj.selected_node)
+        case types.Volume():
+            return obj.spec.claim_ref is not None
+    return False

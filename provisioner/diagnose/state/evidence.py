@@ -1,0 +1,174 @@
+"""What the cluster itself reports: Warning events, attachments, ages, and whether a driver's sidecar is alive."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+from provisioner.diagnose.reports import Problem
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.sidecars import InstalledSidecar, known_drivers, sidecar_for
+from provisioner.diagnose.wording import duration, kubectl
+from provisioner.kube.api.names import lease_name
+from provisioner.kube.api.pods import Pod
+from provisioner.kube.api.selectors import matches
+from provisioner.kube.api.types import Attachment, BriefMeta, Event, Lease, Volume
+
+# What takes seconds in a sound cluster counts as stuck after this many seconds.
+LONG_WAIT = 300
+# For clocks that differ, a change of leader, and the time that it takes to list a large cluster.
+_LEASE_TOLERANCE = 60
+_DEFAULT_LEASE_DURATION = 15
+_HEARTBEATS = "kube-node-lease"
+# For each: a part of the name of its pods and its Deployment, and its labels, taints and kinds.
+_AUTOSCALERS = {
+    "Karpenter": ("karpenter", ("karpenter.sh/nodepool", "karpenter.sh/provisioner-name", "kind NodePool")),
+    "Cluster Autoscaler": (
+        "cluster-autoscaler",
+        ("DeletionCandidateOfClusterAutoscaler", "ToBeDeletedByClusterAutoscaler", "kind ClusterAutoscaler"),
+    ),
+}
+
+
+def _renewed_at(lease: Lease) -> float:
+    return lease.spec.renew_time.timestamp() if lease.spec.renew_time else 0
+
+
+class Evidence:
+    def __init__(self, state: ClusterState, installed: Sequence[InstalledSidecar]) -> None:
+        self._state = state
+        self._installed = installed
+        self._sidecar_problems: dict[str, Problem | None] = {}
+
+    def seconds_since(self, *moments: float | None) -> float | None:
+        """Since the latest of the moments that are known, or None if none is."""
+        known = [moment for moment in moments if moment is not None]
+        return self._now - max(known) if known else None
+
+    def long_wait(self, *moments: float | None, limit: float = LONG_WAIT) -> str:
+        """The time since the latest of the moments, in words. Empty unless it is known to be past the limit."""
+        seconds = self.seconds_since(*moments)
+        return duration(seconds) if seconds is not None and seconds > limit else ""
+
+    def warnings_of(self, kind: str, meta: BriefMeta) -> list[Event]:
+        """The newest first. Those about an earlier object of the same name are left out."""
+        events = self._warnings.get((kind, meta.namespace, meta.name), ())
+        own = (event for event in events if event.involved_object.uid in ("", meta.uid))
+        return sorted(own, key=lambda event: -event.last_seen)
+
+    def attachments_of(self, volume: Volume) -> list[Attachment]:
+        return self._attachments.get(volume.metadata.name, [])
+
+    @cached_property
+    def autoscaler(self) -> str:
+        """The name of a node autoscaler of which the snapshot shows a trace, or ""."""
+        state = self._state
+        traces = {f"kind {kind}" for kind in state.skipped}
+        for node in state.nodes.values():
+            traces.update(node.metadata.labels, (taint.key for taint in node.spec.taints))
+        programs = " ".join(name for table in (state.pods, state.tables["Deployment"]) for _, name in table)
+        for autoscaler, (program, own_traces) in _AUTOSCALERS.items():
+            if program in programs or not traces.isdisjoint(own_traces):
+                return autoscaler
+        return ""
+
+    def sidecar_problem(self, driver: str) -> Problem | None:
+        """Why no sidecar serves the driver, if the cluster shows that."""
+        if driver not in self._sidecar_problems:
+            sidecar = sidecar_for(self._installed, driver)
+            if sidecar and not sidecar.identified and len(sidecar.drivers) > 1:
+                sidecar = None  # It may be another driver's, and then its state proves nothing.
+            in_workload = self._workload_problem(driver, sidecar) if sidecar else None
+            self._sidecar_problems[driver] = in_workload or self._lease_problem(driver, sidecar)
+        return self._sidecar_problems[driver]
+
+    def dead_sidecars(self) -> dict[str, Problem]:
+        """By driver, whether or not a claim waits for it."""
+        problems = {driver: self.sidecar_problem(driver) for driver in known_drivers(self._state)}
+        return {driver: problem for driver, problem in problems.items() if problem}
+
+    def _workload_problem(self, driver: str, sidecar: InstalledSidecar) -> Problem | None:
+        workload = sidecar.workload
+        subject = f"The sidecar of {driver} does not run: {sidecar.title} in namespace {sidecar.namespace}"
+        if workload.spec.replicas == 0:
+            summary = f"{subject} has 0 replicas."
+            command = kubectl("scale", sidecar.title, "--replicas=1", namespace=sidecar.namespace)
+            return Problem(summary, f"Start it with {command}.", summary)
+        pods = [
+            pod
+            for (namespace, _), pod in self._state.pods.items()
+            if namespace == sidecar.namespace and matches(workload.spec.selector, pod.metadata.labels)
+        ]
+        faults = [_fault_of(pod) for pod in pods]
+        # Files may just leave the pods out.
+        if not all(faults) or not (pods or (self._state.live and self._state.knows("Pod"))):
+            return None
+        summary = f"{subject} has no working pod{f' ({faults[0]})' if faults else ''}."
+        command = kubectl(
+            "describe", f"pod/{pods[0].metadata.name}" if pods else sidecar.title, namespace=sidecar.namespace
+        )
+        return Problem(summary, f"See {command}, and the logs of the sidecar and the driver.", summary)
+
+    def _lease_problem(self, driver: str, sidecar: InstalledSidecar | None) -> Problem | None:
+        if sidecar and not sidecar.settings.leader_election:
+            return None
+        remedy = f"Check that the controller pod of {driver} runs, and that its sidecar can reach the driver's socket."
+        if sidecar:
+            command = kubectl("logs", sidecar.title, "-c", sidecar.container.name, namespace=sidecar.namespace)
+            remedy += f" See {command}."
+        name = lease_name(driver)
+        leases = [lease for (_, other), lease in self._state.leases.items() if other == name]
+        if not leases:
+            if not (sidecar and sidecar.workload.metadata.uid and self._state.knows("Lease")):
+                return None
+            absent = self._state.absent("Lease")
+            summary = f"No sidecar of {driver} has become the leader: its Lease {name} {absent}."
+            return Problem(summary, remedy, summary)
+        lease = max(leases, key=_renewed_at)
+        limit = (lease.spec.lease_duration_seconds or _DEFAULT_LEASE_DURATION) + _LEASE_TOLERANCE
+        if silence := self.long_wait(_renewed_at(lease) or None, limit=limit):
+            summary = (
+                f"No sidecar of {driver} is running: its leader's Lease {lease.metadata.namespace}/{name} has expired"
+            )
+            return Problem(f"{summary}, and was last renewed {silence} ago.", remedy, f"{summary}.")
+        return None
+
+    @cached_property
+    def _now(self) -> float:
+        """Files may be old. The kubelets' Leases, if they hold any, tell when they were saved."""
+        state = self._state
+        if state.live:
+            return state.now
+        heartbeats = [_renewed_at(lease) for (namespace, _), lease in state.leases.items() if namespace == _HEARTBEATS]
+        if any(heartbeats):
+            return max(heartbeats)
+        state.note(
+            f"Ages count up to now, since the files hold no Lease of {_HEARTBEATS} to tell when they were saved."
+        )
+        return state.now
+
+    @cached_property
+    def _warnings(self) -> dict[tuple[str, str, str], list[Event]]:
+        found = defaultdict(list)
+        for event in self._state.events.values():
+            about = event.involved_object
+            if event.type == "Warning":
+                namespace = "" if about.kind == "PersistentVolume" else about.namespace or event.metadata.namespace
+                found[about.kind, namespace, about.name].append(event)
+        return found
+
+    @cached_property
+    def _attachments(self) -> dict[str, list[Attachment]]:
+        found = defaultdict(list)
+        for attachment in self._state.attachments.values():
+            found[attachment.spec.source.persistent_volume_name].append(attachment)
+        return found
+
+
+def _fault_of(pod: Pod) -> str:
+    """Why a pod of the sidecar's workload does no work, or "" if nothing shows that."""
+    name = pod.metadata.name
+    if pod.status.phase not in ("", "Running"):
+        return f"pod {name} is {pod.status.phase}"
+    for container, waiting in pod.waiting_containers.items():
+        return f"container {container} of pod {name} is in {waiting.reason or 'a waiting state'}"
+    return ""

@@ -1,0 +1,74 @@
+"""Reads a snapshot from the API server, with `list` and `get` alone. A refusal narrows it."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+
+from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.kinds import KINDS, RBAC, WORKLOADS, Wanted
+from provisioner.errors import UsageError
+from provisioner.kube.client import Client, ReadOnlyClient
+from provisioner.kube.config import Config
+from provisioner.kube.errors import ApiError, Forbidden, NotFound
+
+_COSTS = {
+    "Node": "no node is judged",
+    "CSINode": "nodes without the driver are not found, and a request's topology is not known",
+    "Namespace": "a namespaceSelector sees only the namespaces' names",
+    "Pod": "affinity, anti-affinity and spread do not count the pods that are hidden",
+    "PersistentVolumeClaim": "the claims that are hidden are not judged",
+    "PersistentVolume": "volumes are not judged",
+    "StorageClass": "claims without a volume are not judged",
+    "VolumeAttributesClass": "requests lack their mutable parameters",
+    "CSIDriver": "storage capacity is not judged",
+    "CSIStorageCapacity": "storage capacity is not judged",
+    **dict.fromkeys(("VolumeSnapshot", "VolumeSnapshotContent"), "the sources of restores are not checked"),
+    "Event": "what the sidecar, the driver and the kubelet have reported is not known",
+    "Lease": "the leaders and journal entries in hidden Leases are not checked",
+    "VolumeAttachment": "volumes that are still attached to another node are not found",
+    "ReferenceGrant": "sources in other namespaces are not checked",
+    **dict.fromkeys(WORKLOADS, "the flags and state of a sidecar in a hidden one are not known"),
+    **dict.fromkeys(RBAC, "the sidecar's permissions are not checked"),
+}
+
+
+async def read_cluster(config: Config, state: ClusterState, wanted: Iterable[Wanted]) -> None:
+    state.live = True
+    async with ReadOnlyClient(config, timeout=30) as client:
+        outcomes = await asyncio.gather(*(_read(client, state, one) for one in wanted), return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, ApiError):
+            raise UsageError(f"{outcome}. Check the kubeconfig for {config.server}, or give files with -f.")
+        if isinstance(outcome, BaseException):
+            raise outcome
+        if outcome:
+            state.note(outcome)
+
+
+async def _read(client: Client, state: ClusterState, wanted: Wanted) -> str:
+    """Returns a note on what was missed, if anything."""
+    resource, shape, namespaced = KINDS[wanted.kind]
+    own = state.namespace if namespaced else ""
+    if await _listed(client, state, wanted, own if wanted.local else ""):
+        return ""
+    state.unread.add(wanted.kind)
+    cost = _COSTS[wanted.kind]
+    if own and not wanted.local and await _listed(client, state, wanted, own):
+        return f"No permission to list {resource.qualified} outside namespace {own}, so {cost}."
+    if wanted.name:
+        with suppress(Forbidden):
+            found: object = await client.get(resource, shape, wanted.name, own)
+            state.add(wanted.kind, [found] if found else [])
+    return f"No permission to list {resource.qualified}, so {cost}."
+
+
+async def _listed(client: Client, state: ClusterState, wanted: Wanted, namespace: str) -> bool:
+    """False if we may not list the kind there."""
+    resource, shape, _ = KINDS[wanted.kind]
+    try:
+        state.add(wanted.kind, await client.list_all(resource, shape, namespace, wanted.query))
+    except NotFound:  # The server does not serve the kind, so there is no such object.
+        return True
+    except Forbidden:
+        return False
+    return True

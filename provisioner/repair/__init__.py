@@ -1,0 +1,1 @@
+"""The commands that change existing PVs. None of them calls a driver."""
