@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from provisioner.repair.upgrade.results import ReportedVolume, Result, ResultGroup, Status, UpgradeReport
-from provisioner.topology.segments import some
+from provisioner.topology.segments import short_list
 
 _NAMESPACES_SHOWN = 8
 _VOLUMES_SHOWN = 3  # For each namespace.
@@ -95,7 +95,7 @@ def _by_namespace(group: ResultGroup) -> list[str]:
     namespaces = [list(volumes) for _, volumes in groupby(group.volumes, lambda volume: volume.namespace)]
     namespaces.sort(key=len, reverse=True)
     lines = [
-        f"{_heading(volumes[0].namespace)}: {some(map(_describe, volumes), most=_VOLUMES_SHOWN)}"
+        f"{_heading(volumes[0].namespace)}: {short_list(map(_describe, volumes), most=_VOLUMES_SHOWN)}"
         for volumes in namespaces[:_NAMESPACES_SHOWN]
     ]
     if hidden := namespaces[_NAMESPACES_SHOWN:]:

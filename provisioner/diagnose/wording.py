@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from provisioner.kube.api.selectors import Selector, expressions_of
 from provisioner.kube.api.types import Expression, NodeSelector
-from provisioner.topology.segments import BETA_ZONE, HOSTNAME, REGION, ZONE, some
+from provisioner.topology.segments import BETA_ZONE, HOSTNAME, REGION, ZONE, short_list
 
 _NOUNS = {ZONE: "zone", BETA_ZONE: "zone", REGION: "region", HOSTNAME: "node"}
 
@@ -46,7 +46,7 @@ def kubectl(*words: str, namespace: str = "") -> str:
 def domains(key: str, values: Iterable[str]) -> str:
     if key in _NOUNS:
         return listed(_NOUNS[key], values)
-    return f"{key}={some(sorted(set(values)), 3, '|')}"
+    return f"{key}={short_list(sorted(set(values)), 3, '|')}"
 
 
 def noun_for(key: str) -> str:
@@ -65,10 +65,10 @@ def describe_selector(selector: Selector | None) -> str:
 
 def describe_terms(selector: NodeSelector) -> str:
     terms = (describe_expressions(t.match_expressions + t.match_fields) for t in selector.node_selector_terms)
-    return some(filter(None, terms), 3, ", or ") or "an empty term, which matches no node"
+    return short_list(filter(None, terms), 3, ", or ") or "an empty term, which matches no node"
 
 
 def _describe(expression: Expression) -> str:
-    key, values = expression.key, some(expression.values, 4, "|")
+    key, values = expression.key, short_list(expression.values, 4, "|")
     forms = {"In": f"{key}={values}", "NotIn": f"{key}!={values}", "Gt": f"{key}>{values}", "Lt": f"{key}<{values}"}
     return forms.get(expression.operator) or f"{'the' if expression.operator == 'Exists' else 'no'} label {key}"

@@ -18,7 +18,7 @@ from provisioner.topology.zone_labels import BETA, PLACE_LABELS
 Facts = dict[str, frozenset[str]]
 
 
-class Spot(NamedTuple):
+class DiskSegment(NamedTuple):
     """One of the segments that reach a disk. `facts` has what its nodes are labelled, under every known spelling."""
 
     original: Segment
@@ -28,17 +28,17 @@ class Spot(NamedTuple):
 
 
 class Place(NamedTuple):
-    spots: tuple[Spot, ...]
+    segments: tuple[DiskSegment, ...]
     objections: tuple[str, ...] = ()
     node_selector: tuple[Expression, ...] = ()
 
     @property
     def affinity(self) -> Affinity:
-        return tuple(dict.fromkeys(spot.term for spot in self.spots))
+        return tuple(dict.fromkeys(each.term for each in self.segments))
 
     def values(self, key: str) -> frozenset[str]:
-        """Empty unless it is known for every spot."""
-        known = [spot.facts.get(key, frozenset()) for spot in self.spots]
+        """Empty unless it is known for every segment."""
+        known = [each.facts.get(key, frozenset()) for each in self.segments]
         return frozenset().union(*known) if all(known) else frozenset()
 
 
@@ -68,7 +68,7 @@ def place_of(disk: Disk, index: NodeIndex, policy: Policy, now: float) -> Place:
     if wrong := flaw([*segments, ((REGION, disk.region),)]):
         raise Refusal(f"The place of its disk cannot be written down: {wrong}.", "Report this to the driver's makers.")
     policy = _before_the_driver_runs(policy, index)
-    spots = []
+    disk_segments = []
     objections: dict[str, None] = {}
     for original in segments:
         translation = translate(index, policy, [original], now)
@@ -76,8 +76,10 @@ def place_of(disk: Disk, index: NodeIndex, policy: Policy, now: float) -> Place:
         [term] = translation.affinity
         written = translation.required.node_selector_terms[0].match_expressions if translation.required else ()
         conditions = tuple(each for each in written if each not in expressions_of_term(term))
-        spots.append(Spot(original, term, _facts(original, term, conditions, disk.region, index, policy), conditions))
-    return Place(tuple(spots), tuple(objections), policy.node_selector)
+        disk_segments.append(
+            DiskSegment(original, term, _facts(original, term, conditions, disk.region, index, policy), conditions)
+        )
+    return Place(tuple(disk_segments), tuple(objections), policy.node_selector)
 
 
 def _before_the_driver_runs(policy: Policy, index: NodeIndex) -> Policy:
@@ -86,7 +88,7 @@ def _before_the_driver_runs(policy: Policy, index: NodeIndex) -> Policy:
         return policy
     unopposed = {}
     for key, rule in policy.rules(index.driver).items():
-        nodes = [kind.labels for kind in index.kinds([key, rule.label])]
+        nodes = [group.labels for group in index.label_groups([key, rule.label])]
         if not any(node.get(key) for node in nodes) and any(node.get(rule.label) for node in nodes):
             unopposed[key] = rule.label
     return replace(policy, key_map={**policy.key_map, **unopposed})
@@ -96,8 +98,8 @@ def _facts(
     original: Segment, term: Term, conditions: tuple[Expression, ...], region: str, index: NodeIndex, policy: Policy
 ) -> Facts:
     facts = {key: frozenset(values) for key, values in (*from_segments([original])[0], *term)}
-    kinds = index.kinds([*dict(term), *PLACE_LABELS], conditions)
-    nodes = [kind.labels for kind in kinds if admits((term,), kind.labels)]
+    groups = index.label_groups([*dict(term), *PLACE_LABELS], conditions)
+    nodes = [group.labels for group in groups if admits((term,), group.labels)]
     rules = policy.rules(index.driver)
     # Even where it is not proved for all nodes, a mapped label is true of the disk if its own nodes do not deny it.
     for key, value in original:

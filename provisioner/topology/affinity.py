@@ -7,7 +7,7 @@ from provisioner.kube.api.names import is_label_key, is_label_value
 from provisioner.kube.api.selectors import node_selector_json
 from provisioner.kube.api.types import Expression, NodeSelector, SelectorTerm
 from provisioner.topology.index import NodeIndex
-from provisioner.topology.segments import REGION, ZONE, Segment, some
+from provisioner.topology.segments import REGION, ZONE, Segment, short_list
 from provisioner.topology.zone_labels import ZONE_JOINT
 
 Term = tuple[tuple[str, tuple[str, ...]], ...]  # Sorted by key; the values are sorted too.
@@ -40,7 +40,9 @@ def to_json(affinity: Affinity) -> dict[str, Any]:
 
 
 def describe_affinity(affinity: Affinity) -> str:
-    return some((",".join(f"{key}={'|'.join(values)}" for key, values in term) for term in affinity), joint=" or ")
+    return short_list(
+        (",".join(f"{key}={'|'.join(values)}" for key, values in term) for term in affinity), joint=" or "
+    )
 
 
 def place_labels(affinity: Affinity) -> dict[str, str]:
@@ -61,4 +63,4 @@ def admits(affinity: Affinity, labels: Mapping[str, str | None]) -> bool:
 
 def admits_any_node(affinity: Affinity, index: NodeIndex, selector: tuple[Expression, ...] = ()) -> bool:
     keys = {key for term in affinity for key, _ in term}
-    return any(admits(affinity, kind.labels) for kind in index.kinds(keys, selector))
+    return any(admits(affinity, group.labels) for group in index.label_groups(keys, selector))

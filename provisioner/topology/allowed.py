@@ -9,7 +9,7 @@ from provisioner.kube.api.selectors import all_hold
 from provisioner.kube.api.types import TopologyTerm
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.policy import KeyRule, Policy
-from provisioner.topology.segments import STANDARD, Keys, Segment, in_order, segment, some
+from provisioner.topology.segments import STANDARD, Keys, Segment, in_order, segment, short_list
 from provisioner.topology.zone_labels import BETA
 
 # Twice this many short segments still fit the 4 MiB that a gRPC server accepts by default.
@@ -41,8 +41,11 @@ def matches(choices: Choices, labels: Mapping[str, str | None]) -> bool:
 
 
 def describe_allowed(allowed: Allowed) -> str:
-    return some(
-        (" and ".join(f"{key} in ({some(sorted(values))})" for key, values in t.items()) for t in choices_of(allowed)),
+    return short_list(
+        (
+            " and ".join(f"{key} in ({short_list(sorted(values))})" for key, values in t.items())
+            for t in choices_of(allowed)
+        ),
         most=4,
         joint=", or ",
     )
@@ -86,9 +89,9 @@ def _through_nodes(index: NodeIndex, policy: Policy, choices: Choices, keys: Key
     rules = policy.rules(index.driver)
     labels = {*keys, *choices, *(STANDARD.get(key, key) for key in choices), *(e.key for e in policy.node_selector)}
     inhabited = set()
-    for kind in index.kinds(labels):
-        node = kind.labels
-        if kind.has_driver and keys and node.keys() >= set(keys) and matches(choices, node):
+    for group in index.label_groups(labels):
+        node = group.labels
+        if group.has_driver and keys and node.keys() >= set(keys) and matches(choices, node):
             inhabited.add(tuple((key, _value(node, key, wanted)) for key, wanted in sorted(choices.items())))
             if all_hold(policy.node_selector, node):
                 yield tuple((key, node[key]) for key in keys)

@@ -32,24 +32,24 @@ class Registration(NamedTuple):
     keys: Keys | None
 
 
-class Group(NamedTuple):
+class Signature(NamedTuple):
     """Nodes that registered the same keys (None: no driver) and have the same values (None: no such label)."""
 
     registered: Keys | None
     values: tuple[str | None, ...]
 
 
-class NodeKind(NamedTuple):
+class LabelGroup(NamedTuple):
     """A group with its labels spelled out. `names` follows the index as nodes come and go."""
 
     labels: dict[str, str]  # Only those that were asked for.
     names: set[str]
     grouped_by: tuple[str, ...]
-    group: Group
+    signature: Signature
 
     @property
     def has_driver(self) -> bool:
-        return self.group.registered is not None
+        return self.signature.registered is not None
 
 
 def node_facts(node: types.Node) -> NodeFacts:
@@ -70,7 +70,7 @@ class NodeIndex:
         self.driver = driver
         self.nodes: dict[str, NodeFacts] = {}
         self.registrations: dict[str, Registration] = {}
-        self._groupings: OrderedDict[tuple[str, ...], dict[Group, set[str]]] = OrderedDict()
+        self._groupings: OrderedDict[tuple[str, ...], dict[Signature, set[str]]] = OrderedDict()
         self._answers: dict[Hashable, Any] = {}
         self._evictions = 0
         self._brief_answers: dict[Hashable, Any] = {}
@@ -86,7 +86,7 @@ class NodeIndex:
         registered = self.registrations.get(name)
         return registered.keys if registered else None
 
-    def groups(self, labels: tuple[str, ...]) -> Mapping[Group, set[str]]:
+    def groups(self, labels: tuple[str, ...]) -> Mapping[Signature, set[str]]:
         """All nodes' names, by their registered keys and their values for these labels."""
         grouping = self._groupings.get(labels)
         if grouping is None:
@@ -96,28 +96,30 @@ class NodeIndex:
                 self._evictions += 1
             grouping = self._groupings[labels] = {}
             for name, facts in self.nodes.items():
-                group = Group(self.keys_of(name), tuple(map(facts.labels.get, labels)))
-                grouping.setdefault(group, set()).add(name)
+                signature = Signature(self.keys_of(name), tuple(map(facts.labels.get, labels)))
+                grouping.setdefault(signature, set()).add(name)
         self._groupings.move_to_end(labels)
         return grouping
 
-    def kinds(self, labels: Iterable[str], selector: Sequence[types.Expression] = ()) -> Iterator[NodeKind]:
+    def label_groups(self, labels: Iterable[str], selector: Sequence[types.Expression] = ()) -> Iterator[LabelGroup]:
         """The nodes that the selector admits, grouped by these labels and by the selector's."""
         grouped_by = tuple(sorted({*labels, *(each.key for each in selector)}))
-        for group, names in self.groups(grouped_by).items():
-            own = {key: value for key, value in zip(grouped_by, group.values, strict=True) if value is not None}
+        for signature, names in self.groups(grouped_by).items():
+            own = {key: value for key, value in zip(grouped_by, signature.values, strict=True) if value is not None}
             if all_hold(selector, own):
-                yield NodeKind(own, names, grouped_by, group)
+                yield LabelGroup(own, names, grouped_by, signature)
 
-    def oldest_first(self, kind: NodeKind) -> Sequence[str]:
+    def oldest_first(self, group: LabelGroup) -> Sequence[str]:
         def sort() -> list[str]:
-            return sorted(kind.names, key=lambda name: (self.nodes[name].created, name))
+            return sorted(group.names, key=lambda name: (self.nodes[name].created, name))
 
-        return self.remember_briefly((kind.grouped_by, kind.group), sort)
+        return self.remember_briefly((group.grouped_by, group.signature), sort)
 
     def key_sets(self) -> list[Keys]:
         """The sets of keys that nodes registered: the most common first, then the longest."""
-        counts = {group.registered: len(names) for group, names in self.groups(()).items() if group.registered}
+        counts = {
+            signature.registered: len(names) for signature, names in self.groups(()).items() if signature.registered
+        }
         return sorted(counts, key=lambda keys: (-counts[keys], -len(keys), keys))
 
     def remember(self, question: Hashable, answer: Callable[[], T]) -> T:
@@ -140,13 +142,13 @@ class NodeIndex:
         found: T = self._brief_answers[question]
         return found
 
-    def _memberships(self, name: str) -> list[Group | None]:
+    def _memberships(self, name: str) -> list[Signature | None]:
         """The node's group in each grouping."""
         facts = self.nodes.get(name)
         if facts is None:
             return [None] * len(self._groupings)
         keys = self.keys_of(name)
-        return [Group(keys, tuple(map(facts.labels.get, labels))) for labels in self._groupings]
+        return [Signature(keys, tuple(map(facts.labels.get, labels))) for labels in self._groupings]
 
     def _set(self, table: dict[str, T], name: str, value: T | None) -> bool:
         if table.get(name) == value:

@@ -16,11 +16,11 @@ def segments_near(
     near: set[Segment] = set()
     inhabited: set[Segment] = set()
     for keys in {tuple(key for key, _ in place) for place in segments}:
-        for kind in index.kinds([*keys, *keys_of(source)]):
-            place = tuple((key, kind.labels[key]) for key in keys if key in kind.labels)
+        for group in index.label_groups([*keys, *keys_of(source)]):
+            place = tuple((key, group.labels[key]) for key in keys if key in group.labels)
             if len(place) == len(keys):
                 inhabited.add(place)
-                if volume_admits(source, kind.labels):
+                if volume_admits(source, group.labels):
                     near.add(place)
     rules = policy.rules(index.driver)
     near.update(place for place in segments if place not in inhabited and _would_reach(place, rules, source))

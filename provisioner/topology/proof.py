@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from provisioner.kube.api.selectors import all_hold, expression_holds, format_selector
 from provisioner.kube.api.types import Expression
-from provisioner.topology.index import NodeIndex, NodeKind
+from provisioner.topology.index import LabelGroup, NodeIndex
 from provisioner.topology.policy import KeyRule, Policy
 from provisioner.topology.presets import EXCLUSIONS
 from provisioner.topology.segments import HOSTNAME
@@ -44,10 +44,10 @@ class Objection(NamedTuple):
 
 
 class _Census(NamedTuple):
-    """The kinds of node that the selector admits, as one rule sees them."""
+    """The groups of nodes that the selector admits, as one rule sees them."""
 
-    by_key: dict[str | None, list[NodeKind]]  # Only the driver's nodes.
-    by_label: dict[str | None, list[NodeKind]]
+    by_key: dict[str | None, list[LabelGroup]]  # Only the driver's nodes.
+    by_label: dict[str | None, list[LabelGroup]]
     exclusions: tuple[Expression, ...]
 
 
@@ -64,8 +64,8 @@ def usable_exclusions(index: NodeIndex) -> tuple[Expression, ...]:
     known = EXCLUSIONS.get(index.driver, ())
     if not known:
         return ()
-    with_driver = [kind for kind in index.kinds(each.key for each in known) if kind.has_driver]
-    return tuple(each for each in known if all(expression_holds(each, kind.labels) for kind in with_driver))
+    with_driver = [group for group in index.label_groups(each.key for each in known) if group.has_driver]
+    return tuple(each for each in known if all(expression_holds(each, group.labels) for group in with_driver))
 
 
 def prove(index: NodeIndex, policy: Policy, rule: KeyRule, value: str, now: float) -> Proof | Objection:
@@ -99,28 +99,28 @@ class _Prover:
         rule = self._rule
         census = _Census(defaultdict(list), defaultdict(list), usable_exclusions(self._index))
         labels = [rule.key, rule.label, *(each.key for each in census.exclusions)]
-        for kind in sorted(self._index.kinds(labels, self._selector), key=lambda kind: repr(kind.group)):
-            if kind.has_driver:
-                census.by_key[kind.labels.get(rule.key)].append(kind)
-            census.by_label[kind.labels.get(rule.label)].append(kind)
+        for group in sorted(self._index.label_groups(labels, self._selector), key=lambda group: repr(group.signature)):
+            if group.has_driver:
+                census.by_key[group.labels.get(rule.key)].append(group)
+            census.by_label[group.labels.get(rule.label)].append(group)
         return census
 
-    def _labelled(self, label_values: Iterable[str]) -> list[NodeKind]:
-        return [kind for one in label_values for kind in self._census.by_label.get(one, ())]
+    def _labelled(self, label_values: Iterable[str]) -> list[LabelGroup]:
+        return [group for one in label_values for group in self._census.by_label.get(one, ())]
 
-    def _contradicting(self, value: str) -> list[NodeKind]:
+    def _contradicting(self, value: str) -> list[LabelGroup]:
         """Rule 1: the driver's nodes that only one of the key and the label admits."""
         rule = self._rule
         wanted = rule.label_values(value)
-        lost = [kind for kind in self._census.by_key.get(value, ()) if kind.labels.get(rule.label) not in wanted]
-        gained = [kind for kind in self._labelled(wanted) if kind.has_driver and kind.labels.get(rule.key) != value]
+        lost = [group for group in self._census.by_key.get(value, ()) if group.labels.get(rule.label) not in wanted]
+        gained = [group for group in self._labelled(wanted) if group.has_driver and group.labels.get(rule.key) != value]
         return lost + gained
 
     def _compare(self, value: str) -> Proof | Objection:
         """Rules 1 and 2."""
         rule = self._rule
         vouched_for = rule.explicit or value in rule.values
-        without_driver = [kind for kind in self._labelled(rule.label_values(value)) if not kind.has_driver]
+        without_driver = [group for group in self._labelled(rule.label_values(value)) if not group.has_driver]
         verdict = Proof() if vouched_for else self._keep_out(without_driver)
         contradicting = self._contradicting(value)
         if not contradicting:
@@ -129,19 +129,19 @@ class _Prover:
         also = verdict.nodes if isinstance(verdict, Objection) else ()
         return objection._replace(nodes=[*objection.nodes, *also])
 
-    def _keep_out(self, without_driver: list[NodeKind]) -> Proof | Objection:
+    def _keep_out(self, without_driver: list[LabelGroup]) -> Proof | Objection:
         """A node that the driver's DaemonSet avoids will never get the driver, so its age does not matter."""
         needed = tuple(
             each
             for each in self._census.exclusions
-            if not all(expression_holds(each, kind.labels) for kind in without_driver)
+            if not all(expression_holds(each, group.labels) for group in without_driver)
         )
-        remaining = [kind for kind in without_driver if all_hold(needed, kind.labels)]
-        settled = [name for kind in remaining for name in self._settled(kind)]
+        remaining = [group for group in without_driver if all_hold(needed, group.labels)]
+        settled = [name for group in remaining for name in self._settled(group)]
         return self._driver_is_missing(settled) if settled else Proof(needed)
 
-    def _settled(self, kind: NodeKind) -> Sequence[str]:
-        names = self._index.oldest_first(kind)
+    def _settled(self, group: LabelGroup) -> Sequence[str]:
+        names = self._index.oldest_first(group)
         return names[: bisect_right(names, self._settled_before, key=lambda name: self._index.nodes[name].created)]
 
     def _evidence_without_nodes(self, value: str) -> Proof | Objection:
@@ -168,12 +168,12 @@ class _Prover:
             exclusions += verdict.exclusions
         return Proof(tuple(dict.fromkeys(exclusions)))
 
-    def _labels_disagree(self, value: str, kinds: list[NodeKind]) -> Objection:
+    def _labels_disagree(self, value: str, groups: list[LabelGroup]) -> Objection:
         rule = self._rule
-        names = [name for kind in kinds for name in self._index.oldest_first(kind)]
-        reason = f"node {names[0]} has {_has(kinds[0], rule.key)} but {_has(kinds[0], rule.label)}"
-        found = {kind.labels.get(rule.label, "") for kind in self._census.by_key.get(value, ())}
-        exact = all(kind.labels.get(rule.key) == value for kind in self._labelled(found) if kind.has_driver)
+        names = [name for group in groups for name in self._index.oldest_first(group)]
+        reason = f"node {names[0]} has {_has(groups[0], rule.key)} but {_has(groups[0], rule.label)}"
+        found = {group.labels.get(rule.label, "") for group in self._census.by_key.get(value, ())}
+        exact = all(group.labels.get(rule.key) == value for group in self._labelled(found) if group.has_driver)
         if not (found and all(found) and exact):
             return _keep_the_key(rule, reason, names)
         flag = value_map_flag(rule.key, value, found)
@@ -204,8 +204,8 @@ def _keep_the_key(rule: KeyRule, reason: str, nodes: Sequence[str]) -> Objection
     return Objection(reason, remedy, flag, nodes)
 
 
-def _has(kind: NodeKind, label: str) -> str:
-    return f"{label}={kind.labels[label]}" if label in kind.labels else f"no label {label}"
+def _has(group: LabelGroup, label: str) -> str:
+    return f"{label}={group.labels[label]}" if label in group.labels else f"no label {label}"
 
 
 def _telling_apart(index: NodeIndex, names: list[str]) -> Expression | None:

@@ -18,7 +18,7 @@ from provisioner.topology.index import NodeIndex
 from provisioner.topology.nearness import segments_near
 from provisioner.topology.policy import Policy
 from provisioner.topology.proof import usable_exclusions
-from provisioner.topology.segments import Keys, Segment, in_order, some, within
+from provisioner.topology.segments import Keys, Segment, in_order, short_list, within
 
 
 class Requirement(NamedTuple):
@@ -118,7 +118,8 @@ def node_segment(index: NodeIndex, name: str) -> Segment:
         )
     if missing := [key for key in registered.keys if key not in node.labels]:
         raise NodeTrouble(
-            f"Node {name} lacks the label {some(missing)}, which the driver {driver} registered as a topology key.",
+            f"Node {name} lacks the label {short_list(missing)}, "
+            f"which the driver {driver} registered as a topology key.",
             "Restart the node plugin there so that the kubelet sets it again, and check what removed it.",
             name,
         )
@@ -140,7 +141,7 @@ def labelled_segments(index: NodeIndex, keys: Keys, selector: tuple[Expression, 
     """The segment of every node that has labels for these keys, and that the selector admits."""
 
     def collect() -> tuple[Segment, ...]:
-        complete = (kind.labels for kind in index.kinds(keys, selector) if kind.labels.keys() >= set(keys))
+        complete = (group.labels for group in index.label_groups(keys, selector) if group.labels.keys() >= set(keys))
         return in_order(tuple((key, labels[key]) for key in keys) for labels in complete)
 
     return index.remember((keys, selector), collect)
@@ -200,12 +201,13 @@ def _check_allowed(index: NodeIndex, policy: Policy, placement: Placement, own: 
     named = sorted({key for choices in terms for key in choices})
     if not policy.translate and any(matches(choices, labels) for choices in terms):
         raise NodeTrouble(
-            f"The allowedTopologies of class {placement.class_name} use {some(k for k in named if k not in own)}, but "
-            f"the driver's keys on node {placement.node} are {some(own)}.",
+            f"The allowedTopologies of class {placement.class_name} use "
+            f"{short_list(k for k in named if k not in own)}, but "
+            f"the driver's keys on node {placement.node} are {short_list(own)}.",
             "Topology translation is off, so name only the driver's keys in the class.",
             placement.node,
         )
-    has = some(f"{key}={labels[key]}" if key in labels else f"no label {key}" for key in named)
+    has = short_list(f"{key}={labels[key]}" if key in labels else f"no label {key}" for key in named)
     raise NodeTrouble(
         f"Node {placement.node} has {has}, but class {placement.class_name} allows only "
         f"{describe_allowed(placement.allowed) or 'an empty term'}.",
@@ -224,17 +226,17 @@ def _for_any_node(index: NodeIndex, policy: Policy, placement: Placement) -> tup
 
 
 def _nowhere(index: NodeIndex, policy: Policy, placement: Placement) -> NodeTrouble:
-    kinds = list(index.kinds((), policy.node_selector))
+    groups = list(index.label_groups((), policy.node_selector))
     nodes = "nodes that --topology-node-selector admits" if policy.node_selector else "nodes"
-    total = sum(len(kind.names) for kind in kinds)
-    with_driver = sum(len(kind.names) for kind in kinds if kind.has_driver)
+    total = sum(len(group.names) for group in groups)
+    with_driver = sum(len(group.names) for group in groups if group.has_driver)
     if placement.allowed:
         return NodeTrouble(
             f"Class {placement.class_name} allows only {describe_allowed(placement.allowed) or 'an empty term'}, and "
             f"none of the {with_driver} {nodes} with the driver {index.driver} matches that.",
             "Correct the class's allowedTopologies, or label a node.",
         )
-    with_keys = sum(len(kind.names) for kind in kinds if kind.group.registered)
+    with_keys = sum(len(group.names) for group in groups if group.signature.registered)
     if not with_driver:
         remedy = f"Install the driver {index.driver}, or check that its node plugin and its registrar run."
         if policy.node_selector:

@@ -30,7 +30,7 @@ def describe(place: Segment) -> str:
     return ",".join(f"{key}={value}" for key, value in place)
 
 
-def some(texts: Iterable[str], most: int = 6, joint: str = ", ") -> str:
+def short_list(texts: Iterable[str], most: int = 6, joint: str = ", ") -> str:
     """A list short enough for a message."""
     listed = list(texts)
     return joint.join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

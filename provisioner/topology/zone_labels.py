@@ -30,7 +30,7 @@ def labels_admit(volume: Mapping[str, str], node: Mapping[str, str]) -> bool:
     )
 
 
-def kinds_of_node(index: NodeIndex, keys: Iterable[str] = ()) -> Iterator[tuple[dict[str, str], set[str]]]:
+def groups_by_place(index: NodeIndex, keys: Iterable[str] = ()) -> Iterator[tuple[dict[str, str], set[str]]]:
     """Each combination that nodes have of these labels and the four, with the names of those nodes."""
-    for kind in index.kinds([*keys, *PLACE_LABELS]):
-        yield kind.labels, kind.names
+    for group in index.label_groups([*keys, *PLACE_LABELS]):
+        yield group.labels, group.names

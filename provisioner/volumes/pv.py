@@ -101,9 +101,9 @@ def _remedy_for_no_node(place: Segment, index: NodeIndex, policy: Policy) -> str
     key, value = place[0]
     rule = policy.rules(index.driver).get(key)
     label = rule.label if rule else ZONE
-    zones = {kind.labels.get(label, "") for kind in index.kinds([label], policy.node_selector) if kind.has_driver} - {
-        ""
-    }
+    zones = {
+        group.labels.get(label, "") for group in index.label_groups([label], policy.node_selector) if group.has_driver
+    } - {""}
     if len(place) > 1 or key == label or not (value and zones and policy.writes_labels):
         return "Add a node there, or if storage zones are not compute zones, give --topology-value-map."
     flags = [] if rule else [key_map_flag(key, label)]
@@ -135,7 +135,7 @@ def build_volume(
         "finalizers": [FINALIZER],
         **_given(labels=location.labels),
     }
-    stored = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}
+    stored = {"apiVersion": "v1", "group": "PersistentVolume", "metadata": metadata, "spec": spec}
     plugin = intree.plugin_for(driver)
     if plugin and request.provisioner == plugin.name:
         stored = plugin.to_in_tree(stored)

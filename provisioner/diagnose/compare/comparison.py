@@ -15,7 +15,7 @@ from provisioner.errors import UsageError
 from provisioner.kube.api.types import PROVISIONED_BY
 from provisioner.sidecar.settings import Settings, request_options
 from provisioner.topology.policy import check_policy
-from provisioner.topology.segments import some
+from provisioner.topology.segments import short_list
 
 _INDISPENSABLE = ("PersistentVolume", "PersistentVolumeClaim", "StorageClass")
 
@@ -23,7 +23,7 @@ _INDISPENSABLE = ("PersistentVolume", "PersistentVolumeClaim", "StorageClass")
 def only_sidecar(installed: Sequence[InstalledSidecar]) -> InstalledSidecar:
     if len(installed) == 1:
         return installed[0]
-    found = some(f"-n {sidecar.namespace} {sidecar.title}" for sidecar in installed)
+    found = short_list(f"-n {sidecar.namespace} {sidecar.title}" for sidecar in installed)
     raise UsageError(
         "Name the driver's workload, as in `-n NAMESPACE deployment/NAME`, or give --driver=NAME with the sidecar's "
         f"flags. {f'These have a sidecar: {found}.' if found else 'No sidecar was found.'}"
@@ -38,7 +38,7 @@ def driver_of_sidecar(state: ClusterState, sidecar: InstalledSidecar) -> str:
         with_volumes = set(map(driver_behind, provisioned))
         candidates = [driver for driver in candidates if driver in with_volumes] or candidates
     if len(candidates) != 1:
-        choice = f" It may be {some(candidates, joint=' or ')}." if candidates else ""
+        choice = f" It may be {short_list(candidates, joint=' or ')}." if candidates else ""
         raise UsageError(f"Nothing shows which driver {sidecar.title} runs.{choice} Give --driver=NAME.")
     return candidates[0]
 
@@ -78,7 +78,7 @@ def _check_input(state: ClusterState, driver: str, sidecar: InstalledSidecar | N
         raise UsageError(f"compare must list all PVs, claims and classes. {' '.join(state.notes)}")
     drivers = sorted({*known_drivers(state), *map(driver_behind, state.volumes.values())} - {""})
     if driver not in drivers:
-        others = f"The drivers are {some(drivers)}." if drivers else "Check the cluster or the files."
+        others = f"The drivers are {short_list(drivers)}." if drivers else "Check the cluster or the files."
         raise UsageError(f"No class, PV or node names the driver {driver[:200]!r}. {others}")
     if sidecar and sidecar.errors:
         raise UsageError(

@@ -11,7 +11,7 @@ from provisioner.topology.autoscalers import WELL_KNOWN, scaling_from_zero
 from provisioner.topology.policy import KeyRule
 from provisioner.topology.proof import Objection, Proof, prove
 from provisioner.topology.requirement import node_segment
-from provisioner.topology.segments import REGION, ZONE, Keys, some
+from provisioner.topology.segments import REGION, ZONE, Keys, short_list
 
 
 def driver_report(cluster: Cluster, driver: str) -> DriverReport:
@@ -112,7 +112,7 @@ def _mixed_key_sets(cluster: Cluster, driver: str) -> Iterator[Finding]:
             check="nodes",
             severity="warning",
             objects=[f"node/{name}" for name in others],
-            message=f"The driver {driver} registered other keys here than on most nodes: {some(key_sets[0])}.",
+            message=f"The driver {driver} registered other keys here than on most nodes: {short_list(key_sets[0])}.",
             remedy="Finish the upgrade of its node plugin.",
         )
 

@@ -13,7 +13,7 @@ from provisioner.kube.api import resources as api
 from provisioner.sidecar import permissions
 from provisioner.sidecar.permissions import Need
 from provisioner.topology.presets import PRESETS
-from provisioner.topology.segments import some
+from provisioner.topology.segments import short_list
 from provisioner.volumes.parameters import PROVISIONER, secret_template
 
 
@@ -24,7 +24,7 @@ def permission_findings(state: ClusterState, sidecar: InstalledSidecar) -> list[
     account = Account(state, sidecar.namespace, sidecar.service_account)
     who = f"{sidecar.namespace}/{sidecar.service_account}"
     if not state.live and (account.missing_roles or not any(state.tables[kind] for kind in RBAC)):
-        lacking = some(account.missing_roles) or "roles and bindings"
+        lacking = short_list(account.missing_roles) or "roles and bindings"
         state.note(f"The files lack {lacking}, so the permissions of {who} are not checked. Give --kubeconfig.")
         return None
     if not account.bound:

@@ -11,7 +11,7 @@ from provisioner.diagnose.wording import describe_selector, describe_terms
 from provisioner.kube.api.pods import Pod, Toleration
 from provisioner.kube.api.selectors import Selector
 from provisioner.kube.api.types import Taint
-from provisioner.topology.segments import some
+from provisioner.topology.segments import short_list
 
 CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 HARD_EFFECTS = ("NoSchedule", "NoExecute")
@@ -105,9 +105,9 @@ def taint_rules(nodes: Nodes, pod: Pod) -> Iterator[Rule]:
 def _taint_rule(nodes: Nodes, taints: dict[Taint, NodeSet]) -> Rule:
     def words(names: NodeSet) -> str:
         met = (taint for taint, tainted in taints.items() if not tainted.isdisjoint(names))
-        return f"the taint {some(sorted(map(_spelled, met)), 3)} excludes {nodes.describe(names)}"
+        return f"the taint {short_list(sorted(map(_spelled, met)), 3)} excludes {nodes.describe(names)}"
 
-    gist = f"it does not tolerate the taint {some(sorted({taint.key for taint in taints}), 3)}"
+    gist = f"it does not tolerate the taint {short_list(sorted({taint.key for taint in taints}), 3)}"
     return Rule("taint", nodes.union(taints.values()), words, "Give the pod a toleration, or remove the taint.", gist)
 
 

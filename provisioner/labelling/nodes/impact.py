@@ -8,7 +8,7 @@ from provisioner.kube.api.pods import Pod, PodTerm
 from provisioner.kube.api.selectors import keys_of, matches, volume_admits
 from provisioner.kube.api.types import Meta, Object, Reference, Volume
 from provisioner.labelling.nodes.labels import Machine, Relabel
-from provisioner.topology.segments import some
+from provisioner.topology.segments import short_list
 
 
 def _key(pod: Pod) -> str:
@@ -56,7 +56,8 @@ class Move:
                             Reference("v1", "Pod", meta.namespace, meta.name, meta.uid),
                             "AntiAffinityBroken",
                             f"The {strength} anti-affinity of pod {_key(pod)} on node {pod.spec.node_name} is broken: "
-                            f"it shares {key}={value} with {some(others)}. Move a node back, or delete either pod.",
+                            f"it shares {key}={value} with {short_list(others)}. "
+                            "Move a node back, or delete either pod.",
                         )
 
     def _newly_near(self, pod: Pod, term: PodTerm, together: Sequence[Pod], spaces: Mapping[str, Meta]) -> list[str]:
@@ -98,7 +99,7 @@ class Move:
             claim = volume.spec.claim_ref
             using = users.get((claim.namespace, claim.name), []) if claim else []
             if stranded := [_key(pod) for pod in using if pod.spec.node_name in lost]:
-                effect = f"where pod {some(stranded)} uses it"
+                effect = f"where pod {short_list(stranded)} uses it"
             elif lost and not any(volume_admits(required, labels) for labels in self._after.values()):
                 effect = "nor any other"
             else:
@@ -106,6 +107,7 @@ class Move:
             yield Broken(
                 Reference("v1", "PersistentVolume", "", volume.metadata.name, volume.metadata.uid),
                 "NodeAffinityBroken",
-                f"The node affinity of PV {volume.metadata.name} is broken: it no longer admits node {some(lost)}, "
-                f"{effect}. Move the node back, or re-create the PV for the place where its disk is now.",
+                f"The node affinity of PV {volume.metadata.name} is broken: it no longer admits node "
+                f"{short_list(lost)}, {effect}. "
+                "Move the node back, or re-create the PV for the place where its disk is now.",
             )

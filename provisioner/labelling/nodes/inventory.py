@@ -14,7 +14,7 @@ from provisioner.labelling.nodes.labels import Machine, Placement
 from provisioner.labelling.nodes.rows import EXPECTED, NODE, Cell, Row
 from provisioner.labelling.nodes.yaml_rows import documents_in, yaml_rows
 from provisioner.textfiles import FileError, text_of
-from provisioner.topology.segments import some
+from provisioner.topology.segments import short_list
 
 MAX_BYTES = 4 << 20
 _STILL_SECONDS = 0.2
@@ -61,7 +61,7 @@ def parse(content: bytes, name: str) -> dict[str, Placement]:
     except FileError as mistake:
         mistakes = [mistake]
     if mistakes:
-        listed = some((f"line {each.line}: {each}." for each in mistakes), most=_MISTAKES_SHOWN, joint="\n  ")
+        listed = short_list((f"line {each.line}: {each}." for each in mistakes), most=_MISTAKES_SHOWN, joint="\n  ")
         raise UsageError(f"The inventory {name} cannot be used, so nothing was changed.\n  {listed}")
     return {node: {field: cell.text for field, cell in row.items()} for node, row in known.items()}
 

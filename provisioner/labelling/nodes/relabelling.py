@@ -23,7 +23,7 @@ from provisioner.labelling.nodes.labels import (
     machine,
     relabels,
 )
-from provisioner.topology.segments import some
+from provisioner.topology.segments import short_list
 
 _RUNNING = {"fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"}
 _PAUSE_SECONDS = 0.5  # Nodes that join together are served together.
@@ -148,9 +148,9 @@ class Relabelling:
         unknown = sorted(nodes.keys() - placements.keys())
         absent = sorted(placements.keys() - nodes.keys())
         if unknown:
-            self._say(f"Not in the source, so left alone: {some(unknown)}.")
+            self._say(f"Not in the source, so left alone: {short_list(unknown)}.")
         if absent:
-            self._say(f"In the inventory, but not in the cluster: {some(absent)}.")
+            self._say(f"In the inventory, but not in the cluster: {short_list(absent)}.")
         rest = f"{len(nodes) - len(unknown) - planned} already right, {len(unknown)} left alone."
         if self._recorder:
             self._say(f"{done} labelled, {rest}" + (f" {planned - done} failed." if done < planned else ""))

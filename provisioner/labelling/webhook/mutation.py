@@ -7,12 +7,12 @@ from provisioner.errors import Refusal
 from provisioner.kube.api.names import is_label_value
 from provisioner.kube.api.selectors import all_hold, expression_holds, keys_of, node_selector_json, volume_admits
 from provisioner.kube.api.types import Expression, NodeSelector, SelectorTerm, Volume
-from provisioner.labelling.place import Place, Spot
+from provisioner.labelling.place import DiskSegment, Place
 from provisioner.topology.affinity import Term, admits, describe_affinity, from_segments
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.original import original_annotation
-from provisioner.topology.segments import BETA_ZONE, HOSTNAME, REGION, ZONE, some
-from provisioner.topology.zone_labels import BETA, PLACE_LABELS, ZONE_JOINT, kinds_of_node, labels_admit, values_of
+from provisioner.topology.segments import BETA_ZONE, HOSTNAME, REGION, ZONE, short_list
+from provisioner.topology.zone_labels import BETA, PLACE_LABELS, ZONE_JOINT, groups_by_place, labels_admit, values_of
 
 _NO_PLACE = (
     "The driver does not say where this disk is, so the PV gets no node affinity for it. "
@@ -32,26 +32,30 @@ def choose(volume: Volume, handle: str, places: Sequence[Place]) -> Place:
         return places[0]
     labels = volume.metadata.labels
     wanted = values_of(labels.get(BETA_ZONE)) or values_of(labels.get(ZONE))
-    zones = [place.values(ZONE) or {value for spot in place.spots for _, value in spot.original} for place in places]
+    zones = [
+        place.values(ZONE) or {value for segment in place.segments for _, value in segment.original} for place in places
+    ]
     fitting = [place for place, own in zip(places, zones, strict=True) if wanted and wanted == own]
     if len(fitting) == 1:
         return fitting[0]
     raise Refusal(
         f"The name of disk {handle} is ambiguous: it is found in several zones "
-        f"({some(sorted(ZONE_JOINT.join(sorted(own)) for own in zones))}).",
+        f"({short_list(sorted(ZONE_JOINT.join(sorted(own)) for own in zones))}).",
         f"Set the PV's label {ZONE} to one of them.",
     )
 
 
 def mutate(volume: Volume, place: Place, index: NodeIndex) -> Mutation:
     existing = volume.spec.node_affinity.required if volume.spec.node_affinity else None
-    if not place.spots:
+    if not place.segments:
         return _without_a_place(existing, place, index)
     own_labels = volume.metadata.labels
     near = _nodes_near(place, index)
     _check_labels(own_labels, place, near)
     narrowed = _narrowed(existing, place)
-    nodes = [(node, names) for node, names in kinds_of_node(index, keys_of(narrowed)) if volume_admits(narrowed, node)]
+    nodes = [
+        (node, names) for node, names in groups_by_place(index, keys_of(narrowed)) if volume_admits(narrowed, node)
+    ]
     if existing and not nodes:
         _check_zones(narrowed, place, near)
         _check_pinned(existing, place, index)
@@ -61,8 +65,8 @@ def mutate(volume: Volume, place: Place, index: NodeIndex) -> Mutation:
     if narrowed != existing:
         patch.append(_set_affinity(narrowed))
         warnings += place.objections
-        originals = [spot.original for spot in place.spots]
-        if place.affinity != from_segments(originals) or any(spot.conditions for spot in place.spots):
+        originals = [segment.original for segment in place.segments]
+        if place.affinity != from_segments(originals) or any(segment.conditions for segment in place.segments):
             patch.append(_add("/metadata/annotations", volume.metadata.annotations | original_annotation(originals)))
     return Mutation(patch, warnings)
 
@@ -81,7 +85,7 @@ def _without_a_place(existing: NodeSelector | None, place: Place, index: NodeInd
 def _warnings_of_use(
     labels: Mapping[str, str], affinity: NodeSelector, place: Place, nodes: list[dict[str, str]]
 ) -> list[str]:
-    """`nodes` are the kinds of node that the affinity admits."""
+    """`nodes` are the groups of nodes that the affinity admits."""
     warnings = [_FIELDS_IGNORED] if any(term.match_fields for term in affinity.node_selector_terms) else []
     if not nodes:
         warnings.append(f"No node can use this PV now: its disk is in {describe_affinity(place.affinity)}.")
@@ -101,14 +105,14 @@ def _add(path: str, value: object) -> dict[str, Any]:
 
 
 def _nodes_near(place: Place, index: NodeIndex) -> list[dict[str, str]]:
-    """The kinds of node that reach the disk. None while a part of its place has no node: the rest proves nothing."""
+    """The groups of nodes that reach the disk. None while a part of its place has no node: the rest proves nothing."""
     by_term = [
         [
-            kind.labels
-            for kind in index.kinds([*dict(spot.term), *PLACE_LABELS], spot.conditions)
-            if admits((spot.term,), kind.labels)
+            group.labels
+            for group in index.label_groups([*dict(segment.term), *PLACE_LABELS], segment.conditions)
+            if admits((segment.term,), group.labels)
         ]
-        for spot in place.spots
+        for segment in place.segments
     ]
     return [node for nodes in by_term for node in nodes] if all(by_term) else []
 
@@ -124,7 +128,7 @@ def _check_labels(labels: Mapping[str, str], place: Place, nodes: list[dict[str,
             wrong = bool(claimed and actual) and claimed.isdisjoint(actual)
         if wrong:
             raise Refusal(
-                f"Its label {key}={label} contradicts the place of its disk, which is in {some(sorted(actual))}.",
+                f"Its label {key}={label} contradicts the place of its disk, which is in {short_list(sorted(actual))}.",
                 "Correct the label, or leave it out.",
             )
 
@@ -132,7 +136,7 @@ def _check_labels(labels: Mapping[str, str], place: Place, nodes: list[dict[str,
 def _narrowed(existing: NodeSelector | None, place: Place) -> NodeSelector:
     """Admits the nodes that both admit."""
     if existing is None:
-        terms = [_within(SelectorTerm(), spot) for spot in place.spots]
+        terms = [_within(SelectorTerm(), segment) for segment in place.segments]
     else:
         terms = [narrow for term in existing.node_selector_terms for narrow in _narrowed_term(term, place)]
     if not terms:
@@ -142,17 +146,17 @@ def _narrowed(existing: NodeSelector | None, place: Place) -> NodeSelector:
 
 def _narrowed_term(term: SelectorTerm, place: Place) -> list[SelectorTerm]:
     """A term that already keeps to the disk, in the driver's keys or in labels, gains no other."""
-    spots = [spot for spot in place.spots if _compatible(term, spot)]
-    if any(_implies(term, own) for own in from_segments(spot.original for spot in spots)):
+    disk_segments = [segment for segment in place.segments if _compatible(term, segment)]
+    if any(_implies(term, own) for own in from_segments(segment.original for segment in disk_segments)):
         return [_with(term, place.node_selector)]
-    for spot in spots:
-        if _implies(term, spot.term):
-            return [_with(term, spot.conditions)]
-    return [_within(term, spot) for spot in spots]
+    for segment in disk_segments:
+        if _implies(term, segment.term):
+            return [_with(term, segment.conditions)]
+    return [_within(term, segment) for segment in disk_segments]
 
 
-def _within(term: SelectorTerm, spot: Spot) -> SelectorTerm:
-    return _with(_both(term, spot.term), spot.conditions)
+def _within(term: SelectorTerm, segment: DiskSegment) -> SelectorTerm:
+    return _with(_both(term, segment.term), segment.conditions)
 
 
 def _with(term: SelectorTerm, expressions: Iterable[Expression]) -> SelectorTerm:
@@ -172,9 +176,9 @@ def _selects_any(term: SelectorTerm) -> bool:
     return bool(term.match_expressions or term.match_fields)
 
 
-def _compatible(term: SelectorTerm, spot: Spot) -> bool:
+def _compatible(term: SelectorTerm, segment: DiskSegment) -> bool:
     return _selects_any(term) and all(
-        any(all_hold(_on(term, key), {key: value}) for value in values) for key, values in spot.facts.items()
+        any(all_hold(_on(term, key), {key: value}) for value in values) for key, values in segment.facts.items()
     )
 
 

@@ -19,7 +19,7 @@ from provisioner.topology.policy import Policy
 from provisioner.topology.presets import PRESETS
 from provisioner.topology.segments import Segment, segment
 from provisioner.topology.translation import translate
-from provisioner.topology.zone_labels import PLACE_LABELS, kinds_of_node, labels_admit
+from provisioner.topology.zone_labels import PLACE_LABELS, groups_by_place, labels_admit
 
 _PRESET_KEYS = {key for keys in PRESETS.values() for key in keys}
 _PROVISIONER_IDENTITY = "storage.kubernetes.io/csiProvisionerIdentity"
@@ -115,7 +115,7 @@ def _segments(term: SelectorTerm, policy: Policy) -> list[Segment]:
 def _harmless_labels(affinity: Affinity, index: NodeIndex) -> dict[str, str]:
     """The scheduler enforces zone and region labels too, so one that would shut out a node of the disk is left off."""
     keys = {key for term in affinity for key, _ in term}
-    nodes = [labels for labels, _ in kinds_of_node(index, keys) if admits(affinity, labels)]
+    nodes = [labels for labels, _ in groups_by_place(index, keys) if admits(affinity, labels)]
     return {
         key: value
         for key, value in place_labels(affinity).items()

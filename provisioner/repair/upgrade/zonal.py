@@ -7,8 +7,8 @@ from provisioner.kube.api.types import Volume
 from provisioner.repair.upgrade.vendor_keys import required_of
 from provisioner.topology.affinity import Affinity, admits, describe_affinity, to_json
 from provisioner.topology.index import NodeIndex
-from provisioner.topology.segments import REGION, ZONE, some
-from provisioner.topology.zone_labels import BETA, PLACE_LABELS, kinds_of_node, labels_admit, values_of
+from provisioner.topology.segments import REGION, ZONE, short_list
+from provisioner.topology.zone_labels import BETA, PLACE_LABELS, groups_by_place, labels_admit, values_of
 
 
 class Upgrade(NamedTuple):
@@ -62,7 +62,7 @@ def _check_no_node_is_lost(own: dict[str, str], upgrade: Upgrade, index: NodeInd
 
     lost = {
         name: node
-        for node, names in kinds_of_node(index)
+        for node, names in groups_by_place(index)
         if labels_admit(own, node) and not admitted_afterwards(node)
         for name in names
     }
@@ -71,7 +71,7 @@ def _check_no_node_is_lost(own: dict[str, str], upgrade: Upgrade, index: NodeInd
         [term] = upgrade.affinity
         lacks = [f"{key}={'|'.join(values)}" for key, values in term if lost[example].get(key) not in values]
         raise Refusal(
-            f"The affinity would exclude nodes that the PV admits today ({some(sorted(lost))}): "
+            f"The affinity would exclude nodes that the PV admits today ({short_list(sorted(lost))}): "
             f"{example} lacks {' and '.join(lacks)}.",
             "Give such nodes the standard labels, then run this again.",
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE, some
+from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE, short_list
 from provisioner.topology.zone_labels import ZONE_JOINT
 
 _MAX_LABEL = 63
@@ -28,7 +28,7 @@ class ZoneNames(Struct, frozen=True):
         if not regions:
             raise NotConvertible("its topology names no zone")
         if len(regions) > 1:
-            raise NotConvertible(f"its zones are in several regions ({some(regions)})")
+            raise NotConvertible(f"its zones are in several regions ({short_list(regions)})")
         return regions[0]
 
     def region_if_known(self, zones: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.selectors import Selector, matches, without_fields
 from provisioner.kube.api.types import PROVISIONED_BY, Claim, Volume
-from provisioner.topology.segments import some
+from provisioner.topology.segments import short_list
 
 _MOST_DIFFERENCES = 2  # A PV that differs in more ways was not meant for the claim.
 
@@ -80,7 +80,7 @@ def lacking_modes(claim: Claim, volume: Volume) -> Iterator[Mismatch]:
     lacking = set(claim.spec.access_modes) - set(volume.spec.access_modes)
     if lacking and volume.spec.access_modes:
         remedy = "Add that mode to the PV if its storage supports it, or create the claim again without it."
-        yield Mismatch(f"which lacks the access mode {some(sorted(lacking))}", remedy)
+        yield Mismatch(f"which lacks the access mode {short_list(sorted(lacking))}", remedy)
 
 
 def held_by_another(volume: Volume) -> Mismatch:

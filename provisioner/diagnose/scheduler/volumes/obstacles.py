@@ -10,7 +10,7 @@ from provisioner.diagnose.scheduler.volumes.binding import differences, held_by_
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.kube.api.plugins import is_removed
 from provisioner.kube.api.types import BETA_CLASS, Claim, StorageClass, Volume
-from provisioner.topology.segments import some
+from provisioner.topology.segments import short_list
 
 _BIND_COMPLETED = "pv.kubernetes.io/bind-completed"
 MOVE_TO_CSI = "Install the storage system's CSI driver, and create the PV again with a csi source for the same disk."
@@ -98,7 +98,7 @@ def _in_class(cluster: Cluster, claim: Claim, storage_class: StorageClass) -> Ob
 
 
 def _class_missing(state: ClusterState, claim: Claim, class_name: str) -> Obstacle:
-    choice = f"another class ({some(sorted(state.classes))})" if state.classes else "a class"
+    choice = f"another class ({short_list(sorted(state.classes))})" if state.classes else "a class"
     if class_name:
         clause = f"needs the StorageClass {class_name}, which {state.absent('StorageClass')}"
         remedy = f"Create that class, or create the claim again with {choice}."
