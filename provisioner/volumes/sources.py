@@ -20,7 +20,12 @@ _MODE_CHANGE = "snapshot.storage.kubernetes.io/allow-volume-mode-change"
 _MANAGED_BY = "snapshot.storage.kubernetes.io/managed-by"  # With per-node snapshotters: the node that has the data.
 
 
+class SnapshotError(Slim, frozen=True):
+    message: str = ""
+
+
 class SnapshotStatus(Slim, frozen=True):
+    error: SnapshotError | None = None
     bound_volume_snapshot_content_name: str | None = None
     ready_to_use: bool | None = None
     restore_size: str | int | None = None
@@ -33,6 +38,7 @@ class SnapshotSource(Slim, frozen=True):
 
 class SnapshotSpec(Slim, frozen=True):
     source: SnapshotSource = SnapshotSource()
+    volume_snapshot_class_name: str | None = None
 
 
 class VolumeSnapshot(Object, frozen=True):

@@ -31,7 +31,7 @@ class ClusterState:
         self.notes: list[str] = []
         self.has_gaps = False  # Whether something that could change the answer was not checked.
 
-        self.nodes: dict[str, types.NodeWithSpec] = self.tables["Node"]
+        self.nodes: dict[str, types.NodeWithStatus] = self.tables["Node"]
         self.csi_nodes: dict[str, types.CSINode] = self.tables["CSINode"]
         self.namespaces: dict[str, types.Object] = self.tables["Namespace"]
         self.pods: dict[Key, pods.Pod] = self.tables["Pod"]

@@ -35,7 +35,7 @@ _RBAC = "rbac.authorization.k8s.io/v1"
 KINDS = {
     kind.resource.kind: kind
     for kind in (
-        Kind(resources.NODES, types.NodeWithSpec, namespaced=False),
+        Kind(resources.NODES, types.NodeWithStatus, namespaced=False),
         Kind(resources.CSI_NODES, types.CSINode, namespaced=False),
         Kind(resources.NAMESPACES, types.Object, namespaced=False),
         Kind(resources.PODS, pods.Pod, namespaced=True),

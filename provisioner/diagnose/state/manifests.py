@@ -99,8 +99,16 @@ class WorkloadSpec(Slim, frozen=True):
     strategy: Strategy = Strategy()
 
 
+class WorkloadStatus(Slim, frozen=True):
+    observed_generation: int = 0
+    ready_replicas: int = 0
+    updated_replicas: int | None = None
+    conditions: tuple[types.Condition, ...] = ()
+
+
 class Workload(types.Object, frozen=True):
     spec: WorkloadSpec = WorkloadSpec()
+    status: WorkloadStatus | None = None
 
 
 class Permission(Slim, frozen=True):

@@ -96,6 +96,10 @@ class Named(Slim, frozen=True):
     name: str = ""
 
 
+class ReadinessGate(Slim, frozen=True):
+    condition_type: str = ""
+
+
 class PodSpec(Slim, frozen=True):
     node_name: str = ""
     node_selector: dict[str, str] = {}
@@ -105,6 +109,7 @@ class PodSpec(Slim, frozen=True):
     volumes: tuple[PodVolume, ...] = ()
     scheduler_name: str = DEFAULT_SCHEDULER
     scheduling_gates: tuple[Named, ...] = ()
+    readiness_gates: tuple[ReadinessGate, ...] = ()
 
 
 class ContainerWaiting(Slim, frozen=True):
@@ -123,6 +128,9 @@ class ContainerStatus(Slim, frozen=True):
 
 class PodStatus(Slim, frozen=True):
     phase: str = ""
+    reason: str = ""
+    message: str = ""
+    observed_generation: int = 0
     start_time: datetime | None = None
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()

@@ -35,6 +35,7 @@ class BriefMeta(Slim, frozen=True, omit_defaults=True):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    generation: int = 0
     generate_name: str = ""
     labels: dict[str, str] = {}
     finalizers: tuple[str, ...] = ()
@@ -77,6 +78,18 @@ class Phase(Slim, frozen=True):
     phase: str = ""
 
 
+class Condition(Slim, frozen=True):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    last_transition_time: datetime | None = None
+
+    @property
+    def since(self) -> float | None:
+        return self.last_transition_time.timestamp() if self.last_transition_time else None
+
+
 class Node(Slim, frozen=True):
     """Has metadata alone, so the client asks the API server for no more than that."""
 
@@ -99,6 +112,16 @@ class NodeWithSpec(Node, frozen=True):
     """To get the spec, the client has to fetch the whole Node, which is several times as large."""
 
     spec: NodeSpec = NodeSpec()
+
+
+class NodeStatus(Slim, frozen=True):
+    conditions: tuple[Condition, ...] = ()
+
+
+class NodeWithStatus(NodeWithSpec, frozen=True):
+    """For the read-only commands. A kubelet rewrites the status every few minutes, so nothing should watch this."""
+
+    status: NodeStatus = NodeStatus()
 
 
 class Allocatable(Slim, frozen=True):
@@ -141,6 +164,7 @@ class StorageClass(Object, frozen=True):
     mount_options: tuple[str, ...] = ()
     volume_binding_mode: Literal["Immediate", "WaitForFirstConsumer"] = "Immediate"
     allowed_topologies: tuple[TopologyTerm, ...] = ()
+    allow_volume_expansion: bool | None = None
 
     @property
     def waits_for_pod(self) -> bool:
@@ -176,15 +200,31 @@ PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 BETA_CLASS = "volume.beta.kubernetes.io/storage-class"
 
 
-class Condition(Slim, frozen=True):
-    type: str = ""
+class Sizes(Slim, frozen=True):
+    storage: Quantity | None = None
+
+
+class ResizeStatuses(Slim, frozen=True):
+    storage: str = ""
+
+
+class ModifyStatus(Slim, frozen=True):
     status: str = ""
-    reason: str = ""
-    message: str = ""
+    target_volume_attributes_class_name: str = ""
 
 
 class ClaimStatus(Phase, frozen=True):
     conditions: tuple[Condition, ...] = ()
+    access_modes: tuple[str, ...] = ()
+    capacity: Sizes = Sizes()
+    allocated_resource_statuses: ResizeStatuses = ResizeStatuses()
+    current_volume_attributes_class_name: str | None = None
+    modify_volume_status: ModifyStatus | None = None
+
+    @property
+    def size(self) -> int:
+        """What a pod gets today, or 0 if the status does not say."""
+        return size_of(self.capacity.storage)
 
 
 class Claim(Object, frozen=True):
