@@ -27,6 +27,9 @@ class ClusterState:
         self.tables: dict[str, dict[Any, Any]] = {kind: {} for kind in KINDS}
         self.from_files: dict[tuple[str, Any], None] = {}  # Kinds and keys, in the files' order.
         self.unread: set[str] = set()  # Kinds of which an object may exist though it is not here.
+        self.listed: set[str] = set()  # Kinds of which the files hold a list, which may be empty.
+        self.listed_in_own_namespace: set[str] = set()  # Those of the unread kinds that are whole in `namespace`.
+        self._namespaces_in_files: set[str] = set()
         self.skipped: set[str] = set()  # The files' kinds that we do not use.
         self.notes: list[str] = []
         self.has_gaps = False  # Whether something that could change the answer was not checked.
@@ -58,9 +61,11 @@ class ClusterState:
             if not obj.metadata.namespace:
                 obj = replace(obj, metadata=replace(obj.metadata, namespace=self.namespace))
             key = key_of(obj)
-            if not is_dns_label(key[0]):
-                invalid = f"the namespace {key[0][:100]!r}, which is not a valid name"
-                self.note(f"The files name {invalid}. The API server would refuse the objects in it.")
+            if key[0] not in self._namespaces_in_files:
+                self._namespaces_in_files.add(key[0])
+                if not is_dns_label(key[0]):
+                    invalid = f"the namespace {key[0][:100]!r}, which is not a valid name"
+                    self.note(f"The files name {invalid}. The API server would refuse the objects in it.")
         table = self.tables[kind]
         if key not in table or _is_bound(obj) or not _is_bound(table[key]):
             table[key] = obj
@@ -75,15 +80,34 @@ class ClusterState:
         self.has_gaps = True
         self.note(text)
 
-    def knows(self, kind: str) -> bool:
-        """Whether an object's absence means something. Files without any of the kind just leave the matter out."""
-        return kind not in self.unread and (self.live or bool(self.tables[kind]))
+    def knows(self, kind: str, namespace: str = "") -> bool:
+        """Whether an object that is not here does not exist.
+
+        Files say nothing about a kind of which they hold neither an object nor a list, and nothing about a namespace
+        in which they hold no object.
+        """
+        if kind in self.unread:
+            return namespace == self.namespace and kind in self.listed_in_own_namespace
+        if self.live:
+            return True
+        has_kind = kind in self.listed or bool(self.tables[kind])
+        return has_kind and (not namespace or namespace in self._namespaces_in_files)
+
+    def note_lack(self, kind: str, consequence: str) -> None:
+        """Withholds the tick because `knows` said no, and says how to get the kind. `consequence` follows "so"."""
+        resource, _, namespaced = KINDS[kind]
+        if self.live:
+            self.note_gap(f"Not every {kind} can be read, so {consequence}.")
+            return
+        command = f"kubectl get {resource.qualified}{' -A' if namespaced else ''} -o json"
+        extent = "do not hold every" if self.tables[kind] else "hold no"
+        self.note_gap(f"The files {extent} {kind}, so {consequence}. Add the output of `{command}` with -f.")
 
     def absent(self, kind: str) -> str:
         """The words for an object that is not here."""
-        if kind in self.unread:
-            return "cannot be read"
-        return "does not exist" if self.live else "is not in the files"
+        if not self.live:
+            return "is not in the files"
+        return "cannot be read" if kind in self.unread else "does not exist"
 
     def namespace_labels(self, name: str) -> dict[str, str]:
         found = self.namespaces.get(name)

@@ -1,4 +1,4 @@
-"""Reads a snapshot from the API server, with `list` and `get` alone. A refusal narrows it."""
+"""Reads a cluster's state from the API server, with `list` and `get` alone. A refusal narrows it."""
 
 import asyncio
 from collections.abc import Iterable
@@ -52,8 +52,9 @@ async def _read(client: Client, state: ClusterState, wanted: Wanted) -> str:
     if await _listed(client, state, wanted, own if wanted.local else ""):
         return ""
     state.unread.add(wanted.kind)
-    cost = _COSTS[wanted.kind]
+    cost = _COSTS.get(wanted.kind, "what depends on them is not judged")
     if own and not wanted.local and await _listed(client, state, wanted, own):
+        state.listed_in_own_namespace.add(wanted.kind)
         return f"No permission to list {resource.qualified} outside namespace {own}, so {cost}."
     if wanted.name:
         with suppress(Forbidden):
