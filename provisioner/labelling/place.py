@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from provisioner.errors import Refusal
-from provisioner.kube.api.types import Expression, Volume
+from provisioner.kube.api.types import Expression
 from provisioner.labelling.providers import Disk
 from provisioner.topology.affinity import Affinity, Term, admits, expressions_of_term, flaw, from_segments
 from provisioner.topology.index import NodeIndex
-from provisioner.topology.intree import PLUGINS, Plugin, plugin_for
+from provisioner.topology.intree import plugin_for
 from provisioner.topology.policy import Policy
 from provisioner.topology.segments import REGION, ZONE, Segment, segment
 from provisioner.topology.translation import translate
@@ -40,16 +40,6 @@ class Place(NamedTuple):
         """Empty unless it is known for every segment."""
         known = [each.facts.get(key, frozenset()) for each in self.segments]
         return frozenset().union(*known) if all(known) else frozenset()
-
-
-def owner_of(volume: Volume) -> tuple[str, Plugin | None]:
-    """The driver that serves a PV, or "", and the plugin if its source is in-tree."""
-    if volume.spec.csi:
-        return volume.spec.csi.driver, None
-    for plugin in PLUGINS:
-        if plugin.source.of(volume.spec) is not None:
-            return plugin.driver, plugin
-    return "", None
 
 
 def with_in_tree_keys(policy: Policy, driver: str) -> Policy:

@@ -26,13 +26,14 @@ from provisioner.kube.errors import ApiError, Invalid, NotFound
 from provisioner.kube.workqueue import Requeue, WorkQueue
 from provisioner.logs import EACH_VOLUME
 from provisioner.sidecar.context import Context
-from provisioner.sidecar.informers import Attached
 from provisioner.sidecar.secrets import read_secret
 from provisioner.sidecar.waiting import Waiting, WaitingGauges
 from provisioner.volumes.builder import as_csi
+from provisioner.volumes.disks import handle_of
+from provisioner.volumes.index import Attached, Blocker
 from provisioner.volumes.parameters import PROVISIONER, resolve_secret, secret_template
 from provisioner.volumes.pv import DELETION_SECRET, FINALIZER
-from provisioner.volumes.records import Action, PendingAction, VolumeRecord, handle_of, pending_action_of, segments_of
+from provisioner.volumes.records import Action, PendingAction, VolumeRecord, pending_action_of, segments_of
 from provisioner.volumes.volume_request import SecretRef
 
 log = logging.getLogger(__name__)
@@ -110,13 +111,13 @@ class VolumeController:
         try:
             if not self._attachments_are_known():
                 return Requeue(_RECHECK_SECONDS)
-            if not self._attachments_of(name) and await self._delete(about, progress):
+            if not self._attachment_blocker(name) and await self._delete(about, progress):
                 return None
         except (Refusal, CallFailed, ApiError) as failure:
             self._failed(about, _reason_of(failure), str(failure))
             return Requeue()
-        if self._attachments_of(name):
-            return self._wait_for_detach(about, progress)
+        if blocker := self._attachment_blocker(name):
+            return self._wait_for_detach(about, progress, blocker)
         # The cache is behind, and may never show a change: the PV can be back as it was by the next list.
         return Requeue()
 
@@ -147,26 +148,21 @@ class VolumeController:
             raise trouble.with_traceback(None)
         return False
 
-    def _attachments_of(self, name: str) -> tuple[str, ...]:
-        return self._informers.attachments_by_volume.get(name, ())
+    def _attachment_blocker(self, name: str) -> Blocker | None:
+        blocker = self._informers.volume_index.deletion_blocker(name, "")
+        return blocker if blocker and blocker.node else None
 
-    def _wait_for_detach(self, about: Reference, progress: _Progress) -> Requeue:
+    def _wait_for_detach(self, about: Reference, progress: _Progress, blocker: Blocker) -> Requeue:
         """The detach itself brings the PV back at once. The timer is only for the reminders."""
-        attachment = self._attachments_of(about.name)[0]
-        node = self._informers.attachments.items[attachment].node
         if progress.attached_since is None:
             progress.attached_since = self._clock()
-            message = f"The volume is deleted as soon as it is detached from node {node}."
+            message = f"The volume is deleted as soon as it is detached from node {blocker.node}."
             self._context.events.normal(about, "WaitingForDetach", message)
         patience = progress.attached_since + _DETACH_SECONDS - self._clock()
         if patience > 0:
             self._waits_for(about, VolumeReason.ATTACHED)
             return Requeue(max(patience, _RECHECK_SECONDS))
-        message = (
-            f"The volume cannot be deleted, because VolumeAttachment {attachment} still attaches it to node {node}. "
-            "Look at that object's status and at the attacher's log to learn why it is not detached."
-        )
-        self._failed(about, VolumeReason.ATTACHED, message)
+        self._failed(about, VolumeReason.ATTACHED, f"{blocker.cause} {blocker.remedy}")
         return Requeue(_REMINDER_SECONDS)
 
     async def _delete(self, about: Reference, progress: _Progress) -> bool:
@@ -190,11 +186,7 @@ class VolumeController:
 
     async def _delete_disk(self, about: Reference, volume: Volume) -> bool:
         context = self._context
-        handle = handle_of(volume, context.options.driver)
-        if not handle:
-            raise Refusal(
-                f"The PV has no source of the driver {context.options.driver}.", "Delete its disk and the PV by hand."
-            )
+        handle = handle_of(volume, context.options.driver) or ""
         secret = await self._secret_of(volume)
         secrets = await self._read_if_there(secret)
         driver_was_away = await context.driver.wait_if_away("DeleteVolume")
@@ -202,9 +194,10 @@ class VolumeController:
         may_have_waited = driver_was_away or secret is not None or not _names_secret(volume)
         if may_have_waited and await self._still_to_delete(about) is None:
             return False
-        if self._attachments_of(about.name):
-            return False
-        self._check_unshared(about.name, handle)
+        if blocker := self._informers.volume_index.deletion_blocker(about.name, handle):
+            if blocker.node:
+                return False
+            raise Refusal(blocker.cause, blocker.remedy)
         request = pb.DeleteVolumeRequest(volume_id=handle, secrets=secrets)
         await context.driver.call(
             "DeleteVolume", request, pb.DeleteVolumeResponse, secrets.values(), migrated=not volume.spec.csi
@@ -217,16 +210,6 @@ class VolumeController:
         volume = await self._context.client.get(VOLUMES, Volume, about.name)
         action = pending_action_of(volume, self._context.options.driver) if volume else None
         return volume if action and action.task is Action.DELETE and action.uid == about.uid else None
-
-    def _check_unshared(self, name: str, handle: str) -> None:
-        for other in self._informers.volumes_by_handle.get(handle, ()):
-            action = self._action_of(other)
-            unused = action and action.task is Action.DELETE and not self._attachments_of(other)
-            if other != name and not unused:
-                raise Refusal(
-                    f"The disk {handle} is kept, because the PV {other} refers to it too.",
-                    "Set this PV's policy to Retain and delete it, or delete the other PV if the disk should go.",
-                )
 
     async def _secret_of(self, volume: Volume) -> SecretRef | None:
         annotations = volume.metadata.annotations

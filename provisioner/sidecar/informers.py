@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from sys import intern
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +13,8 @@ from provisioner.kube.client import Client
 from provisioner.kube.informer import Informer
 from provisioner.topology.index import NodeFacts, NodeIndex, Registration, node_facts, registration
 from provisioner.volumes.builder import serves, source_of
+from provisioner.volumes.claims import is_pending
+from provisioner.volumes.index import VolumeIndex, attached
 from provisioner.volumes.options import RequestOptions
 from provisioner.volumes.records import VolumeRecord, reachable, record_of
 from provisioner.volumes.sources import FINALIZERS
@@ -35,25 +36,6 @@ class OwnNode(NamedTuple):
 
     name: str
     topology: Mapping[str, str]
-
-
-class Attached(NamedTuple):
-    volume: str
-    node: str
-
-
-class Multimap(dict[str, tuple[str, ...]]):
-    """Nearly every key has one value, and a tuple is a quarter of a set's size."""
-
-    def move(self, value: str, old: str | None, new: str | None) -> None:
-        if old == new:
-            return
-        if old:
-            rest = tuple(other for other in self.pop(old) if other != value)
-            if rest:
-                self[old] = rest
-        if new:
-            self[new] = (*self.get(new, ()), value)
 
 
 def _outline(claim: Claim) -> Claim:
@@ -81,19 +63,18 @@ class Informers:
         self._class_names: set[str] = set()
         self.own_node = own_node
         self.pending: dict[str, Claim] = {}  # By UID: the claims that are ours to serve.
-        self.volumes_by_handle = Multimap()
-        self.volumes_by_claim = Multimap()
-        self.attachments_by_volume = Multimap()
         self.index = NodeIndex(options.driver)
         self.node_listeners: list[Callable[[str, bool], None]] = []  # Given the name, and whether groups changed.
         self.claims = Informer(client, resources.CLAIMS, Claim, self._trim_claim)
         self.classes = Informer(client, resources.CLASSES, StorageClass, self._trim_class)
         self.volumes = Informer(client, resources.VOLUMES, types.Volume, self._trim_volume)
-        self.attachments = Informer(client, resources.ATTACHMENTS, types.Attachment, self._trim_attachment)
+        self.attachments = Informer(client, resources.ATTACHMENTS, types.Attachment, attached)
+        self.volume_index = VolumeIndex(options.driver, self.volumes.items, self.attachments.items)
+        self.volumes_by_claim = self.volume_index.by_claim
         self.claims.listeners.append(self._claim_changed)
         self.classes.listeners.append(lambda name, *_: self._class_names.add(name))
-        self.volumes.listeners.append(self._volume_changed)
-        self.attachments.listeners.append(self._attachment_changed)
+        self.volumes.listeners.append(self.volume_index.volume_changed)
+        self.attachments.listeners.append(self.volume_index.attachment_changed)
         self.caches: list[Informer[Any, Any]] = [self.claims, self.classes, self.volumes]
         if own_node:
             self.index.set_node(own_node.name, NodeFacts(own_node.topology))
@@ -127,6 +108,10 @@ class Informers:
             return None
         return self.classes.items.get(name) or await self._client.get(resources.CLASSES, StorageClass, name)
 
+    def volumes_of_disk(self, handle: str) -> list[str]:
+        """The names of the PVs that may refer to this disk, by the cache, which may be late."""
+        return self.volume_index.volumes_of_disk(handle)
+
     def reaches(self, volume: types.Volume) -> bool:
         return reachable(volume, self.own_node.topology if self.own_node else None)
 
@@ -146,9 +131,7 @@ class Informers:
             listener(name, reshaped)
 
     def _is_pending(self, claim: Claim) -> bool:
-        if claim.spec.volume_name or claim.metadata.deletion_timestamp or not claim.handed_to(self._driver):
-            return False
-        return self.own_node is None or claim.selected_node in ("", self.own_node.name)
+        return is_pending(claim, self._driver, self.own_node.name if self.own_node else "")
 
     def _trim_claim(self, claim: Claim) -> Claim | None:
         """Any driver's claim is kept while it needs a source, or is one: all sidecars share that finalizer."""
@@ -168,20 +151,8 @@ class Informers:
     def _trim_volume(self, volume: types.Volume) -> VolumeRecord | None:
         return record_of(volume, self._driver) if self.reaches(volume) else None
 
-    def _trim_attachment(self, attachment: types.Attachment) -> Attached | None:
-        spec = attachment.spec
-        name = spec.source.persistent_volume_name
-        return Attached(name, intern(spec.node_name)) if name else None
-
     def _claim_changed(self, _: str, old: Claim | None, new: Claim | None) -> None:
         if old:
             self.pending.pop(old.metadata.uid, None)
         if new and self._is_pending(new):
             self.pending[new.metadata.uid] = new
-
-    def _volume_changed(self, name: str, old: VolumeRecord | None, new: VolumeRecord | None) -> None:
-        self.volumes_by_handle.move(name, old.handle if old else None, new.handle if new else None)
-        self.volumes_by_claim.move(name, old.claim_uid if old else None, new.claim_uid if new else None)
-
-    def _attachment_changed(self, name: str, old: Attached | None, new: Attached | None) -> None:
-        self.attachments_by_volume.move(name, old.volume if old else None, new.volume if new else None)

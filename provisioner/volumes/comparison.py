@@ -22,6 +22,7 @@ from provisioner.topology.policy import Policy
 from provisioner.topology.segments import REGION, ZONE, Segment, segment
 from provisioner.topology.zone_labels import PLACE_LABELS
 from provisioner.volumes import pv, records
+from provisioner.volumes.disks import handle_of
 from provisioner.volumes.volume_request import VolumeRequest
 
 NAME = "metadata.name"
@@ -117,7 +118,7 @@ def _intention(field: str, theirs: Fields, like_go: Fields, policy: Policy, *, r
 
 def reply_behind(volume: Volume, driver: str) -> pb.Volume:
     """What the driver answered to CreateVolume, as far as the PV records it. Raises Refusal."""
-    handle = records.handle_of(volume, driver)
+    handle = handle_of(volume, driver)
     if not handle:
         raise Refusal(f"It has no volume source of the driver {driver}.", "Check how the PV was made.")
     plugin = None if volume.spec.csi else intree.plugin_for(driver)

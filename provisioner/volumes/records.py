@@ -5,13 +5,12 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from provisioner.errors import Refusal
 from provisioner.kube.api.selectors import volume_admits
 from provisioner.kube.api.types import MIGRATED_TO, PROVISIONED_BY, Expression, Volume
-from provisioner.topology import intree
 from provisioner.topology.original import ORIGINAL_TOPOLOGY, original_segments
 from provisioner.topology.segments import Segment, segment, within
 from provisioner.volumes.builder import serves
+from provisioner.volumes.disks import DiskId, disk_behind, handle_if_readable
 from provisioner.volumes.pv import FINALIZER
 
 
@@ -32,25 +31,16 @@ class PendingAction(NamedTuple):
 
 
 class VolumeRecord(NamedTuple):
-    handle: str
+    handle: str  # What the driver is given for this PV. Empty if the PV names no disk of the driver.
+    disk: DiskId | None
     claim_uid: str
     action: PendingAction | None
+    released_with_retain: bool = False  # Its claim is gone, and its disk is kept.
     affinity_keys: frozenset[str] = frozenset()  # The labels that its node affinity names.
 
-
-def handle_of(volume: Volume, driver: str) -> str | None:
-    """The driver's id of the PV's disk, if it is this driver's. Raises Refusal."""
-    if volume.spec.csi:
-        return volume.spec.csi.volume_handle if volume.spec.csi.driver == driver else None
-    plugin = intree.plugin_for(driver)
-    return plugin.handle(volume) if plugin else None
-
-
-def handle_if_readable(volume: Volume, driver: str) -> str:
-    try:
-        return handle_of(volume, driver) or ""
-    except Refusal:
-        return ""
+    @property
+    def due_for_deletion(self) -> bool:
+        return self.action is not None and self.action.task is Action.DELETE
 
 
 def is_ours(volume: Volume, driver: str) -> bool:
@@ -105,7 +95,14 @@ def record_of(volume: Volume, driver: str) -> VolumeRecord | None:
     claim = volume.spec.claim_ref
     if not handle and not action:
         return None
-    return VolumeRecord(handle, claim.uid if claim else "", action, _affinity_keys(volume))
+    return VolumeRecord(
+        handle=handle,
+        disk=disk_behind(volume) if handle else None,
+        claim_uid=claim.uid if claim else "",
+        action=action,
+        released_with_retain=volume.status.phase == "Released" and volume.spec.reclaim_policy == "Retain",
+        affinity_keys=_affinity_keys(volume),
+    )
 
 
 def _affinity_keys(volume: Volume) -> frozenset[str]:

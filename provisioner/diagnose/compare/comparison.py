@@ -7,7 +7,7 @@ from provisioner.diagnose.compare.start import steps_at_start
 from provisioner.diagnose.compare.volumes import ComparedVolumes, compare_volumes
 from provisioner.diagnose.doctor.journal import journal_findings
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast.sidecar_model import CAPABILITIES, driver_behind
+from provisioner.diagnose.scheduler.forecast.sidecar_model import CAPABILITIES
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.sidecars import InstalledSidecar, known_drivers
 from provisioner.diagnose.wording import counted
@@ -16,6 +16,7 @@ from provisioner.kube.api.types import PROVISIONED_BY
 from provisioner.sidecar.settings import Settings, request_options
 from provisioner.topology.policy import check_policy
 from provisioner.topology.segments import short_list
+from provisioner.volumes.drivers import driver_behind
 
 _INDISPENSABLE = ("PersistentVolume", "PersistentVolumeClaim", "StorageClass")
 

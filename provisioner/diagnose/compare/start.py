@@ -1,6 +1,5 @@
 """What a sidecar that started on this snapshot would do, found with the sidecar's own rules."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,7 +9,10 @@ from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.errors import Refusal
 from provisioner.kube.api.types import Claim
 from provisioner.volumes import builder, pv, sources
-from provisioner.volumes.records import Action, handle_if_readable, pending_action_of
+from provisioner.volumes.claims import is_pending, needs_volume, why_not_now
+from provisioner.volumes.disks import handle_if_readable
+from provisioner.volumes.index import VolumeIndex
+from provisioner.volumes.records import Action, pending_action_of
 from provisioner.volumes.volume_request import CLAIM, SNAPSHOT, Source
 
 
@@ -33,19 +35,17 @@ def steps_at_start(cluster: Cluster, driver: str) -> list[Step]:
 def _waiting_claims(state: ClusterState) -> list[Claim]:
     served = {volume.spec.claim_ref.uid for volume in state.volumes.values() if volume.spec.claim_ref} - {""}
     return [
-        claim
-        for _, claim in sorted(state.claims.items())
-        if not claim.spec.volume_name and not claim.metadata.deletion_timestamp and claim.metadata.uid not in served
+        claim for _, claim in sorted(state.claims.items()) if needs_volume(claim) and claim.metadata.uid not in served
     ]
 
 
 def _creations(cluster: Cluster, driver: str, waiting: list[Claim]) -> Iterator[Step]:
     for claim in waiting:
         storage_class = cluster.state.classes.get(claim.class_name)
-        if storage_class is None or not claim.handed_to(driver) or builder.belongs_to_populator(claim):
+        if storage_class is None or not is_pending(claim, driver):
             continue
-        waits_for_pod = storage_class.waits_for_pod and not claim.selected_node
-        if waits_for_pod or not builder.serves(driver, storage_class.provisioner):
+        # In per-node mode the forecast plays the election, so a claim without a node counts as served.
+        if why_not_now(claim, storage_class, driver, per_node=False):
             continue
         title = f"pvc/{claim.metadata.namespace}/{claim.metadata.name}"
         try:
@@ -57,27 +57,14 @@ def _creations(cluster: Cluster, driver: str, waiting: list[Claim]) -> Iterator[
 
 
 def _deletions(state: ClusterState, driver: str) -> Iterator[Step]:
-    attached_to = {one.spec.source.persistent_volume_name: one.spec.node_name for one in state.attachments.values()}
-    due = {}
-    keepers = defaultdict(list)  # By handle, the PVs that still need the disk.
+    index = VolumeIndex.of(driver, state.volumes.values(), state.attachments.values())
     for name, volume in sorted(state.volumes.items()):
         action = pending_action_of(volume, driver)
-        handle = handle_if_readable(volume, driver)
         if action and action.task is Action.DELETE:
-            due[name] = handle
-        if name not in due or name in attached_to:
-            keepers[handle].append(name)
-    for name, handle in due.items():
-        if name in attached_to:
-            obstacle = f"It is still attached to node {attached_to[name]}."
-        elif not handle:
-            obstacle = f"It names no disk of {driver}."
-        elif keepers[handle]:
-            obstacle = f"The PV {keepers[handle][0]} refers to its disk {handle} too."
-        else:
-            obstacle = ""
-        deletion = StartAction(action="delete", object=f"pv/{name}", detail=obstacle or f"disk {handle}")
-        yield Step(deletion, held_back=bool(obstacle))
+            handle = handle_if_readable(volume, driver)
+            blocker = index.deletion_blocker(name, handle)
+            detail = blocker.cause if blocker else f"disk {handle}"
+            yield Step(StartAction(action="delete", object=f"pv/{name}", detail=detail), held_back=bool(blocker))
 
 
 def _volume_finalizers(state: ClusterState, driver: str) -> Iterator[Step]:

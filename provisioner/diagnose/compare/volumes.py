@@ -18,6 +18,7 @@ from provisioner.topology.index import NodeIndex
 from provisioner.topology.policy import Policy
 from provisioner.volumes import builder, comparison
 from provisioner.volumes.comparison import Difference
+from provisioner.volumes.drivers import driver_behind
 from provisioner.volumes.options import RequestOptions
 
 REFUSED = "request"  # The field of a difference in which we would write no PV at all.
@@ -57,7 +58,7 @@ class ComparedVolumes:
 def compare_volumes(state: ClusterState, options: RequestOptions, policy: Policy, index: NodeIndex) -> ComparedVolumes:
     outcome = ComparedVolumes()
     for name, volume in sorted(state.volumes.items()):
-        if not _is_of_driver(volume, options.driver):
+        if driver_behind(volume) != options.driver:
             continue
         try:
             claim = _claim_of(state, volume, options)
@@ -76,12 +77,6 @@ def compare_volumes(state: ClusterState, options: RequestOptions, policy: Policy
         for drift in sorted(drifted):
             outcome.drift[drift].append(name)
     return outcome
-
-
-def _is_of_driver(volume: Volume, driver: str) -> bool:
-    if volume.spec.csi:
-        return volume.spec.csi.driver == driver
-    return builder.serves(driver, volume.metadata.annotations.get(PROVISIONED_BY, ""))
 
 
 def _claim_of(state: ClusterState, volume: Volume, options: RequestOptions) -> Claim:

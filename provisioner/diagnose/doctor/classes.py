@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from provisioner.diagnose.doctor.nodes import ordinary_nodes_without
 from provisioner.diagnose.doctor.reports import Finding, Severity
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_of
 from provisioner.diagnose.scheduler.volumes.capacity import Demand
 from provisioner.diagnose.wording import listed
 from provisioner.errors import Refusal
@@ -13,6 +12,7 @@ from provisioner.kube.api.plugins import is_removed
 from provisioner.kube.api.types import StorageClass
 from provisioner.topology.allowed import describe_allowed
 from provisioner.volumes import builder
+from provisioner.volumes.drivers import driver_of
 from provisioner.volumes.parameters import read_parameters
 
 

@@ -13,12 +13,12 @@ from provisioner.diagnose.doctor.stuck import stuck_findings
 from provisioner.diagnose.doctor.swap import check_swap
 from provisioner.diagnose.doctor.volumes import VolumeAudit, shared_disk_findings
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_behind
 from provisioner.diagnose.state.cluster_state import ClusterState, key_of
 from provisioner.diagnose.state.disks import DriverDisks, EbsDisks
 from provisioner.diagnose.state.kinds import WORKLOADS
 from provisioner.diagnose.state.sidecars import InstalledSidecar, ParseFlags, known_drivers
 from provisioner.diagnose.wording import counted
+from provisioner.volumes.drivers import driver_behind
 
 _NOTHING_CHECKED = (
     "Nothing was checked: there is no csi-provisioner container and no Node to go by. "

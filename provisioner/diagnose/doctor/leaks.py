@@ -1,6 +1,5 @@
 """Disks to which no PV refers. They must be listed before the PVs are, or a new volume would seem to have no PV."""
 
-import re
 from collections.abc import Iterator
 
 from provisioner.diagnose.doctor.reports import Finding
@@ -8,8 +7,8 @@ from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.disks import DriverDisks, EbsDisks
 from provisioner.diagnose.wording import counted
 from provisioner.errors import Refusal
-from provisioner.labelling.ec2 import ClusterDisk, Ec2Disks, volume_id_of
-from provisioner.volumes.records import handle_of
+from provisioner.labelling.ec2 import ClusterDisk, Ec2Disks
+from provisioner.volumes.disks import VolumesByDisk, disk_named, handle_of
 
 # A disk that is younger than this may be waiting for its PV.
 NEW_DISK_SECONDS = 600
@@ -20,10 +19,10 @@ def driver_disk_findings(state: ClusterState, disks: DriverDisks) -> Iterator[Fi
         advice = " Give --ebs-cluster-id to ask EC2." if disks.driver == Ec2Disks.driver else ""
         state.note(f"The driver {disks.driver} lacks the capability LIST_VOLUMES, so it cannot tell its disks.{advice}")
         return
-    handles = _handles_in_use(state, disks.driver)
-    if handles is None:
+    volumes = _volumes_by_disk(state, disks.driver)
+    if volumes is None:
         return
-    if leaked := sorted(disk for disk in set(disks.ids) if _comparable(disk) not in handles):
+    if leaked := sorted(disk for disk in set(disks.ids) if not volumes.of(disk_named(disk, disks.driver))):
         yield Finding(
             check="disk",
             objects=[f"disk/{disk}" for disk in leaked],
@@ -45,11 +44,11 @@ def ebs_disk_findings(state: ClusterState, disks: EbsDisks) -> Iterator[Finding]
             remedy="AWS's driver sets that tag only with --k8s-tag-cluster-id. Check that id, and AWS_REGION.",
         )
         return
-    handles = _handles_in_use(state, Ec2Disks.driver)
-    if handles is None:
+    volumes = _volumes_by_disk(state, Ec2Disks.driver)
+    if volumes is None:
         return
     for disk in made_for_claims:
-        if disk.id not in handles:
+        if not volumes.of(disk_named(disk.id, Ec2Disks.driver)):
             yield _leaked_ebs_disk(state, disk)
 
 
@@ -78,23 +77,14 @@ def _rounded(seconds: float) -> str:
     return counted(max(int(seconds), 0), "second")
 
 
-def _handles_in_use(state: ClusterState, driver: str) -> set[str] | None:
+def _volumes_by_disk(state: ClusterState, driver: str) -> VolumesByDisk | None:
     """None if the PVs are not known."""
     if not state.knows("PersistentVolume"):
         state.note("Disks are not compared with PVs, since the PVs are not known.")
         return None
-    handles = set()
     for volume in state.volumes.values():
         try:
-            if handle := handle_of(volume, driver):
-                handles.add(_comparable(handle))
+            handle_of(volume, driver)
         except Refusal as refusal:
             state.note(f"{refusal.cause} Its disk may be among those listed.")
-    return handles
-
-
-def _comparable(handle: str) -> str:
-    """An in-tree GCE PV names no project, Azure's resource ids ignore case, and an EBS id may come with its zone."""
-    if found := re.fullmatch(r"projects/[^/]+/(?:zones|regions)/[^/]+/(disks/[^/]+)", handle):
-        return found[1]
-    return handle.lower() if handle.lower().startswith("/subscriptions/") else volume_id_of(handle)
+    return VolumesByDisk(state.volumes.values())

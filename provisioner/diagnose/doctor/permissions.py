@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from provisioner.diagnose.doctor.rbac import Account
 from provisioner.diagnose.doctor.reports import Finding, Severity
-from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_of
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.kinds import RBAC
 from provisioner.diagnose.state.sidecars import InstalledSidecar
@@ -14,6 +13,7 @@ from provisioner.sidecar import permissions
 from provisioner.sidecar.permissions import Need
 from provisioner.topology.presets import PRESETS
 from provisioner.topology.segments import short_list
+from provisioner.volumes.drivers import driver_of
 from provisioner.volumes.parameters import PROVISIONER, secret_template
 
 

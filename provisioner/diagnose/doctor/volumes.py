@@ -1,8 +1,7 @@
 """PVs that no node can use, that a pod may be scheduled away from, or that share a disk."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from provisioner.diagnose.doctor.nodes import ordinary_nodes_without
@@ -15,7 +14,7 @@ from provisioner.topology.original import ORIGINAL_TOPOLOGY
 from provisioner.topology.presets import PRESETS
 from provisioner.topology.segments import HOSTNAME
 from provisioner.topology.zone_labels import enforced_labels
-from provisioner.volumes.records import handle_if_readable
+from provisioner.volumes.disks import VolumesByDisk, disk_behind, handle_if_readable
 
 _NAMES_A_NODE = re.compile(r"(node|host)(-?name|-?id)?$", re.IGNORECASE)
 # Drivers register these to tell machines apart, not the places of disks.
@@ -135,20 +134,28 @@ class VolumeAudit:
             yield _finding("volume-vendor-key", severity, volume, message, remedy)
 
 
-def shared_disk_findings(driver: str, volumes: Iterable[Volume]) -> Iterator[Finding]:
-    """Kubernetes tells volumes apart by driver and handle, not by the PV's name."""
-    by_handle = defaultdict(list)
+def shared_disk_findings(driver: str, volumes: Sequence[Volume]) -> Iterator[Finding]:
+    by_disk = VolumesByDisk(volumes)
+    reported: set[str] = set()
     for volume in volumes:
-        by_handle[handle_if_readable(volume, driver)].append(volume)
-    for handle, sharing in by_handle.items():
-        if not handle or len(sharing) < 2:
+        sharing = by_disk.of(disk_behind(volume))
+        names = {one.metadata.name for one in sharing}
+        if len(names) < 2 or names <= reported:
             continue
-        message = f"They have the same volume handle, {handle}. A pod that mounts two of them never starts."
-        remedy = "Give each PV a handle of its own if the driver allows that, or use one PV and one claim."
-        deletes_disk = any(volume.spec.reclaim_policy == "Delete" for volume in sharing)
+        reported |= names
+        handles = sorted({handle_if_readable(one, driver) for one in sharing})
+        deletes_disk = any(one.spec.reclaim_policy == "Delete" for one in sharing)
+        if len(handles) == 1:  # The kubelet tells volumes apart by driver and handle, not by the PV's name.
+            message = f"They have the same volume handle, {handles[0]}. A pod that mounts two of them never starts."
+            remedy = "Give each PV a handle of its own if the driver allows that, or use one PV and one claim."
+        elif deletes_disk:
+            message = f"Their {listed('volume handle', handles)} name one disk."
+            remedy = "Then delete any PV that is no longer used."
+        else:
+            continue
         if deletes_disk:
             message += " One has the reclaim policy Delete, which puts the others' data at risk."
-            remedy = f"Set their reclaim policy to Retain. {remedy}"
+            remedy = f"First set their reclaim policy to Retain. {remedy}"
         yield Finding(
             check="volume-shared-disk",
             severity="problem" if deletes_disk else "warning",

@@ -6,7 +6,7 @@ from provisioner.diagnose.explain.placement import danger_warning
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.reports import Json, Problem
 from provisioner.diagnose.scheduler.cluster import Cluster, required_of
-from provisioner.diagnose.scheduler.forecast.sidecar_model import NO_PROVISIONER, driver_behind, driver_of
+from provisioner.diagnose.scheduler.forecast.sidecar_model import NO_PROVISIONER
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.scheduler.volumes.capacity import Demand
 from provisioner.diagnose.scheduler.volumes.copies import source_rules
@@ -17,6 +17,7 @@ from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.selectors import node_selector_json
 from provisioner.kube.api.types import Claim, StorageClass, Volume
 from provisioner.volumes.builder import belongs_to_populator
+from provisioner.volumes.drivers import driver_behind, driver_of
 
 
 class Prediction(NamedTuple):

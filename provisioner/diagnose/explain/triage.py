@@ -15,13 +15,13 @@ from provisioner.diagnose.explain.reports import CauseGroup, Triage
 from provisioner.diagnose.explain.volumes import explain_volume, volume_problem
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_for
 from provisioner.diagnose.scheduler.verdict import NOT_JUDGED
 from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
 from provisioner.diagnose.state.manifests import Workload
 from provisioner.diagnose.wording import counted
 from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.types import Claim
+from provisioner.volumes.drivers import driver_for
 
 POD, CLAIM, VOLUME, STATEFUL_SET = "Pod", "PersistentVolumeClaim", "PersistentVolume", "StatefulSet"
 _SHORT_NAMES = {POD: "pod", CLAIM: "pvc", VOLUME: "pv", STATEFUL_SET: "sts"}

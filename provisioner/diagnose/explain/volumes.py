@@ -8,11 +8,11 @@ from provisioner.diagnose.explain.prediction import affinity_json, out_of_reach,
 from provisioner.diagnose.explain.reports import VolumeReport
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_behind
 from provisioner.diagnose.scheduler.volumes.binding import held_by_another
 from provisioner.diagnose.scheduler.volumes.obstacles import MOVE_TO_CSI
 from provisioner.diagnose.wording import listed
 from provisioner.kube.api.types import Volume
+from provisioner.volumes.drivers import driver_behind
 
 
 def explain_volume(cluster: Cluster, volume: Volume) -> VolumeReport:

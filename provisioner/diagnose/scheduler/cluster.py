@@ -9,7 +9,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from provisioner.diagnose.scheduler.forecast.sidecar_model import SidecarModel, plugin_of
+from provisioner.diagnose.scheduler.forecast.sidecar_model import SidecarModel
 from provisioner.diagnose.scheduler.nodes.index import Nodes
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.scheduler.pods.index import PodIndex
@@ -26,6 +26,7 @@ from provisioner.sidecar.settings import Settings
 from provisioner.topology.allowed import choices_of
 from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE
 from provisioner.topology.zone_labels import PLACE_LABELS, labels_admit
+from provisioner.volumes.drivers import plugin_of
 
 _MIGRATED = "storage.alpha.kubernetes.io/migrated-plugins"
 

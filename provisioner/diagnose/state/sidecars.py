@@ -11,14 +11,13 @@ from provisioner.diagnose.state.manifests import Container, Workload
 from provisioner.errors import UsageError
 from provisioner.kube.api.names import lease_name
 from provisioner.sidecar.settings import Settings
-from provisioner.topology import intree
+from provisioner.volumes.drivers import driver_of
 
 # The sidecar's own parser. It raises UsageError.
 ParseFlags = Callable[[Sequence[str]], Settings]
 
 _SIDECAR_NAME = re.compile(r"(csi|external)-provisioner")
 _POD_SUFFIXES = {"Deployment": r"-[a-z0-9]+-[a-z0-9]{5}", "StatefulSet": r"-\d+", "DaemonSet": r"-[a-z0-9]{5}"}
-_DRIVER_OF_PLUGIN = {plugin.name: plugin.driver for plugin in intree.PLUGINS}
 
 
 @dataclass(frozen=True)
@@ -80,9 +79,8 @@ def known_drivers(state: ClusterState) -> list[str]:
     names = set(state.drivers)
     for csi_node in state.csi_nodes.values():
         names.update(entry.name for entry in csi_node.spec.drivers or ())
-    for storage_class in state.classes.values():
-        names.add(_DRIVER_OF_PLUGIN.get(storage_class.provisioner, storage_class.provisioner))
-    return sorted(name for name in names if name and "/" not in name)
+    names.update(map(driver_of, state.classes.values()))
+    return sorted(names - {""})
 
 
 def sidecar_container(workload: Workload) -> Container | None:

@@ -11,13 +11,15 @@ from provisioner.errors import Refusal
 from provisioner.kube.api.types import PROVISIONED_BY, Volume
 from provisioner.kube.informer import Informer
 from provisioner.labelling.indexes import Indexes
-from provisioner.labelling.place import Place, owner_of, place_of, with_in_tree_keys
+from provisioner.labelling.place import Place, place_of, with_in_tree_keys
 from provisioner.labelling.providers import Disk, Provider, checked_disks
 from provisioner.labelling.webhook.csi_disks import CsiDisks
 from provisioner.labelling.webhook.mutation import Mutation, choose, mutate
 from provisioner.topology.affinity import describe_affinity
 from provisioner.topology.intree import Plugin
 from provisioner.topology.policy import Policy
+from provisioner.volumes.disks import handle_of
+from provisioner.volumes.drivers import driver_behind, plugin_of
 
 
 class Admission:
@@ -47,7 +49,7 @@ class Admission:
 
     async def review(self, volume: Volume, seconds: float) -> Mutation:
         """Returns, or raises Refusal, within `seconds`."""
-        driver, plugin = owner_of(volume)
+        driver, plugin = driver_behind(volume), plugin_of(volume.spec)
         if not driver or PROVISIONED_BY in volume.metadata.annotations:
             return Mutation()
         provider = next((each for each in self._providers if each.driver == driver), None)
@@ -55,7 +57,7 @@ class Admission:
             if silent := [socket.address for socket in self._sockets if not socket.driver]:
                 raise _down(driver, f"the CSI driver at {silent[0]} has not answered since the webhook started")
             return Mutation()
-        handle = volume.spec.csi.volume_handle if volume.spec.csi else plugin and plugin.handle(volume)
+        handle = handle_of(volume, driver)
         if not handle:
             return Mutation()  # The API server's own validation says it better.
         try:

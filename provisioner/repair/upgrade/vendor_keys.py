@@ -9,7 +9,7 @@ from provisioner.errors import Refusal
 from provisioner.kube.api.selectors import format_selector, keys_of, node_selector_json
 from provisioner.kube.api.types import NodeSelector, SelectorTerm, Volume
 from provisioner.labelling.indexes import Indexes
-from provisioner.labelling.place import owner_of, with_in_tree_keys
+from provisioner.labelling.place import with_in_tree_keys
 from provisioner.repair.upgrade.manifests import VolumeChange
 from provisioner.topology.affinity import Affinity, admits, describe_affinity, from_segments, place_labels
 from provisioner.topology.allowed import MAX_SEGMENTS
@@ -20,6 +20,7 @@ from provisioner.topology.presets import PRESETS
 from provisioner.topology.segments import Segment, segment
 from provisioner.topology.translation import translate
 from provisioner.topology.zone_labels import PLACE_LABELS, groups_by_place, labels_admit
+from provisioner.volumes.drivers import driver_behind, plugin_of
 
 _PRESET_KEYS = {key for keys in PRESETS.values() for key in keys}
 _PROVISIONER_IDENTITY = "storage.kubernetes.io/csiProvisionerIdentity"
@@ -65,7 +66,7 @@ def replacement_for(volume: Volume, indexes: Indexes, policy: Policy, now: float
             "The PV belongs to a per-node driver, whose sidecar finds its PVs by the driver's own keys.",
             "Nothing needs to be done.",
         )
-    driver, plugin = owner_of(volume)
+    driver, plugin = driver_behind(volume), plugin_of(volume.spec)
     if plugin:
         policy = with_in_tree_keys(policy, driver)
     index = indexes.of(driver)

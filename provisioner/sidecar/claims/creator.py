@@ -32,8 +32,8 @@ from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.journal import Entry
 from provisioner.sidecar.secrets import read_secret
 from provisioner.volumes import pv
+from provisioner.volumes.disks import handle_if_readable
 from provisioner.volumes.parameters import PROVISIONER
-from provisioner.volumes.records import handle_if_readable
 from provisioner.volumes.volume_request import VolumeRequest
 from provisioner.volumes.wire import create_request, request_for_log
 
@@ -206,7 +206,9 @@ class VolumeCreator:
         if not handle:
             raise Refusal(f"The driver's reply for {name} has no volume id.", "Report that to the driver's makers.")
         defect = pv.defect(entry.request, volume)
-        user = next((other for other in self._informers.volumes_by_handle.get(handle, ()) if other != name), None)
+        others = (other for other in self._informers.volumes_of_disk(handle) if other != name)
+        # The claims of an Azure File class that names a share all get that share, each under a handle of its own.
+        user = next((other for other in others if self._informers.volumes.items[other].handle == handle), None)
         if defect and not user:
             user = await self._handles.user_of(handle)
         if user:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from provisioner.kube.api.resources import VOLUMES
 from provisioner.kube.api.types import Volume
 from provisioner.kube.client import Client
-from provisioner.volumes.records import handle_if_readable
+from provisioner.volumes.disks import handle_if_readable
 
 
 class _Question(Struct, eq=False):

@@ -23,7 +23,8 @@ from provisioner.sidecar.dry_run.metrics import ACTIONS, DIFFERENCES, VOLUMES
 from provisioner.sidecar.informers import Informers
 from provisioner.sidecar.secrets import read_secret
 from provisioner.sidecar.settings import Settings
-from provisioner.volumes.builder import belongs_to_populator, serves
+from provisioner.volumes.builder import serves
+from provisioner.volumes.claims import why_not_now
 from provisioner.volumes.comparison import Difference, compare_volume
 from provisioner.volumes.options import RequestOptions
 from provisioner.volumes.parameters import PROVISIONER
@@ -124,10 +125,8 @@ class ClaimReporter:
     async def _verdict_on(self, claim: Claim) -> _Verdict | None:
         informers = self._informers
         storage_class = await informers.class_named(claim.class_name)
-        if storage_class is None or not serves(self._options.driver, storage_class.provisioner):
-            return None
-        waits_for_node = (storage_class.waits_for_pod or informers.own_node) and not claim.selected_node
-        if waits_for_node or belongs_to_populator(claim):
+        per_node = informers.own_node is not None
+        if storage_class is None or why_not_now(claim, storage_class, self._options.driver, per_node=per_node):
             return None
         call = await prepare_call(claim, storage_class, self._options, self._policy, informers.index, self._lookups)
         await read_secret(self._client, call.request.secrets.get(PROVISIONER))

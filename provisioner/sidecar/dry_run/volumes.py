@@ -30,17 +30,10 @@ class VolumeReporter:
             return
         if task is not Action.DELETE:
             log.info("PV %s: would %s", name, task.value)
-        elif new.handle:
-            log.info("PV %s: would delete it and its disk %s%s", name, new.handle, self._conditions(name, new.handle))
+        elif blocker := self._informers.volume_index.deletion_blocker(name, new.handle):
+            log.info("PV %s: would not delete it yet. %s", name, blocker.cause)
+            if not blocker.node:
+                return
         else:
-            log.warning("PV %s: would keep it, because it names no disk of this driver", name)
-            return
+            log.info("PV %s: would delete it and its disk %s", name, new.handle)
         ACTIONS.labels(_LABELS[task]).inc()
-
-    def _conditions(self, name: str, handle: str) -> str:
-        text = ""
-        if attachments := self._informers.attachments_by_volume.get(name):
-            text += f", once VolumeAttachment {attachments[0]} is gone"
-        if others := [other for other in self._informers.volumes_by_handle.get(handle, ()) if other != name]:
-            text += f", unless PV {others[0]} still needs that disk"
-        return text

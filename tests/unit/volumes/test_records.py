@@ -5,6 +5,7 @@ import pytest
 
 from provisioner.kube.api.types import MIGRATED_TO, PROVISIONED_BY, Volume
 from provisioner.topology.original import ORIGINAL_TOPOLOGY
+from provisioner.volumes.disks import DiskId
 from provisioner.volumes.pv import FINALIZER
 from provisioner.volumes.records import (
     Action,
@@ -97,9 +98,14 @@ def test_in_no_state_is_a_disk_deleted_unless_its_pv_is_ours_released_and_says_d
 
 def test_every_pv_of_a_disk_of_this_driver_is_remembered_whoever_made_it():
     by_hand = volume(notes={PROVISIONED_BY: "another"}, phase="Released", claimRef={"uid": "c"})
-    assert record_of(by_hand, EBS) == VolumeRecord("vol-1", "c", None)
-    assert record_of(volume(LEGACY), EBS) == VolumeRecord("vol-1", "", None)
+    assert record_of(by_hand, EBS) == VolumeRecord("vol-1", DiskId(EBS, "vol-1"), "c", None)
+    assert record_of(volume(LEGACY), EBS) == VolumeRecord("vol-1", DiskId(EBS, "vol-1"), "", None)
     assert record_of(volume(FOREIGN), EBS) is None
+
+
+def test_a_record_says_whether_the_pv_is_released_with_retain():
+    kept = [state for state in states() if record_of(volume(**state), EBS).released_with_retain]
+    assert {(state["policy"], state["phase"]) for state in kept} == {("Retain", "Released")}
 
 
 def test_a_node_serves_only_the_pvs_that_it_can_reach():

@@ -17,18 +17,16 @@ from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.sidecars import InstalledSidecar, sidecar_for
 from provisioner.errors import Refusal
-from provisioner.kube.api.plugins import InTreeSources
-from provisioner.kube.api.pods import PodVolume
 from provisioner.kube.api.selectors import without_fields
-from provisioner.kube.api.types import Claim, StorageClass, Volume, VolumeSpec
+from provisioner.kube.api.types import Claim, StorageClass, Volume
 from provisioner.sidecar.settings import Settings, request_options
-from provisioner.topology import intree
 from provisioner.topology.index import NodeIndex, node_facts, registration
 from provisioner.topology.presets import PRESETS
 from provisioner.topology.requirement import NodeTrouble, Placement, Requirement, check_selector, requirement
 from provisioner.topology.segments import Segment
 from provisioner.volumes import pv, wire
 from provisioner.volumes.builder import as_csi
+from provisioner.volumes.drivers import driver_of
 from provisioner.volumes.lookups import at_once
 from provisioner.volumes.options import RequestOptions
 from provisioner.volumes.preparation import ResolvedClaim, may_take_claim, requirement_for, resolve_claim
@@ -45,7 +43,6 @@ CAPABILITIES = frozenset(
         "VOLUME_ACCESSIBILITY_CONSTRAINTS",
     }
 )
-_DRIVER_FOR = {plugin.name: plugin.driver for plugin in intree.PLUGINS}
 
 
 class Forecast(NamedTuple):
@@ -54,28 +51,6 @@ class Forecast(NamedTuple):
     request: Json
     volume: Volume
     objections: tuple[str, ...]
-
-
-def driver_of(storage_class: StorageClass) -> str:
-    """Empty unless a CSI driver serves the class: their names have no slash."""
-    name = _DRIVER_FOR.get(storage_class.provisioner, storage_class.provisioner)
-    return "" if "/" in name else name
-
-
-def plugin_of(sources: InTreeSources) -> intree.Plugin | None:
-    return next((plugin for plugin in intree.PLUGINS if plugin.source.of(sources) is not None), None)
-
-
-def driver_behind(volume: Volume) -> str:
-    return driver_for(volume.spec)
-
-
-def driver_for(source: VolumeSpec | PodVolume) -> str:
-    """Empty unless a CSI driver mounts the volume, under its own name or in place of an in-tree plugin."""
-    if source.csi:
-        return source.csi.driver
-    plugin = plugin_of(source)
-    return plugin.driver if plugin else ""
 
 
 def with_uid(claim: Claim) -> Claim:

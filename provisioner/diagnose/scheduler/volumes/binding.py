@@ -8,7 +8,6 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_behind
 from provisioner.diagnose.scheduler.nodes.index import Nodes
 from provisioner.diagnose.scheduler.nodes.node_set import Coverage, NodeSet
 from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
@@ -18,6 +17,7 @@ from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.selectors import Selector, matches, without_fields
 from provisioner.kube.api.types import PROVISIONED_BY, Claim, Volume
 from provisioner.topology.segments import short_list
+from provisioner.volumes.drivers import driver_behind
 
 _MOST_DIFFERENCES = 2  # A PV that differs in more ways was not meant for the claim.
 

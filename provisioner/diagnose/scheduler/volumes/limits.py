@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_behind, driver_of
 from provisioner.diagnose.scheduler.nodes.index import Nodes
 from provisioner.diagnose.scheduler.nodes.node_set import Levels, NodeSet
 from provisioner.diagnose.scheduler.rules import Rule
@@ -18,6 +17,7 @@ from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
 from provisioner.diagnose.wording import counted
 from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.types import Claim, Volume
+from provisioner.volumes.drivers import driver_behind, driver_of
 
 
 class DiskIdentity(NamedTuple):

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.forecast.sidecar_model import driver_behind
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.scheduler.rules import Rule, confining
 from provisioner.diagnose.scheduler.volumes.capacity import Demand
@@ -16,6 +15,7 @@ from provisioner.diagnose.wording import listed
 from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.types import Volume
+from provisioner.volumes.drivers import driver_behind
 
 READ_WRITE_ONCE = "readWriteOnce"
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from provisioner.diagnose.scheduler.cluster import Cluster, required_of, translated_affinity
-from provisioner.diagnose.scheduler.forecast.sidecar_model import NO_PROVISIONER, driver_behind, driver_for, driver_of
+from provisioner.diagnose.scheduler.forecast.sidecar_model import NO_PROVISIONER
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.scheduler.rules import Rule, confining
 from provisioner.diagnose.scheduler.volumes.binding import Offers, claims_of
@@ -18,6 +18,7 @@ from provisioner.kube.api.types import SELECTED_NODE, Claim, StorageClass, Volum
 from provisioner.topology.allowed import describe_allowed
 from provisioner.topology.zone_labels import enforced_labels
 from provisioner.volumes.builder import belongs_to_populator
+from provisioner.volumes.drivers import driver_behind, driver_for, driver_of
 
 _CANNOT_MOVE = "A volume cannot move: let the pod run where it is, or restore a snapshot of it elsewhere."
 
