@@ -1,6 +1,7 @@
 """Every metric of the sidecar. Names without the csi_provisioner prefix are the Go sidecar's."""
 
 from collections.abc import Callable
+from functools import cache
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
@@ -41,13 +42,19 @@ RECOVERIES = Counter("csi_provisioner_journal_recoveries_total", "Entries of an 
 ABANDONED = Counter("csi_provisioner_journal_abandoned_total", "Entries that ended with their outcome unknown.")
 
 
+@cache
+def _call_seconds(*labels: str) -> Histogram:
+    """A metric can be registered only once, and the simulation runs many sidecars in one process."""
+    return Histogram("csi_sidecar_operations_seconds", "Length of calls.", labels, buckets=_CALL_BUCKETS)
+
+
 class CallMetrics:
     """Calls to the driver. The Go sidecar adds the label `migrated` for drivers that replace an in-tree plugin."""
 
     def __init__(self, driver: str, migrates: bool) -> None:
         labels = ["driver_name", "method_name", "grpc_status_code", *["migrated"] * migrates]
         self._driver, self._count = driver, len(labels)
-        self._seconds = Histogram("csi_sidecar_operations_seconds", "Length of calls.", labels, buckets=_CALL_BUCKETS)
+        self._seconds = _call_seconds(*labels)
 
     def observe(self, method: str, code: str, seconds: float, migrated: bool) -> None:
         values = self._driver, method, code, "true" if migrated else "false"

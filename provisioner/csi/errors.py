@@ -28,6 +28,14 @@ _SHORTEST_SECRET = 4  # Shorter values are switches such as "on", and occur in a
 _GO_JSON = {ord(sign): f"\\u{ord(sign):04x}" for sign in "<>&"}
 
 
+class NotReady(Exception):
+    """The driver cannot be used yet, for the reason in the message."""
+
+
+class Denied(NotReady):
+    """This process may not open the socket."""
+
+
 class CallFailed(Exception):
     """A call to the driver failed. `code` is the name of a gRPC status.
 

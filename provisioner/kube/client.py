@@ -79,7 +79,7 @@ class Client:
     """Has its own connections and rate limit, so work that must not queue behind other work takes its own client.
 
     A `shape` is a msgspec type, or `Json` for the whole object. `fence` is called just before each write, and stops it
-    by raising. A process that takes part in no leader election gives None.
+    by raising.
     """
 
     def __init__(
@@ -90,14 +90,14 @@ class Client:
         connections: int = 8,
         timeout: float = 65,
         *,
-        fence: Callable[[], None] | None,
+        fence: Callable[[], None] | None = None,
         page_size: int = PAGE_SIZE,
         page_bytes: int = PAGE_BYTES,
         watch_silence: float = WATCH_SILENCE_SECONDS,
         transport: Transport | None = None,
     ) -> None:
         self._credentials = config.credentials
-        self._fence = fence
+        self.fence = fence
         self._page_size = page_size
         self._page_bytes = page_bytes
         self._rate_limiter = RateLimiter(qps, burst)
@@ -272,15 +272,12 @@ class Client:
         return reply
 
     def _before_write(self, request: Request) -> None:
-        if self._fence:
-            self._fence()
+        if self.fence:
+            self.fence()
 
 
 class ReadOnlyClient(Client):
     """A client that can read, and ask what it is allowed to do. Any other request raises before it is sent."""
-
-    def __init__(self, config: Config, qps: float = 0, burst: int = 1, timeout: float = 65) -> None:
-        super().__init__(config, qps, burst, timeout=timeout, fence=None)
 
     def _before_write(self, request: Request) -> None:
         # An access review is a question in the form of a POST. The server stores nothing of it.

@@ -12,8 +12,7 @@ Where the cluster refuses or strips them, we lead without them, and no later lea
 import asyncio
 import logging
 import math
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -22,6 +21,7 @@ from tenacity import AsyncRetrying, retry_if_not_result, wait_fixed, wait_random
 
 from provisioner.kube.api.resources import LEASES
 from provisioner.kube.client import Client, Json
+from provisioner.kube.clock import Clock
 from provisioner.kube.errors import ApiError, Conflict, NotFound
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,7 @@ TERMS = "csi-provisioner/terms"
 # "TERM/RENEWTIME" of our last write. A Go sidecar in a pod of the same name starts no new term, and only this shows it.
 LAST_WRITE = "csi-provisioner/last-write"
 INSTANCE = "csi-provisioner/instance"
-# Where our run of terms began on the outer Lease, if there is one and another program has ever held it.
-OUTER_RUN = "csi-provisioner/outer-lease-run"
-_OWN_ANNOTATIONS = (TERMS, LAST_WRITE, INSTANCE, OUTER_RUN)
+_OWN_ANNOTATIONS = (TERMS, LAST_WRITE, INSTANCE)
 _PAUSE_AFTER_FAILURE = 0.25
 
 
@@ -65,8 +63,8 @@ class ElectionConfig:
         return min(self.retry_period, self.longest_lead - self.renew_deadline)
 
 
-def micro_time() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+def micro_time(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def _annotations(lease: Json) -> dict[str, str]:
@@ -89,16 +87,16 @@ def _written_by_another_in_our_term(lease: Json) -> bool:
 
 
 class Election:
-    """`acquire`, and then keep `hold` running. With `outer`, we lead only while we lead in that election too."""
+    """`acquire`, and then keep `hold` running."""
 
-    def __init__(self, client: Client, config: ElectionConfig, outer: "Election | None" = None) -> None:
+    def __init__(self, client: Client, config: ElectionConfig, clock: Clock) -> None:
         self.config = config
         self.term = 0
         self.unbroken_since = 0
         self.lease_created = 0.0  # Unix time. A Lease that is deleted and made again counts its terms from 0.
         self.lease_uid = ""
         self._client = client
-        self._outer = outer
+        self._clock = clock
         self._lease: Json | None = None
         self._seen_at = 0.0
         self._acquire_time = ""
@@ -109,13 +107,11 @@ class Election:
     @property
     def healthy(self) -> bool:
         """False only for a leader that has stopped renewing."""
-        return self._renewed is None or time.monotonic() < self._renewed + self.config.duration
+        return self._renewed is None or self._clock.monotonic() < self._renewed + self.config.duration
 
     @property
     def leading(self) -> bool:
-        if self._lost.is_set() or (self._outer and not self._outer.leading):
-            return False
-        return time.monotonic() < self._deadline
+        return not self._lost.is_set() and self._clock.monotonic() < self._deadline
 
     def guard(self) -> None:
         """The loss is final: a renewal that is answered late must not leave a leader whose tasks have ended."""
@@ -125,8 +121,6 @@ class Election:
 
     async def confirm(self) -> None:
         """Asks the API server, for a process that may have been paused together with its clock."""
-        if self._outer:
-            await self._outer.confirm()
         lease = await self._read()
         if lease is not None and not self._is_ours(lease):
             self._lost.set()
@@ -138,11 +132,12 @@ class Election:
         with suppress(Conflict):
             await self._store(lease, dry_run=True)
 
-    async def acquire(self) -> None:
+    async def acquire(self, eligible: Callable[[], bool] = lambda: True) -> None:
+        """Bids whenever `eligible` allows it, until it has won."""
         config = self.config
         log.info("Waiting to lead, on Lease %s/%s", config.namespace, config.name)
         pause = wait_random(config.retry_period / 2, config.retry_period)
-        await AsyncRetrying(retry=retry_if_not_result(bool), wait=pause)(self._bid)
+        await AsyncRetrying(retry=retry_if_not_result(bool), wait=pause)(self._bid, eligible)
         log.info("Became the leader, as %s", config.identity)
 
     async def hold(self) -> None:
@@ -156,7 +151,8 @@ class Election:
         def let_go(lease: Json) -> bool:
             if not self._is_ours(lease):
                 return False
-            lease["spec"] |= {"holderIdentity": "", "leaseDurationSeconds": 1, "renewTime": micro_time()}
+            now = micro_time(self._clock.unix())
+            lease["spec"] |= {"holderIdentity": "", "leaseDurationSeconds": 1, "renewTime": now}
             if LAST_WRITE in _annotations(lease):
                 lease["metadata"]["annotations"][LAST_WRITE] = _write_mark(lease["spec"])
             return True
@@ -175,8 +171,8 @@ class Election:
 
     async def _keep_renewing(self) -> None:
         while self._renewed is not None:
-            await asyncio.sleep(max(0.0, self._renewed + self.config.renew_period - time.monotonic()))
-            left = self._deadline - time.monotonic()
+            await asyncio.sleep(max(0.0, self._renewed + self.config.renew_period - self._clock.monotonic()))
+            left = self._deadline - self._clock.monotonic()
             if left <= 0 or not await self._renew_within(left):
                 break
         self._lost.set()
@@ -198,7 +194,9 @@ class Election:
             log.warning("Lease %s could not be renewed in %.1f s", self.config.name, seconds)
         return bool(done)
 
-    async def _bid(self) -> bool:
+    async def _bid(self, eligible: Callable[[], bool]) -> bool:
+        if not eligible():
+            return False
         try:
             async with asyncio.timeout(self.config.renew_deadline):
                 return await self._try()
@@ -234,20 +232,21 @@ class Election:
         spec = lease["spec"]
         # Other machines' clocks prove nothing: a Lease ages from when we saw it change.
         if self._lease is None or self._lease["spec"] != spec:
-            self._seen_at = time.monotonic()
+            self._seen_at = self._clock.monotonic()
         self._lease = lease
         if self._is_ours(lease):
             return await self._write(lease)
         if self._renewed is not None:
             self._lost.set()
             return False
-        held = spec.get("holderIdentity") and time.monotonic() < self._seen_at + spec.get("leaseDurationSeconds", 0)
+        expires = self._seen_at + spec.get("leaseDurationSeconds", 0)
+        held = spec.get("holderIdentity") and self._clock.monotonic() < expires
         return not held and await self._write(lease)
 
     async def _write(self, old: Json) -> bool:
         config = self.config
         lease, since = self._successor_of(old)
-        sent = time.monotonic()
+        sent = self._clock.monotonic()
         stored = await self._store(lease)
         self._lease = stored
         self._acquire_time = lease["spec"].get("acquireTime", "")
@@ -256,7 +255,7 @@ class Election:
         self.lease_created = datetime.fromisoformat(stored["metadata"]["creationTimestamp"]).timestamp()
         self.lease_uid = stored["metadata"]["uid"]
         self._renewed = sent
-        next_renewal = max(time.monotonic(), sent + config.renew_period)
+        next_renewal = max(self._clock.monotonic(), sent + config.renew_period)
         self._deadline = min(next_renewal + config.renew_deadline, sent + config.longest_lead)
         return True
 
@@ -278,7 +277,7 @@ class Election:
     def _successor_of(self, old: Json) -> tuple[Json, int]:
         """The Lease as we write it next, and the first term of our unbroken run."""
         config = self.config
-        now = micro_time()
+        now = micro_time(self._clock.unix())
         exists = "resourceVersion" in old["metadata"]
         spec = old["spec"] | {"renewTime": now, "leaseDurationSeconds": math.ceil(config.duration)}
         term = spec.get("leaseTransitions", 0)
@@ -293,23 +292,16 @@ class Election:
             LAST_WRITE: _write_mark(spec),
             INSTANCE: config.instance,
         }
-        annotations.pop(OUTER_RUN, None)
-        if self._outer_run:
-            annotations[OUTER_RUN] = self._outer_run
         labels = {**old["metadata"].get("labels", {}), **config.labels}
         metadata = old["metadata"] | {"labels": labels, "annotations": annotations}
         return old | {"metadata": metadata, "spec": spec}, since
 
     def _start_of_unbroken_run(self, lease: Json) -> int | None:
-        """None if another program was the last to lead, here or on the outer Lease."""
+        """None if another program was the last to lead."""
         annotations = _annotations(lease)
         first, _, last = annotations.get(TERMS, "").partition("-")
         if last != str(lease["spec"].get("leaseTransitions", 0)) or not first.isdecimal():
             return None
-        if _written_by_another_in_our_term(lease) or annotations.get(OUTER_RUN, "") != self._outer_run:
+        if _written_by_another_in_our_term(lease):
             return None
         return int(first)
-
-    @property
-    def _outer_run(self) -> str:
-        return str(self._outer.unbroken_since) if self._outer and self._outer.unbroken_since else ""

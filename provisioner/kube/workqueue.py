@@ -104,6 +104,13 @@ class WorkQueue(Generic[K]):
         if key not in self._timers and key not in self._failures:
             self.add(key, priority)
 
+    def end_backoffs(self) -> None:
+        """What made keys fail may have passed: each runs at its next turn, and its delays start again."""
+        for key in list(self._failures):
+            if key in self._timers:
+                self.add(key)
+        self._failures.clear()
+
     async def run(self) -> None:
         """Works until cancelled, and then cancels the work in hand."""
         self._open = True

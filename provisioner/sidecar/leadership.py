@@ -1,157 +1,128 @@
-"""Which Leases the sidecar must hold, and holding them while it works.
-
-Usually that is one Lease. But version 0.1 and the Go sidecar find its namespace by different rules, and a roll-out may
-have either beside us. Where the rules disagree, we hold a Lease in both namespaces, always taking the Go sidecar's
-first. A namespace in which we may have no Lease is left out: nobody with our credentials can lead there.
-"""
+"""Holding the leader's Lease, which is the Go sidecar's, for as long as this replica has a driver to work with."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 from msgspec import Raw
 from tenacity import retry, retry_if_exception_type, wait_fixed
 
+from provisioner import metrics
+from provisioner.csi.connection import Driver
+from provisioner.kube.api.names import lease_name
 from provisioner.kube.api.resources import EVENTS, LEASES
 from provisioner.kube.client import Client
-from provisioner.kube.config import Config, own_namespace, pod_namespace
-from provisioner.kube.election import Election, ElectionConfig, LeadershipLost, micro_time
+from provisioner.kube.clock import Clock
+from provisioner.kube.election import Election, ElectionConfig, micro_time
 from provisioner.kube.errors import ApiError
 from provisioner.sidecar.candidate import Candidate
 from provisioner.sidecar.settings import Settings
 from provisioner.sidecar.tasks import until_first_ends
 
 log = logging.getLogger(__name__)
-LeadersWork = Callable[[Election], Coroutine[Any, Any, None]]
+_RELEASE_SECONDS = 2
 _EVENT_SECONDS = 1
-
-
-def journal_namespace(settings: Settings, cluster: Config) -> str:
-    return settings.leader_election_namespace or own_namespace(cluster.namespace or "default")
-
-
-def lease_namespaces(settings: Settings, cluster: Config) -> list[str]:
-    """The Go sidecar's, and then the journal's if that is another."""
-    go_namespace = settings.leader_election_namespace or pod_namespace()
-    return list(dict.fromkeys([go_namespace, journal_namespace(settings, cluster)]))
 
 
 class Leadership:
     """`client` is for nothing else, so that no renewal waits behind other requests."""
 
     def __init__(
-        self, client: Client, settings: Settings, lease: str, namespaces: list[str], candidate: Candidate
+        self, client: Client, settings: Settings, namespace: str, candidate: Candidate, driver: Driver, clock: Clock
     ) -> None:
+        self._config = ElectionConfig(
+            namespace,
+            lease_name(driver.identity.name),
+            identity=candidate.identity,
+            instance=candidate.instance,
+            duration=settings.leader_election_lease_duration,
+            renew_deadline=settings.leader_election_renew_deadline,
+            retry_period=settings.leader_election_retry_period,
+            labels=settings.leader_election_labels,
+        )
+        self.election = Election(client, self._config, clock)
         self.trouble = "The leader's Lease has not been read yet"  # Empty once this replica could take over.
         self._client = client
-        self._settings = settings
-        self._lease = lease
-        self._namespaces = namespaces
-        self._candidate = candidate
-        self._held: list[Election] = []
-        self._working: Election | None = None
+        self._driver = driver
+        self._clock = clock
+        self._releases = settings.gates["ReleaseLeaderElectionOnExit"]
+        metrics.LEADER.labels(self._config.name).set_function(lambda: self.election.leading)
 
-    @property
-    def leading(self) -> bool:
-        return self._working is not None and self._working.leading
+    async def check_access(self, journal_namespace: str) -> str:
+        """Waits until the API server shows that we may have the Lease, and returns where the journal's pages are.
 
-    @property
-    def healthy(self) -> bool:
-        return all(election.healthy for election in self._held)
+        They are beside the Lease if their own namespace refuses Leases. That is asked second, because an API server
+        that is starting refuses everything for a moment.
+        """
 
-    def guard(self) -> None:
-        if self._working is None:
-            raise LeadershipLost
-        self._working.guard()
-
-    async def run(self, work: LeadersWork) -> None:
-        """Waits to lead, runs `work`, and returns when a Lease is lost and the work has stopped."""
-        await self._lead_in(await self._usable_namespaces(), work)
-        log.error("Lost the Lease %s/%s: all work has stopped", self._held[-1].config.namespace, self._lease)
-
-    async def step_down(self) -> None:
-        """Only after all work has stopped. Raises ApiError."""
-        if self._settings.gates["ReleaseLeaderElectionOnExit"]:
-            for election in reversed(self._held):
-                if election.leading:
-                    await election.release()
-        if self._working:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._announce(self._working, "stopped leading"), _EVENT_SECONDS)
-
-    async def _lead_in(self, namespaces: list[str], work: LeadersWork) -> None:
-        outer = self._held[-1] if self._held else None
-        election = Election(self._client, self._config(namespaces[0]), outer)
-        await election.acquire()
-        self._held.append(election)
-        rest = self._lead_in(namespaces[1:], work) if namespaces[1:] else self._work_as_leader(election, work)
-        await until_first_ends(election.hold(), rest)
-
-    async def _work_as_leader(self, election: Election, work: LeadersWork) -> None:
-        self._working = election
-        announcing = asyncio.create_task(self._announce(election, "became leader"))
-        try:
-            await work(election)
-        finally:
-            announcing.cancel()
-
-    def _config(self, namespace: str) -> ElectionConfig:
-        return ElectionConfig(
-            namespace,
-            self._lease,
-            identity=self._candidate.identity,
-            instance=self._candidate.instance,
-            duration=self._settings.leader_election_lease_duration,
-            renew_deadline=self._settings.leader_election_renew_deadline,
-            retry_period=self._settings.leader_election_retry_period,
-            labels=self._settings.leader_election_labels,
-        )
-
-    async def _usable_namespaces(self) -> list[str]:
-        @retry(retry=retry_if_exception_type(ApiError), wait=wait_fixed(self._settings.leader_election_retry_period))
-        async def look() -> list[str]:
+        @retry(retry=retry_if_exception_type(ApiError), wait=wait_fixed(self._config.retry_period))
+        async def check() -> str:
             try:
-                return await self._without_refused_namespaces()
+                await self.election.rehearse()
+                return await self._usable_for_the_journal(journal_namespace)
             except ApiError as error:
-                log.warning("%s", error)
                 self.trouble = str(error)
+                if not error.transient and journal_namespace != self._config.namespace:
+                    self.trouble = (
+                        f"Cannot {error.request}: {error.detail}. "
+                        f"Give --leader-election-namespace={journal_namespace}, which is where the journal is."
+                    )
+                log.warning("%s", self.trouble)
                 raise
 
-        usable = await look()
+        namespace = await check()
         self.trouble = ""
-        return usable
+        return namespace
 
-    async def _without_refused_namespaces(self) -> list[str]:
-        """Raises ApiError if there is no answer, or if every namespace is refused."""
-        refusals = {namespace: await self._refusal_in(namespace) for namespace in self._namespaces}
-        if all(refusals.values()):
-            raise next(filter(None, refusals.values()))
-        usable = []
-        for namespace, refusal in refusals.items():
-            # An API server that is starting refuses everything for a moment, so a refusal counts only if it is
-            # repeated after the other namespace was allowed.
-            if refusal and await self._refusal_in(namespace):
-                log.info("Taking no Lease in namespace %s: %s", namespace, refusal)
-            else:
-                usable.append(namespace)
-        return usable
+    async def acquire(self) -> Election:
+        await self.election.acquire(eligible=lambda: self._driver.present)
+        return self.election
 
-    async def _refusal_in(self, namespace: str) -> ApiError | None:
+    async def hold(self) -> None:
+        """Returns when the Lease is lost, or should go to another replica. All work must then stop."""
+        async with asyncio.TaskGroup() as tasks:
+            recording = tasks.create_task(self._record_event("became leader"))
+            await until_first_ends(self._renew_until_lost(), self._give_way_without_a_driver())
+            recording.cancel()
+
+    async def step_down(self) -> None:
+        """Call it only after all work has stopped."""
+        if self._releases and self.election.leading:
+            try:
+                await asyncio.wait_for(self.election.release(), _RELEASE_SECONDS)
+            except (ApiError, TimeoutError) as error:
+                log.warning("The Lease is left to expire: %s", str(error) or "no answer in time")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._record_event("stopped leading"), _EVENT_SECONDS)
+
+    async def _renew_until_lost(self) -> None:
+        await self.election.hold()
+        log.error("Lost the Lease %s/%s: all work stops", self._config.namespace, self._config.name)
+
+    async def _give_way_without_a_driver(self) -> None:
+        """A Go sidecar exits with its driver, and its Lease then expires. We hand over no later than that."""
+        await self._driver.wait_until_away_for(self._config.duration)
+        log.error("The driver has been away for %g s: leaving the Lease to another replica", self._config.duration)
+        self._releases = True
+
+    async def _usable_for_the_journal(self, namespace: str) -> str:
+        if namespace == self._config.namespace:
+            return namespace
         try:
-            await Election(self._client, self._config(namespace)).rehearse()
+            await Election(self._client, replace(self._config, namespace=namespace), self._clock).rehearse()
         except ApiError as error:
             if error.transient:
                 raise
-            return error
-        return None
+            log.info("The journal is in namespace %s, and not in %s: %s", self._config.namespace, namespace, error)
+            return self._config.namespace
+        return namespace
 
-    async def _announce(self, election: Election, change: str) -> None:
+    async def _record_event(self, change: str) -> None:
         """The event that client-go records on a Lease. Nothing depends on it, so it is tried once."""
-        config = election.config
-        now = micro_time()
-        about = {"apiVersion": LEASES.api_version, "kind": LEASES.kind, "uid": election.lease_uid}
+        config = self._config
+        now = micro_time(self._clock.unix())
+        about = {"apiVersion": LEASES.api_version, "kind": LEASES.kind, "uid": self.election.lease_uid}
         event = {
             "metadata": {"generateName": f"{config.name}."},
             "involvedObject": about | {"namespace": config.namespace, "name": config.name},

@@ -1,8 +1,33 @@
 """Running the parts of the sidecar side by side."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any
+
+from provisioner.errors import UsageError
+from provisioner.kube.election import LeadershipLost
+
+
+class Stop(Exception):
+    """Ends all the tasks of `tasks_until_stop`, and is no error."""
+
+
+@asynccontextmanager
+async def tasks_until_stop() -> AsyncIterator[asyncio.TaskGroup]:
+    """A task group that ends quietly on Stop and on the loss of the Lease, and raises a UsageError unwrapped."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            yield tasks
+    except* (Stop, LeadershipLost):
+        pass
+    except* UsageError as errors:
+        raise errors.exceptions[0] from None
+
+
+async def stop_after(step: Callable[[], Awaitable[object]]) -> None:
+    await step()
+    raise Stop
 
 
 async def until_first_ends(*parts: Coroutine[Any, Any, object]) -> None:
@@ -15,5 +40,4 @@ async def until_first_ends(*parts: Coroutine[Any, Any, object]) -> None:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
-        if not task.cancelled():  # Fencing ends a part by cancelling it.
-            task.result()
+        task.result()

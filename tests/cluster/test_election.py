@@ -1,6 +1,7 @@
 """One replica works at a time, whatever becomes of the others."""
 
 import signal
+import time
 
 import pytest
 
@@ -23,7 +24,8 @@ def election(duration=4, deadline=3):
 
 
 def leader_lease(holder, term, notes=None):
-    spec = {"holderIdentity": holder, "leaseDurationSeconds": 1, "leaseTransitions": term, "renewTime": micro_time()}
+    now = micro_time(time.time())
+    spec = {"holderIdentity": holder, "leaseDurationSeconds": 1, "leaseTransitions": term, "renewTime": now}
     return objects.named("Lease", LEASE, CSI, metadata={"annotations": notes or {}}, spec=spec)
 
 
@@ -165,30 +167,19 @@ def test_another_programs_term_ends_the_run_of_journaled_terms(api, driver, star
 TWO_NAMESPACES = {"POD_NAMESPACE": None, "NAMESPACE": CSI}
 
 
-def test_where_the_go_sidecar_would_look_in_another_namespace_both_leases_are_held(api, cluster, driver, start_sidecar):
-    def held_by(holder, namespace):
-        spec = {"holderIdentity": holder, "leaseDurationSeconds": 3600}
-        api.apply(objects.named("Lease", LEASE, namespace, spec=spec))
-
-    held_by("go-sidecar", "default")
-    held_by("last-release", CSI)
-    claim = api.create(handed_claim("data", "fast"))
+def test_the_lease_is_the_go_sidecars_also_where_the_journal_is_elsewhere(api, cluster, driver, start_sidecar):
     sidecar = start_sidecar(driver, *election(60, 50), env=TWO_NAMESPACES, kubeconfig=cluster.kubeconfig("admin"))
     try:
-        for namespace in ("default", CSI):
-            sidecar.wait_for_log(f"Waiting to lead, on Lease {namespace}/")
-            assert not driver.calls("CreateVolume")
-            api.patch("Lease", LEASE, {"spec": {"holderIdentity": ""}}, namespace)
-        wait_for_volume(api, claim)
+        wait_for_volume(api, api.create(handed_claim("data", "fast")))
         assert journal.pages(api)
-        api.patch("Lease", LEASE, {"spec": {"holderIdentity": "go-sidecar"}}, "default")
-        assert sidecar.wait() == 1
+        leaders = [lease["metadata"] for lease in api.list("Lease") if lease["metadata"]["name"] == LEASE]
+        assert [lease["namespace"] for lease in leaders] == ["default"]
     finally:
+        sidecar.kill()
         api.delete("Lease", LEASE, "default")
 
 
-def test_a_namespace_in_which_nobody_with_our_credentials_can_lead_is_left_out(api, driver, start_sidecar):
+def test_a_sidecar_that_may_not_have_the_lease_is_not_ready_and_names_the_way_out(driver, start_sidecar):
     sidecar = start_sidecar(driver, *election(60, 50), env=TWO_NAMESPACES)
-    wait_for_volume(api, api.create(handed_claim("data", "fast")))
-    assert "Taking no Lease in namespace default" in sidecar.log
-    assert api.get("Lease", LEASE, CSI)["spec"]["holderIdentity"]
+    sidecar.wait_for_log(f"--leader-election-namespace={CSI}")
+    assert sidecar.http("/readyz")[0] == 503

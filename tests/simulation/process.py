@@ -1,32 +1,43 @@
-"""One sidecar's process: the real controller, behind a network and a driver connection that fail."""
+"""One sidecar's process: the real `run`, behind a network and a channel to the driver that fail."""
 
 import asyncio
-from contextlib import suppress
+import time
+from contextlib import nullcontext
 from functools import cache
 
 from provisioner.cli.sidecar import flags
 from provisioner.csi import csi_pb2 as pb
-from provisioner.csi.connection import Driver, Identity
 from provisioner.csi.errors import CallFailed
 from provisioner.devcluster.objects import CSI, DRIVER, DRIVER_ZONE
-from provisioner.kube.api.names import lease_name
-from provisioner.kube.election import Election, ElectionConfig
+from provisioner.kube.clock import Clock
 from provisioner.kube.transport import Reply
-from provisioner.sidecar import wiring
-from provisioner.sidecar.informers import OwnNode
-from tests.simulation.backend import TIMEOUT
+from provisioner.sidecar import process as sidecar
+from provisioner.sidecar.candidate import Candidate
+from provisioner.sidecar.run import run
+from provisioner.sidecar.wiring import ApiServer
 from tests.simulation.faults import trace
-from tests.simulation.rest import StoreTransport, address_of, answer, client_of
+from tests.simulation.rest import CONFIG, StoreTransport, address_of, answer
 
-CAPABILITIES = frozenset({"CREATE_DELETE_VOLUME", "PUBLISH_UNPUBLISH_VOLUME", "VOLUME_ACCESSIBILITY_CONSTRAINTS"})
+CAPABILITIES = frozenset({"CREATE_DELETE_VOLUME", "PUBLISH_UNPUBLISH_VOLUME"})  # Those of the controller service.
 # Four times the defaults. Renewals would otherwise be most of the work of a history.
-LEASE_TIMES = {"duration": 60, "renew_deadline": 40, "retry_period": 20}
+LEASE_TIMES = (
+    "--leader-election-lease-duration=60s",
+    "--leader-election-renew-deadline=40s",
+    "--leader-election-retry-period=20s",
+)
 _REQUEST_TIMEOUT = 15
+_INTRODUCTIONS = {
+    "Probe": pb.ProbeResponse(),
+    "GetPluginInfo": pb.GetPluginInfoResponse(name=DRIVER),
+    "GetPluginCapabilities": pb.GetPluginCapabilitiesResponse(
+        capabilities=[{"service": {"type": "VOLUME_ACCESSIBILITY_CONSTRAINTS"}}]
+    ),
+}
 
 
 @cache
 def _settings(arguments):
-    return flags.parse(list(arguments))
+    return flags.parse([*LEASE_TIMES, *arguments])
 
 
 class _Network(StoreTransport):
@@ -38,6 +49,8 @@ class _Network(StoreTransport):
     async def exchange(self, request, authorization):
         world = self._world
         self._process.check_alive()
+        if request.target == "/version":
+            return Reply(200, b"{}")
         is_write = request.method != "GET"
         plural = address_of(request.target).plural
         if plural == "events":  # Nothing that the sidecar does depends on them, so they are spared the faults.
@@ -89,29 +102,40 @@ class _Network(StoreTransport):
             raise ConnectionError("the server closed the connection")
 
 
-class _Driver(Driver):
-    """Replaces only the gRPC channel."""
+class _Channel:
+    """In the place of the gRPC channel. The `Driver` around it is real."""
 
-    def __init__(self, process, backend, fence):
-        self.identity = Identity(DRIVER, CAPABILITIES)
+    def __init__(self, process, backend):
         self._process = process
         self._backend = backend
-        self._fence = fence
-        self._present = asyncio.Event()
-        self._present.set()
 
-    async def _send(self, method, request, reply, secrets=(), migrated=False):
+    async def open(self):
+        pass
+
+    async def wait_until_broken(self):
+        await asyncio.Future()
+
+    async def close(self):
+        pass
+
+    async def send(self, method, request, timeout):
+        if method in _INTRODUCTIONS:
+            return _INTRODUCTIONS[method].SerializeToString()
+        if method == "ControllerGetCapabilities":
+            capabilities = [{"rpc": {"type": name}} for name in sorted(CAPABILITIES)]
+            return pb.ControllerGetCapabilitiesResponse(capabilities=capabilities).SerializeToString()
+        if method == "NodeGetInfo":
+            place = pb.Topology(segments={DRIVER_ZONE: self._backend.zone})
+            return pb.NodeGetInfoResponse(accessible_topology=place).SerializeToString()
         self._process.maybe_crash()
-        if isinstance(request, bytes):
-            request = getattr(pb, f"{method}Request").FromString(request)
-        outcome = self._backend.receive(method, request)
-        await asyncio.wait([outcome], timeout=TIMEOUT)
+        outcome = self._backend.receive(method, getattr(pb, f"{method}Request").FromString(request))
+        await asyncio.wait([outcome], timeout=timeout)
         self._process.maybe_crash()
         if not outcome.done():
             raise CallFailed(method, "DEADLINE_EXCEEDED", "Deadline Exceeded", answered=False)
         if isinstance(outcome.result(), CallFailed):
             raise outcome.result()
-        return outcome.result()
+        return outcome.result().SerializeToString()
 
 
 class Process:
@@ -120,10 +144,10 @@ class Process:
     def __init__(self, world, name, backend, arguments):
         self.name = name
         self.cut_off = False
-        self.work = None
         self._world = world
         self._backend = backend
         self._settings = _settings(arguments)
+        self._stopping = asyncio.Event()
         self._dead = False
         self.task = asyncio.create_task(self._live())
 
@@ -135,10 +159,8 @@ class Process:
 
     async def stop(self):
         """As on SIGTERM."""
-        if self.work:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.work.service.finish(), 20)
-        self.kill()
+        self._stopping.set()
+        await asyncio.wait([self.task])
 
     def check_alive(self):
         """Cancellation runs `finally` blocks, which a killed process never would. They must have no effect."""
@@ -150,40 +172,19 @@ class Process:
             self.kill()
         self.check_alive()
 
-    def _client(self, qps=0, burst=1, fence=None):
-        return client_of(_Network(self, self._world), qps, burst, fence)
-
     async def _live(self):
-        settings = self._settings
-        election = None
-        if settings.leader_election:
-            config = ElectionConfig(CSI, lease_name(DRIVER), self.name, **LEASE_TIMES)
-            election = Election(self._client(), config)
-            await election.acquire()
-        self.work = self._build(election)
-        parts = [asyncio.create_task(self.work.run())]
-        if election:
-            parts.append(asyncio.create_task(election.hold()))
+        process = sidecar.Process(
+            hostname=self.name,
+            node_name=f"{self._backend.zone}-1" if self._backend.zone else "",
+            lease_namespace=CSI,
+            journal_namespace=CSI,
+            capacity_namespace=CSI,
+            candidate=lambda _: nullcontext(Candidate(self.name, self.name)),
+            stopping=self._stopping,
+        )
+        clock = Clock(time.monotonic, time.time)
+        api = ApiServer(CONFIG, lambda *_: _Network(self, self._world))
         try:
-            await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
+            return await run(self._settings, process, clock, api, _Channel(self, self._backend))
         finally:
             self._dead = True
-            for part in parts:
-                part.cancel()
-            for outcome in await asyncio.gather(*parts, return_exceptions=True):
-                if isinstance(outcome, Exception):
-                    trace.error("%s ended with an exception", self.name, exc_info=outcome)
-
-    def _build(self, election):
-        settings = self._settings
-        fence = election.guard if election else None
-        zone = self._backend.zone
-        clients = wiring.Clients(
-            main=self._client(settings.kube_api_qps, settings.kube_api_burst, fence),
-            events=self._client(fence=fence),
-            journal=self._client(fence=fence),
-            capacity=self._client(fence=fence) if settings.enable_capacity else None,
-        )
-        own_node = OwnNode(f"{zone}-1", {DRIVER_ZONE: zone}) if zone else None
-        process = wiring.Process(self.name, CSI, own_node=own_node, pod_namespace=CSI)
-        return wiring.build(settings, clients, _Driver(self, self._backend, fence), process, election)

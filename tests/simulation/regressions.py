@@ -49,8 +49,8 @@ def _returning(value):
 
 
 def _journal_options(**changes):
-    usual = wiring._journal_options
-    return patch.object(wiring, "_journal_options", lambda *args: replace(usual(*args), **changes))
+    usual = wiring.journal_options
+    return patch.object(wiring, "journal_options", lambda *args: replace(usual(*args), **changes))
 
 
 def _strict_order(*priorities):

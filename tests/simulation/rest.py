@@ -65,7 +65,7 @@ def _serve(store, request):
         case "POST":
             return store.create(plural, body, namespace, dry_run="dryRun" in query)
         case "PUT":
-            return store.update(plural, body, namespace)
+            return store.update(plural, body, namespace, dry_run="dryRun" in query)
         case "PATCH":
             return store.patch(plural, name, body, namespace, strategic=request.content_type == STRATEGIC_PATCH)
         case "DELETE":
@@ -156,6 +156,8 @@ class _NoCredentials:
         return ""
 
 
+CONFIG = Config("https://simulated.invalid", _NoCredentials())
+
+
 def client_of(transport, qps=0, burst=1, fence=None):
-    config = Config("https://simulated.invalid", _NoCredentials())
-    return Client(config, qps, burst, connections=16, fence=fence, transport=transport)
+    return Client(CONFIG, qps, burst, connections=16, fence=fence, transport=transport)

@@ -70,12 +70,12 @@ class Store:
             raise Refused(409, f'{plural} "{meta["name"]}" already exists')
         return new if dry_run else self._commit(plural, None, new)
 
-    def update(self, plural, body, namespace=""):
+    def update(self, plural, body, namespace="", dry_run=False):
         if plural == "leases" and not self.find(plural, body["metadata"]["name"], namespace):
             raise Refused(409, "Precondition failed: the Lease with this UID is gone")
         old = self.get(plural, body["metadata"]["name"], namespace)
         _check_preconditions(old, body["metadata"])
-        return self._replace(plural, old, body)
+        return body if dry_run else self._replace(plural, old, body)
 
     def patch(self, plural, name, patch, namespace="", strategic=False):
         """A list is a JSON patch, and a dict is a merge patch."""

@@ -5,12 +5,9 @@ import asyncio
 import pytest
 from prometheus_client import REGISTRY
 
-from provisioner.cli.sidecar import flags
-from provisioner.devcluster.objects import CSI
-from provisioner.sidecar.candidate import Candidate
-from provisioner.sidecar.leadership import Leadership
+from provisioner.devcluster.objects import CSI, DRIVER
+from provisioner.kube.api.names import lease_name
 from tests.simulation.history import play
-from tests.simulation.rest import StoreTransport, client_of
 from tests.simulation.store import Refused
 from tests.simulation.world import Mode
 
@@ -31,11 +28,6 @@ def refuses_annotations(lease):
 def demands_a_holder(lease):
     if not lease.get("spec", {}).get("holderIdentity"):
         raise Refused(422, "a Lease must have a holder")
-
-
-def refuses_another_namespace(lease):
-    if lease["metadata"]["namespace"] != CSI:
-        raise Refused(400, "no Leases here")
 
 
 def enforce(world, policy):
@@ -71,25 +63,10 @@ def test_without_annotations_on_the_lease_one_replica_leads_and_the_other_takes_
         await asyncio.sleep(10)
         enforce(world, policy)
         await asyncio.sleep(200)
-        [leader] = [process for process in world.processes.values() if process.work]
+        holder = world.store.get("leases", lease_name(DRIVER), CSI)["spec"]["holderIdentity"]
+        [leader] = [process for process in world.processes.values() if process.name == holder]
         assert leader.name in ("left-0", "right-1")
         leader.kill()
         await world.expect_served(world.create_claim(), 120)
-
-    assert play(plot) is None
-
-
-@pytest.mark.parametrize(
-    "policy", [strips_annotations, refuses_annotations, demands_a_holder, refuses_another_namespace]
-)
-def test_the_rehearsal_of_an_election_is_refused_only_where_the_election_would_be(policy):
-    async def plot(world):
-        enforce(world, policy)
-        client = client_of(StoreTransport(world.store))
-        leadership = Leadership(client, flags.parse([]), "driver", [CSI, "other"], Candidate("pod", "instance"))
-        running = asyncio.create_task(leadership.run(lambda _: asyncio.Event().wait()))
-        await asyncio.sleep(60)
-        assert leadership.leading and not leadership.trouble
-        running.cancel()
 
     assert play(plot) is None

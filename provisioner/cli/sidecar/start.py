@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 
 from provisioner import __version__, logs
 from provisioner.cli.sidecar import flags
@@ -39,16 +40,22 @@ def main(argv: list[str]) -> int:
     _import_aiohttp_without_system_cas()
     import uvloop
 
-    if settings.dry_run:
-        from provisioner.sidecar.dry_run.lifecycle import run
-    else:
-        from provisioner.sidecar.lifecycle import run
+    from provisioner.csi.channel import Channel
+    from provisioner.kube.clock import Clock
+    from provisioner.sidecar.process import this_process
+    from provisioner.sidecar.run import run
+    from provisioner.sidecar.wiring import ApiServer
+
+    async def run_here() -> int:
+        process = this_process(settings, cluster, listener)
+        clock = Clock(time.monotonic, time.time)
+        return await run(settings, process, clock, ApiServer(cluster), Channel(settings.csi_address))
 
     # Modules live for ever, and the caches hold no cycles: the collector has little to find, so it looks seldom.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     gc.enable()
-    return uvloop.run(run(settings, cluster, listener))
+    return uvloop.run(run_here())
 
 
 def _listen(settings: Settings) -> socket.socket | None:

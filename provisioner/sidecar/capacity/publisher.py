@@ -88,6 +88,7 @@ class Publisher:
         self._reported: set[tuple[str, str]] = set()
         classes.listeners.append(lambda *_: self._outdated.set())
         self._cache.listeners.append(self._object_changed)
+        driver.return_listeners.append(self._queue.end_backoffs)
         _GOAL.set_function(lambda: len(self._classes) * len(self._segments.all))
         _CURRENT.set_function(lambda: sum(map(self._wanted, list(self._write_cache.targets))))
         _OBSOLETE.set_function(lambda: sum(len(self._write_cache.of(target)) for target in self._obsolete()))

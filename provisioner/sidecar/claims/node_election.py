@@ -59,6 +59,8 @@ class NodeElection:
     async def bid(self, claim: Claim, storage_class: StorageClass) -> Requeue | None:
         """Returns a planned wait, or None if this node cannot serve the claim. Raises Refusal or ApiError."""
         uid = claim.metadata.uid
+        if not self._context.driver.present:
+            return self._wait_for_the_driver(uid)
         bid = self._bids.get(uid)
         if bid is None:
             return self._wait(uid, self._won.get(uid, 0))
@@ -69,6 +71,8 @@ class NodeElection:
             return None
         if not await self._has_room(claim, storage_class):
             return self._wait(uid, bid.rounds)
+        if not self._context.driver.present:
+            return self._wait_for_the_driver(uid)
         if await self._take(claim):
             self._won[uid] = bid.rounds
             if len(self._won) > _MAX_WINS_KEPT:
@@ -76,6 +80,11 @@ class NodeElection:
         self.forget(uid)
         # The watch will show who has won. This is for a claim that is given back before it does.
         return Requeue(self._context.retry_policy.first_delay)
+
+    def _wait_for_the_driver(self, uid: str) -> Requeue:
+        """A claim that this node took now would be stuck on it. The back-off ends when the driver returns."""
+        self.forget(uid)
+        return Requeue()
 
     def _wait(self, uid: str, rounds: int) -> Requeue:
         delay = self._delays.draw(rounds, self._context.retry_policy)
@@ -110,7 +119,10 @@ class NodeElection:
             if options.topology:
                 request.accessible_topology.segments.update(self._node.topology)
             reply = await self._context.driver.call("GetCapacity", request, pb.GetCapacityResponse)
-        except (Refusal, CallFailed):
+        except Refusal:
             return True
+        except CallFailed as failure:
+            # The driver may have frozen a moment ago, and not count as away yet.
+            return failure.answered or await self._context.driver.answers_probe()
         largest = reply.maximum_volume_size.value if reply.HasField("maximum_volume_size") else volume.size
         return volume.size <= min(reply.available_capacity, largest)

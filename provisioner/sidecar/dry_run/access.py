@@ -1,24 +1,23 @@
 """Asks the API server which of the sidecar's permissions we lack. Access reviews store nothing."""
 
 import logging
-import os
 from collections.abc import Iterator
 
 from tenacity import RetryCallState, retry, retry_if_exception_type, wait_exponential
 
 from provisioner.kube.client import ACCESS_REVIEWS, Client, Json
-from provisioner.kube.config import own_namespace
 from provisioner.kube.errors import ApiError
 from provisioner.sidecar import permissions
 from provisioner.sidecar.dry_run.metrics import MISSING_PERMISSIONS
 from provisioner.sidecar.permissions import Need
+from provisioner.sidecar.process import Process
 from provisioner.sidecar.settings import Settings
 from provisioner.volumes.options import RequestOptions
 
 log = logging.getLogger(__name__)
 
 
-def needs(settings: Settings, options: RequestOptions, lease_namespace: str) -> Iterator[Need]:
+def needs(settings: Settings, options: RequestOptions, process: Process) -> Iterator[Need]:
     """Secrets are left out: the dry run reads each one that a claim needs."""
     yield from permissions.ALWAYS
     if options.topology and not settings.node_deployment:
@@ -29,8 +28,10 @@ def needs(settings: Settings, options: RequestOptions, lease_namespace: str) -> 
         yield permissions.FOR_ATTRIBUTES
     if options.capabilities & {"CREATE_DELETE_SNAPSHOT", "CLONE_VOLUME"}:
         yield from permissions.for_sources(settings)
+    # A leader's journal falls back on the Lease's namespace, so that one is all that it must be allowed.
+    lease_namespace = process.lease_namespace if settings.leader_election else process.journal_namespace
     yield from permissions.for_leases(settings, lease_namespace)
-    yield from permissions.for_capacity(settings, os.environ.get("NAMESPACE") or own_namespace(), in_deployment=True)
+    yield from permissions.for_capacity(settings, process.capacity_namespace, in_deployment=True)
 
 
 async def check_permissions(client: Client, wanted: list[Need]) -> None:

@@ -142,7 +142,7 @@ async def test_neither_a_fenced_nor_a_read_only_connection_sends_a_change(connec
     reader = await connect(script, ReadOnlyDriver)
     with pytest.raises(RuntimeError, match="read-only"):
         await reader.call("DeleteVolume", b"delete", pb.DeleteVolumeResponse)
-    async with Driver(reader._address, fence=fence) as fenced:
+    async with Driver(reader.address, fence=fence) as fenced:
         await fenced.connect()
         with pytest.raises(PermissionError):
             await fenced.call("DeleteVolume", b"delete", pb.DeleteVolumeResponse)

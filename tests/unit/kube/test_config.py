@@ -171,9 +171,7 @@ def test_a_pod_without_its_account_is_told_so(tmp_path, monkeypatch):
 
 
 def test_the_sidecars_modules_do_not_import_the_kubernetes_package():
-    script = (
-        "import sys, provisioner.cli.sidecar.start, provisioner.sidecar.lifecycle; print('kubernetes' in sys.modules)"
-    )
+    script = "import sys, provisioner.cli.sidecar.start, provisioner.sidecar.run; print('kubernetes' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 

@@ -4,21 +4,16 @@ import asyncio
 import copy
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
+from provisioner.kube.clock import Clock
 from provisioner.kube.election import Election, ElectionConfig, LeadershipLost
 from provisioner.kube.errors import Conflict
 from tests.unit.kube.virtual_time import now, on_virtual_time
 
 CONFIG = ElectionConfig("csi", "driver", "pod-0", instance="first")
 NEVER = 10_000
-
-
-@pytest.fixture(autouse=True)
-def _virtual_clock(monkeypatch):
-    monkeypatch.setattr("provisioner.kube.election.time", SimpleNamespace(monotonic=now))
 
 
 class OneLease:
@@ -50,8 +45,8 @@ class OneLease:
         self.lease["metadata"]["resourceVersion"] += 1
 
 
-async def elected(server, outer=None, **changes):
-    election = Election(server, replace(CONFIG, **changes), outer)
+async def elected(server, **changes):
+    election = Election(server, replace(CONFIG, **changes), Clock(now, now))
     await election.acquire()
     return election
 
@@ -119,14 +114,16 @@ async def test_a_go_sidecar_under_our_name_ends_our_lead_and_our_run_of_terms():
 
 
 @on_virtual_time
-async def test_the_outer_lease_fences_too_and_another_programs_term_on_it_ends_our_run():
-    theirs, ours = OneLease(), OneLease()
-    await elected(ours, await elected(theirs))
-    assert (await elected(ours, await elected(theirs))).unbroken_since == 0
-    theirs.change(holderIdentity="go", leaseTransitions=2)
-    await elected(theirs)  # It crashes before it has the inner Lease.
-    inner = await elected(ours, await elected(theirs))
-    assert (inner.term, inner.unbroken_since) == (2, 2)
-    theirs.change(holderIdentity="go", leaseTransitions=5)
+async def test_a_leader_that_asks_learns_of_a_successor_before_its_own_clock_shows_it():
+    server = OneLease()
+    election = await elected(server)
+    await election.confirm()
+    server.change(holderIdentity="go", leaseTransitions=1)
     with pytest.raises(LeadershipLost):
-        await inner.confirm()
+        await election.confirm()
+
+
+@on_virtual_time
+async def test_a_free_lease_is_not_taken_while_the_candidate_is_not_eligible():
+    await Election(OneLease(), CONFIG, Clock(now, now)).acquire(eligible=lambda: now() >= 100)
+    assert 100 <= now() <= 100 + CONFIG.retry_period
