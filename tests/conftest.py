@@ -34,6 +34,7 @@ def _nothing_outside(tmp_path_factory):
         settings = {
             "XDG_CACHE_HOME": str(cache_home()),
             "HOME": str(tmp_path_factory.mktemp("home")),
+            "CSI_PROVISIONER_TRACEBACK": "1",
             "AWS_ACCESS_KEY_ID": "testing",
             "AWS_SECRET_ACCESS_KEY": "testing",
             "AWS_DEFAULT_REGION": "us-east-1",

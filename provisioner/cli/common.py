@@ -16,7 +16,6 @@ import msgspec
 from provisioner.cli.output import discard_output, print_document
 from provisioner.cli.parser import Parser
 from provisioner.cli.sidecar import flags
-from provisioner.cli.topology_flags import TOPOLOGY_FLAGS
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.files import SUFFIXES, read_files
@@ -33,13 +32,6 @@ class _Answer(Protocol):
 
 R = TypeVar("R", bound=_Answer)
 
-# The sidecar's flags that shape a request or a PV, and so are listed in the help. Its others are accepted too.
-_LISTED_SIDECAR_FLAGS = {
-    *(flag.name for flag in TOPOLOGY_FLAGS),
-    *("volume-name-prefix", "volume-name-uuid-length", "volume-name-template", "default-fstype", "feature-gates"),
-    *("extra-create-metadata", "claim-annotation-prefix", "claim-label-prefix", "controller-publish-readonly"),
-    *("prevent-volume-mode-conversion", "node-deployment"),
-}
 # These say where a process connects to, or what it prints. The commands have flags of their own for that.
 _NOT_FOR_COMMANDS = {"kubeconfig", "master", "csi-address", "version"}
 FOR_PLACEMENT = (
@@ -73,12 +65,7 @@ def parser_for(command: str, operands: str, description: str) -> Parser:
     parser.add_argument(
         "-o", "--output", choices=("text", "wide", "json", "yaml"), default="text", help="wide shortens no list."
     )
-    sidecar_flags = [
-        flag if flag.name in _LISTED_SIDECAR_FLAGS else flag._replace(help="")
-        for flag in flags.FLAGS
-        if flag.name not in _NOT_FOR_COMMANDS
-    ]
-    parser.collect_flags(sidecar_flags, "flags of the sidecar", into="sidecar")
+    parser.collect_sidecar_flags([flag for flag in flags.FLAGS if flag.name not in _NOT_FOR_COMMANDS], into="sidecar")
     return parser
 
 

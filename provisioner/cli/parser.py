@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple, NoReturn
 
+from provisioner.cli.help_text import Example, example_list, flag_list, paragraph
 from provisioner.cli.values import BOOLEANS, boolean
 from provisioner.errors import UsageError
 
@@ -48,31 +49,56 @@ class Parser(argparse.ArgumentParser):
     """Every mistake raises UsageError. `command` is empty for the sidecar itself."""
 
     def __init__(self, command: str, **options: Any) -> None:
-        super().__init__(prog=f"csi-provisioner {command}".strip(), **options)
+        defaults: dict[str, Any] = {"usage": "%(prog)s [FLAGS]", "allow_abbrev": False}
+        super().__init__(prog=f"csi-provisioner {command}".strip(), **(defaults | options))
+        self.examples: list[Example] = []
         self._switches: set[str] = set()
+        # Flags that many commands share are not listed in the help. One sentence stands for each set of them.
+        self._shared_flags: list[argparse.Action] = []
+        self._about_shared_flags: list[str] = []
 
-    def add_flags(self, flags: Iterable[Flag], title: str | None = None) -> None:
-        """With a title, the flags get a section of their own in the help."""
-        section = self.add_argument_group(title) if title else self
-        for flag in flags:
-            if flag.repeatable:
-                self._add(section, flag, type=flag.read, action="append", default=[])
-            else:
-                self._add(section, flag, type=flag.read, default=flag.default)
+    def add_example(self, purpose: str, arguments: str) -> None:
+        """Each subcommand has two. `arguments` are what follows the command's name."""
+        self.examples.append(Example(purpose, f"{self.prog} {arguments}".strip()))
 
-    def collect_flags(self, flags: Iterable[Flag], title: str, into: str) -> None:
+    def add_flags(self, flags: Iterable[Flag], summary: str = "") -> None:
+        """With a summary, the help has that sentence in place of the flags."""
+        added = [
+            self._add(flag, type=flag.read, action="append", default=[])
+            if flag.repeatable
+            else self._add(flag, type=flag.read, default=flag.default)
+            for flag in flags
+        ]
+        if summary:
+            self._summarise(added, summary)
+
+    def collect_sidecar_flags(self, flags: Iterable[Flag], into: str) -> None:
         """Accepts the flags without reading them. They are collected, as `--name=value`, in the list `into`."""
-        section = self.add_argument_group(title)
-        for flag in flags:
-            self._add(section, flag, type=f"--{flag.name}={{}}".format, action="append", default=[], dest=into)
+        added = [
+            self._add(flag, type=f"--{flag.name}={{}}".format, action="append", default=[], dest=into) for flag in flags
+        ]
+        self._summarise(added, "It also takes the sidecar's flags, which `csi-provisioner --help` lists.")
 
     def add_cluster_flags(self) -> None:
         """kubectl's flags for choosing a cluster and a user. `cli.cluster.config_from` reads them."""
-        self.add_argument(
-            "--kubeconfig", metavar="FILE", help="Default: KUBECONFIG, ~/.kube/config, or the pod's service account."
-        )
-        self.add_argument("--context", metavar="NAME", help="The kubeconfig's context, if not its current one.")
-        self.add_argument("--as", dest="as_user", metavar="USER", help="A user or service account to impersonate.")
+        added = [
+            self.add_argument("--kubeconfig"),
+            self.add_argument("--context"),
+            self.add_argument("--as", dest="as_user"),
+        ]
+        self._summarise(added, "As with kubectl, --kubeconfig, --context and --as choose the cluster and the user.")
+
+    def format_help(self) -> str:
+        own_flags = [action for action in self._actions if action not in self._shared_flags]
+        sections = [
+            self.format_usage().rstrip(),
+            paragraph(self.description or ""),
+            example_list(self.examples),
+            flag_list(own_flags),
+            paragraph(" ".join(self._about_shared_flags)),
+            paragraph(self.epilog or ""),
+        ]
+        return "\n\n".join(filter(None, sections)) + "\n"
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
         """Flags and operands may come in any order."""
@@ -89,11 +115,15 @@ class Parser(argparse.ArgumentParser):
         """The value of a switch that is followed by a word such as `true` or `false`."""
         return following
 
-    def _add(self, section: argparse._ActionsContainer, flag: Flag, **how: Any) -> None:
+    def _add(self, flag: Flag, **how: Any) -> argparse.Action:
         if flag.is_switch:
             self._switches.add(f"--{flag.name}")
         metavar = "BOOL" if flag.is_switch else "VALUE"
-        section.add_argument(f"--{flag.name}", metavar=metavar, help=flag.help_line(), **how)
+        return self.add_argument(f"--{flag.name}", metavar=metavar, help=flag.help_line(), **how)
+
+    def _summarise(self, flags: list[argparse.Action], sentence: str) -> None:
+        self._shared_flags += flags
+        self._about_shared_flags.append(sentence)
 
     def _respelled(self, argv: Sequence[str]) -> list[str]:
         """The same command line, with each flag under its own name and each switch with its value."""
@@ -117,7 +147,7 @@ class Parser(argparse.ArgumentParser):
     def _complaint_about(self, word: str) -> str:
         if not word.startswith("-"):
             return f"Unexpected argument {word[:200]!r}. See `{self.prog} --help`."
-        flag = "--" + word.lstrip("-").partition("=")[0][:200]
-        similar = get_close_matches(flag, self._option_string_actions, 1, 0.7)
+        flag = word.partition("=")[0][:200]
+        similar = get_close_matches("--" + flag.lstrip("-"), self._option_string_actions, 1, 0.7)
         advice = f"Did you mean {similar[0]}?" if similar else f"See `{self.prog} --help`."
         return f"Unknown flag {flag}. {advice}"

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from provisioner.cli.parser import Flag, Parser
-from provisioner.cli.values import boolean, duration, one_of
+from provisioner.cli.values import boolean, duration, label_selector, one_of
 from provisioner.errors import UsageError
 from provisioner.kube.api.names import is_label_key, is_label_value
-from provisioner.kube.api.selectors import parse_selector
-from provisioner.kube.api.types import Expression
 from provisioner.topology.policy import Policy
 
 
@@ -27,13 +25,6 @@ def _value_map(text: str) -> tuple[str, str, list[str]]:
     if not is_label_key(key) or not all(one and is_label_value(one) for one in (value, *values)):
         raise ValueError("CSI_KEY:CSI_VALUE=V1|V2, with label values that are not empty; repeat the flag for several")
     return key, value, values
-
-
-def _node_selector(text: str) -> tuple[Expression, ...]:
-    try:
-        return parse_selector(text)
-    except ValueError as error:
-        raise ValueError(f"a label selector as kubectl takes it; {error}") from None
 
 
 TOPOLOGY_FLAGS = (
@@ -66,7 +57,7 @@ TOPOLOGY_FLAGS = (
     ),
     Flag(
         "topology-node-selector",
-        _node_selector,
+        label_selector,
         "",
         "A label selector for the nodes that can use the driver's volumes. It is added to each new PV's node affinity.",
     ),
@@ -81,7 +72,9 @@ TOPOLOGY_FLAGS = (
 
 def add_topology_flags(parser: Parser) -> None:
     """For subcommands: `policy_from(vars(parser.parse(argv)))` then gives the Policy."""
-    parser.add_flags(TOPOLOGY_FLAGS, "topology (give the same as to the sidecar)")
+    parser.add_flags(
+        TOPOLOGY_FLAGS, "Give it the same --topology-* flags as the sidecar. `csi-provisioner --help` lists them."
+    )
 
 
 def policy_from(values: Mapping[str, Any]) -> Policy:

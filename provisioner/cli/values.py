@@ -1,10 +1,14 @@
 """The types of flags' values. Each takes the text, and raises ValueError with a description of what it expected."""
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 
 import durationpy
+
+from provisioner.kube.api.selectors import parse_selector
+from provisioner.kube.api.types import Expression
 
 # The spellings of Go's strconv.ParseBool.
 BOOLEANS = {"1": True, "t": True, "true": True, "0": False, "f": False, "false": False}
@@ -59,3 +63,18 @@ def one_of(*words: str) -> Callable[[str], str]:
         return text
 
     return parse
+
+
+def address(text: str) -> tuple[str, int]:
+    """A host, empty for all, and a port."""
+    host, colon, port = text.rpartition(":")
+    if not (colon and re.fullmatch(r"[0-9]{1,5}", port) and int(port) < 65536):
+        raise ValueError("HOST:PORT, or :PORT for every address")
+    return host.strip("[]"), int(port)
+
+
+def label_selector(text: str) -> tuple[Expression, ...]:
+    try:
+        return parse_selector(text)
+    except ValueError as error:
+        raise ValueError(f"a label selector as kubectl takes it; {error}") from None

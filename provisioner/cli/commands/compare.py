@@ -24,6 +24,11 @@ def build_parser() -> Parser:
     )
     parser.add_argument("object", nargs="*", metavar="deployment/NAME", help="The workload whose flags to use.")
     parser.add_argument("--driver", metavar="NAME", help="The CSI driver. Without a workload, give its flags too.")
+    parser.add_example(
+        "Compare a driver's PVs, with the flags that its sidecar has today.",
+        "deployment/ebs-csi-controller -n kube-system",
+    )
+    parser.add_example("See what another flag would change.", "--driver ebs.csi.aws.com --default-fstype=xfs")
     return parser
 
 

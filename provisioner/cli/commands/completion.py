@@ -11,10 +11,13 @@ from provisioner.cli.parser import Parser
 def build_parser() -> Parser:
     parser = Parser(
         "completion",
+        usage="%(prog)s SHELL",
         description="Prints the script that completes commands and flags in your shell.",
         epilog='For bash or zsh, put this into its start-up file: eval "$(csi-provisioner completion bash)"',
     )
     parser.add_argument("shell", choices=("bash", "zsh", "fish", "powershell"))
+    parser.add_example("Print the script for bash.", "bash")
+    parser.add_example("Print the one for fish, which reads it from ~/.config/fish/completions.", "fish")
     return parser
 
 

@@ -16,10 +16,11 @@ def build_parser() -> Parser:
         "afterwards. It never touches a cluster or cloud account of yours.",
         epilog="The first run fetches etcd and the Kubernetes servers from conda-forge, unless KUBE_BIN names a "
         "folder that holds them.",
-        allow_abbrev=False,
     )
     parser.add_argument("--driver", choices=DRIVERS, default="mock", help="ebs runs on moto (default: mock)")
     parser.add_argument("--keep", action="store_true", help="stay up afterwards, and print a kubeconfig's path")
+    parser.add_example("Watch claims get their volumes from the mock driver.", "")
+    parser.add_example("Use the EBS driver, and keep the cluster to try commands on.", "--driver=ebs --keep")
     return parser
 
 

@@ -33,6 +33,10 @@ def build_parser() -> Parser:
         metavar="ID",
         help="Ask EC2 for disks without a PV, among those tagged kubernetes.io/cluster/ID=owned.",
     )
+    parser.add_example(
+        "Check one driver before its sidecar is swapped.", "deployment/ebs-csi-controller -n kube-system"
+    )
+    parser.add_example("Audit a dump of a cluster.", "-f dump.json")
     return parser
 
 

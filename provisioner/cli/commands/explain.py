@@ -41,6 +41,8 @@ def build_parser() -> Parser:
         help="KIND is pvc, pod, pv or sts. `KIND NAME...` and KIND/NAMESPACE/NAME work too.",
     )
     parser.add_argument("-A", "--all-namespaces", action="store_true", help="List all that is stuck in the cluster.")
+    parser.add_example("Say why one claim is stuck.", "pvc/data -n shop")
+    parser.add_example("List all that is stuck in the cluster.", "-A")
     return parser
 
 

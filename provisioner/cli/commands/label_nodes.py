@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from provisioner import logs
+from provisioner.cli import lifetime
 from provisioner.cli.cluster import config_from
 from provisioner.cli.parser import Flag, Parser
 from provisioner.cli.values import positive_duration
@@ -12,7 +13,6 @@ from provisioner.errors import UsageError
 from provisioner.kube import events
 from provisioner.kube.api.names import is_label_key
 from provisioner.kube.client import Client
-from provisioner.labelling import lifetime
 from provisioner.labelling.ec2 import Ec2Placements
 from provisioner.labelling.nodes.inventory import Inventory
 from provisioner.labelling.nodes.labels import HOST, RACK, Keys, MachineSource
@@ -37,9 +37,10 @@ _INTERVAL = Flag("interval", positive_duration, "", "How often --watch asks. Def
 def build_parser() -> Parser:
     parser = Parser(
         "label-nodes",
+        usage="%(prog)s (--inventory FILE | --ec2) [FLAGS]",
         description="Labels nodes with their physical host and rack, and reports the pods and PVs that a move breaks. "
         "Without --apply it only shows its plan.",
-        epilog="Exit status: 0; 1 if a node could not be written; 2 if it could not run, and changed nothing.",
+        epilog="Exit status: 0; 1 if a node could not be written; 2 if the command could not run.",
     )
     add = parser.add_argument
     parser.add_cluster_flags()
@@ -50,6 +51,8 @@ def build_parser() -> Parser:
     add("--watch", action="store_true", help="Keep running, and follow moves and new nodes. Relabels with --apply.")
     add("--interval", type=_INTERVAL.read, metavar="DURATION", help=_INTERVAL.help)
     parser.add_flags(_LABELS)
+    parser.add_example("Show which labels an inventory would change.", "--inventory nodes.csv")
+    parser.add_example("Label nodes from what EC2 knows, and keep the labels current.", "--ec2 --apply --watch")
     return parser
 
 

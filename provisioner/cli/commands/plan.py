@@ -17,6 +17,10 @@ def build_parser() -> Parser:
         default="problem",
         help="With `warning`, the exit status is 1 also for a warning, and for a kind that is not judged.",
     )
+    parser.add_example("Say where a StatefulSet would go in the current cluster.", "-f postgres.yaml -n shop")
+    parser.add_example(
+        "Check a folder of manifests against a dump, as in CI.", "-f dump.json -f manifests/ --fail-on=warning"
+    )
     return parser
 
 

@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from provisioner import logs
+from provisioner.cli import lifetime
 from provisioner.cli.cluster import config_from
 from provisioner.cli.output import print_document
 from provisioner.cli.parser import Flag, Parser
@@ -15,7 +16,6 @@ from provisioner.errors import UsageError
 from provisioner.kube.api.selectors import parse_selector
 from provisioner.kube.api.types import Expression
 from provisioner.kube.client import Client
-from provisioner.labelling import lifetime
 from provisioner.repair.upgrade.command import Selection, UpgradeVolumes
 from provisioner.repair.upgrade.converter import Patience
 from provisioner.repair.upgrade.results import Status, UpgradeReport
@@ -55,6 +55,11 @@ def build_parser() -> Parser:
     add("--limit", type=_LIMIT.read, metavar="NUMBER", help=_LIMIT.help)
     add("-o", "--output", choices=("text", "wide", "json", "yaml"), default="text", help="wide lists every PV.")
     add_topology_flags(parser)
+    parser.add_example("Show which PVs would get node affinity.", "")
+    parser.add_example(
+        "Convert the first ten PVs that name a driver's own key.",
+        "--vendor-keys --limit=10 --apply --backup-dir=backups",
+    )
     return parser
 
 

@@ -5,21 +5,14 @@ from datetime import timedelta
 from pathlib import Path
 
 from provisioner import logs
+from provisioner.cli import lifetime
 from provisioner.cli.cluster import config_from
 from provisioner.cli.parser import Flag, Parser
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
-from provisioner.cli.values import duration, positive_duration
+from provisioner.cli.values import address, duration, positive_duration
 from provisioner.errors import UsageError
 from provisioner.kube.api.names import is_dns_label
-from provisioner.labelling import lifetime
 from provisioner.labelling.webhook.service import SHIPPED, WebhookSettings, serve
-
-
-def _address(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not (port.isascii() and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536):
-        raise ValueError("HOST:PORT, or :PORT for every address")
-    return host.strip("[]"), int(port)
 
 
 def _name(text: str) -> str:
@@ -36,7 +29,7 @@ def _lifetime(text: str) -> timedelta:
 
 _FLAGS = (
     Flag(
-        "listen", _address, ":9443", "HOST:PORT to serve HTTPS on. Reviews go to /mutate; probes to /healthz, /readyz."
+        "listen", address, ":9443", "HOST:PORT to serve HTTPS on. Reviews go to /mutate; probes to /healthz, /readyz."
     ),
     Flag("timeout", positive_duration, "5s", "How long a provider may take; at most 80% of the API server's wait."),
     Flag("name", _name, SHIPPED, "The MutatingWebhookConfiguration to keep current, and the certificate's Secret."),
@@ -73,6 +66,11 @@ def build_parser() -> Parser:
     add("--tls-private-key-file", type=Path, metavar="FILE", help="Its key. You then maintain the caBundle yourself.")
     add("--logging-format", choices=("text", "json"), default="text")
     add_topology_flags(parser)
+    parser.add_example("Ask a CSI driver where each disk is.", "--csi-address=/csi/csi.sock")
+    parser.add_example(
+        "Ask EC2, and serve a certificate of your own.",
+        "--provider=ec2 --tls-cert-file=tls.crt --tls-private-key-file=tls.key",
+    )
     return parser
 
 

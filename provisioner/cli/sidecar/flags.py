@@ -9,7 +9,7 @@ from typing import Any
 from provisioner.cli.parser import Flag, Parser
 from provisioner.cli.sidecar.gates import GATES, gates_from, read_gates
 from provisioner.cli.topology_flags import TOPOLOGY_FLAGS, policy_from
-from provisioner.cli.values import boolean, duration, integer, number, one_of, positive_duration
+from provisioner.cli.values import address, boolean, duration, integer, number, one_of, positive_duration
 from provisioner.errors import UsageError
 from provisioner.kube.api.names import is_label_key, is_label_value
 from provisioner.sidecar.settings import Settings
@@ -36,12 +36,8 @@ def _prefixes(text: str) -> list[str]:
     return prefixes
 
 
-def address(text: str) -> tuple[str, int] | None:
-    """A host, empty for all, and a port."""
-    host, colon, port = text.rpartition(":")
-    if text and not (colon and re.fullmatch(r"\d{1,5}", port) and int(port) < 65536):
-        raise ValueError("HOST:PORT or :PORT")
-    return (host.strip("[]"), int(port)) if text else None
+def _endpoint(text: str) -> tuple[str, int] | None:
+    return address(text) if text else None
 
 
 FLAGS = (
@@ -103,11 +99,11 @@ FLAGS = (
         "best-effort",
         "If a claim's journal entry cannot be stored: best-effort goes ahead without it, and required waits.",
     ),
-    Flag("http-endpoint", address, "", "Where to serve metrics and health checks, such as :8080."),
-    Flag("metrics-address", address, "", "The old spelling of --http-endpoint."),
+    Flag("http-endpoint", _endpoint, "", "Where to serve metrics and health checks, such as :8080."),
+    Flag("metrics-address", _endpoint, "", "The old spelling of --http-endpoint."),
     Flag("metrics-path", str, "/metrics", "The path of the metrics."),
     Flag("dry-run", boolean, "false", "Change nothing: log what would be done, and compare another sidecar's new PVs."),
-    Flag("dry-run-endpoint", address, "", "Where a dry run serves metrics. It never opens --http-endpoint."),
+    Flag("dry-run-endpoint", _endpoint, "", "Where a dry run serves metrics. It never opens --http-endpoint."),
     Flag("enable-capacity", boolean, "false", "Publish CSIStorageCapacity objects."),
     Flag("capacity-threads", integer(1), "1", "How many capacity objects are refreshed at once."),
     Flag("capacity-poll-interval", positive_duration, "1m", "How often all capacity objects are refreshed."),
@@ -163,7 +159,7 @@ class _SidecarParser(Parser):
 
 
 def build_parser() -> Parser:
-    parser = _SidecarParser("", usage="%(prog)s [FLAGS]", add_help=False, allow_abbrev=False)
+    parser = _SidecarParser("", add_help=False)
     parser.add_flags((*FLAGS, *IDLE_FLAGS))
     return parser
 

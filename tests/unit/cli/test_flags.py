@@ -96,7 +96,9 @@ def test_both_spellings_of_the_endpoint_take_an_address(text, address):
     ("line", "text"),
     [
         ("--timout=1s", "Did you mean --timeout?"),
-        ("--time=1s", "Unknown flag --time"),
+        ("--time=1s", "Unknown flag --time."),
+        ("-n shop", "Unknown flag -n."),
+        ("-time_out=1s", "Unknown flag -time_out. Did you mean --timeout?"),
         ("--leader-election yes", "Unexpected argument 'yes'"),
         ("--timeout", "--timeout: expected one argument"),
         ("--timeout=30", "a duration with a unit"),

@@ -1,4 +1,5 @@
 import os
+import shlex
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 import yaml
 
 from provisioner import __version__
-from provisioner.cli.main import SUBCOMMANDS, kubectl_plugin, main
+from provisioner.cli.main import SUBCOMMANDS, kubectl_plugin, main, module_of
 from provisioner.cli.sidecar.flags import FLAGS
 from provisioner.devcluster import objects
 from tests.harness import COMMAND, run_cli
@@ -17,6 +18,49 @@ def test_help_lists_every_command_and_flag(capsys):
     assert main(["--timeout=1s", "--help"]) == 0
     words = {word.partition("=")[0] for word in capsys.readouterr().out.split()}
     assert {*SUBCOMMANDS, *(f"--{flag.name}" for flag in FLAGS)} <= words
+
+
+@pytest.mark.parametrize("command", SUBCOMMANDS)
+def test_a_commands_help_fits_one_screen_and_starts_with_two_examples_that_parse(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    ran = run(command, "--help")
+    assert ran.status == 0
+    assert len(ran.out.splitlines()) <= 40
+    parser = module_of(command).build_parser()
+    assert len(parser.examples) == 2
+    above_the_flags = ran.out.partition("\n  -")[0]
+    for example in parser.examples:
+        assert example.command_line in above_the_flags
+        parser.parse(shlex.split(example.command_line)[2:])
+
+
+def test_a_commands_help_lists_its_own_flags_and_only_mentions_the_shared_ones():
+    text = run("explain", "--help").out
+    assert "\n  -A, --all-namespaces " in text and "\n  -n, --namespace NAME " in text
+    assert "--kubeconfig, --context and --as" in text
+    assert "--strict-topology" not in text
+
+
+@pytest.mark.parametrize(
+    ("failure", "text"), [(MemoryError(), "not enough memory"), (KeyError("spec"), "unexpected KeyError")]
+)
+def test_a_command_that_breaks_down_gives_no_verdict(monkeypatch, failure, text):
+    def break_down(_):
+        raise failure
+
+    monkeypatch.delenv("CSI_PROVISIONER_TRACEBACK")
+    monkeypatch.setattr(module_of("explain"), "main", break_down)
+    ran = run("explain", "-A")
+    assert (ran.status, ran.out) == (2, "")
+    [line] = ran.err.splitlines()
+    assert text in line
+
+
+def test_a_command_whose_memory_is_limited_gives_no_verdict(tmp_path):
+    nodes = [objects.named("Node", f"n{n}", metadata={"annotations": {"a": "x" * 100_000}}) for n in range(600)]
+    limited = ["sh", "-c", 'ulimit -v 60000 && exec "$@"', "sh", *COMMAND]
+    ended = subprocess.run([*limited, "explain", "-A", "-f", saved(tmp_path, nodes)], capture_output=True)
+    assert (ended.returncode, ended.stdout) == (2, b"")
 
 
 def test_an_unknown_command_ends_with_one_line(capsys):

@@ -13,8 +13,9 @@ from hack.e2e.__main__ import check_machine
 from provisioner.errors import UsageError
 
 SANDBOXED = """
-import sys
+import signal, sys
 from hack.e2e.sandbox import sandbox
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with SIGINT ignored.
 script = 'mkdir /sys/fs/cgroup/memory/inner; mount -t tmpfs tmpfs "$0"; setsid sleep 60 & echo ready; wait'
 with sandbox("csi-e2e-test", ["sh", "-ec", script, sys.argv[1]]) as process:
     process.wait()
