@@ -8,7 +8,8 @@ DEMO := .venv-demo
 ENGINE ?= docker
 EXTRAS ?=
 IMAGE ?= csi-provisioner:0.1.0$(if $(EXTRAS),-$(EXTRAS))
-IN_TWO_PROCESSES := --numprocesses=2 --dist=loadgroup
+# Each process starts a control plane of its own.
+IN_TWO_PROCESSES := --numprocesses=2 --dist=worksteal
 
 # The tests start Python hundreds of times. It compiles what they import once, which is far less than pip would compile.
 unexport PYTHONDONTWRITEBYTECODE

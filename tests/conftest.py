@@ -12,15 +12,6 @@ pytest_plugins = ["tests.harness.fixtures"]
 
 OUTSIDE_PREFIXES = ("AWS_", "BOTO_", "KUBECONFIG", "KUBERNETES_", "CSI_ENDPOINT", "XDG_CONFIG_HOME")
 POD_VARIABLES = ("NAMESPACE", "NODE_NAME", "POD_NAME", "POD_NAMESPACE")
-START_A_CONTROL_PLANE = ("test_demo.py", "test_devcluster.py", "test_devcluster_processes.py")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Of the two processes of `make test`, only one runs a control plane. The other takes the remaining tests."""
-    for item in items:
-        if "_shared_plane" in item.fixturenames or item.path.name in START_A_CONTROL_PLANE:
-            item.add_marker(pytest.mark.xdist_group("control-plane"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,7 +17,7 @@
         release(api, claim, pv)
         eventually(lambda: not driver.disks())
 
-One etcd and API server serve the whole run. A test finds them empty but for the namespaces `apps` (the default) and
+Each test process has one etcd and API server. A test finds them empty but for the namespaces `apps` (the default) and
 `csi` (the sidecar's, with its Leases), and the stock RBAC of the user `sidecar`. Whatever it creates is wiped.
 
 Fixtures

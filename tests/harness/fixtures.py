@@ -1,5 +1,6 @@
 """The fixtures that the docstring of this package describes."""
 
+import time
 from contextlib import closing
 
 import pytest
@@ -20,7 +21,7 @@ class SharedPlane:
     def __init__(self, cluster):
         self.cluster = cluster
         self.permissions = Permissions(cluster.api)
-        self._wiper = Wiper(cluster.api)
+        self._wiper = Wiper(cluster.etcd_url)
         self._server = cluster.apiserver.pid
 
     def reset(self, wanted):
@@ -32,8 +33,15 @@ class SharedPlane:
             if restarted or name not in wanted:
                 getattr(cluster, name).kill()
         self._wiper.wipe()
+        while (cluster.controller_manager.running or cluster.scheduler.running) and self._components_answer():
+            self._wiper.wipe()
         self.permissions.restore()
         cluster.forget_requests()
+
+    def _components_answer(self):
+        """A component that stays up may still write an object or an event, until it has seen all the deletions."""
+        time.sleep(0.2)
+        return bool(self._wiper.leftovers())
 
 
 @pytest.fixture(scope="session")

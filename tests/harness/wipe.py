@@ -1,55 +1,55 @@
-"""Puts a control plane back as it was at its start, which is far quicker than starting another."""
+"""Puts a control plane back as it was at its start, which is far quicker than starting another.
 
-from provisioner.devcluster.client import RequestFailed, identity
+It works in etcd, where one request finds the objects of all kinds, and no finalizer or webhook can hold one back. The
+API server follows through its watches.
+"""
+
+from base64 import b64decode, b64encode
+
+import urllib3
+
 from provisioner.devcluster.waiting import eventually
 
 # The API server keeps these up itself.
-SERVERS_OWN = {"APIService", "FlowSchema", "PriorityLevelConfiguration", "IPAddress", "ServiceCIDR"}
-# First what could refuse a deletion or undo one; last what holds other objects, or comes of deleting them.
-FIRST = ["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration", "Deployment", "StatefulSet", "Pod"]
-LAST = ["CustomResourceDefinition", "Event", "Namespace"]
+SERVERS_OWN = (
+    *("apiregistration.k8s.io/", "flowschemas/", "prioritylevelconfigurations/", "servicecidrs/", "ranges/"),
+    *("masterleases/", "peerserverleases/", "leases/kube-system/", "configmaps/kube-system/"),
+)
+# A running controller would make the pods and claims of these again.
+WORKLOADS = ("deployments/", "statefulsets/")
+ROOT, BEHIND_ROOT = "/registry/", "/registry0"
+MOST_IN_A_TRANSACTION = 128
 
 
 class Wiper:
-    def __init__(self, api):
-        self._api = api
-        api.discover()
-        self._keep = {identity(obj) for kind in self._kinds() for obj in api.list(kind)}
+    def __init__(self, etcd_url):
+        self._url = etcd_url
+        self._connections = urllib3.PoolManager(timeout=30)
+        self._keep = self._keys()
+
+    def leftovers(self):
+        return [key for key in self._keys() - self._keep if not key.startswith(SERVERS_OWN)]
 
     def wipe(self):
-        kinds = self._kinds()
+        # A running controller may answer a deletion with a new object, so look again.
+        eventually(lambda: not self._remove_leftovers(), what="the last test's objects to go")
 
-        def sweep():
-            # A running controller may answer a deletion with a new object or finalizer, so look again.
-            nonlocal kinds
-            kinds = [kind for kind in kinds if self._remove_all(kind)]
-            return not kinds
+    def _remove_leftovers(self):
+        keys = sorted(self.leftovers(), key=lambda key: not key.startswith(WORKLOADS))
+        deletions = [{"request_delete_range": {"key": _encoded(ROOT + key)}} for key in keys]
+        for start in range(0, len(deletions), MOST_IN_A_TRANSACTION):
+            self._ask("txn", success=deletions[start : start + MOST_IN_A_TRANSACTION])
+        return keys
 
-        eventually(sweep, what="the last test's objects to go")
+    def _keys(self):
+        found = self._ask("range", key=_encoded(ROOT), range_end=_encoded(BEHIND_ROOT), keys_only=True)
+        return {b64decode(entry["key"]).decode().removeprefix(ROOT) for entry in found["kvs"]}
 
-    def _kinds(self):
-        usable = {kind for kind, resource in self._api.kinds().items() if {"list", "delete"} <= set(resource.verbs)}
-        return FIRST + sorted(usable - SERVERS_OWN - {*FIRST, *LAST}) + LAST
-
-    def _remove_all(self, kind):
-        """Whether there was anything to remove."""
-        try:
-            found = self._api.list(kind)
-        except RequestFailed as error:
-            if error.not_found:  # A custom kind whose definition has just gone.
-                return False
-            raise
-        extra = [obj for obj in found if identity(obj) not in self._keep and not _servers_own(obj)]
-        for obj in extra:
-            self._remove(*identity(obj))
-        return bool(extra)
-
-    def _remove(self, kind, name, namespace):
-        self._api.delete(kind, name, namespace, force=kind != "CustomResourceDefinition")
-        if kind == "Namespace" and (left := self._api.get(kind, name)):
-            # No namespace controller runs to do this.
-            self._api.request("PUT", f"{self._api.path(kind, name)}/finalize", {**left, "spec": {"finalizers": []}})
+    def _ask(self, method, **request):
+        reply = self._connections.request("POST", f"{self._url}/v3/kv/{method}", json=request)
+        assert reply.status == 200, reply.data
+        return reply.json()
 
 
-def _servers_own(obj):
-    return obj["kind"] in ("Lease", "ConfigMap") and obj["metadata"]["namespace"] == "kube-system"
+def _encoded(key):
+    return b64encode(key.encode()).decode()

@@ -19,7 +19,7 @@ THEIRS = "example.com/theirs"
 OTHER_UID = "00000000-0000-4000-8000-000000000000"
 
 
-@pytest.fixture(params=["in-memory", pytest.param("real", marks=pytest.mark.xdist_group("control-plane"))])
+@pytest.fixture(params=["in-memory", "real"])
 def connect(request):
     if request.param == "real":
         config = from_files([request.getfixturevalue("cluster").kubeconfig("admin")])
