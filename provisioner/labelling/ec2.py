@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from provisioner.errors import UsageError
 from provisioner.kube.api.names import is_label_value
@@ -78,7 +78,7 @@ class Ec2Disks:
             self._ec2.describe_volumes, Filters=[{"Name": "volume-id", "Values": [volume_id]}]
         )
         region = self._ec2.meta.region_name
-        return [Disk([_segment_of(volume)], region) for volume in reply["Volumes"] if volume["State"] not in _GONE]
+        return [Disk(_segments_of(volume), region) for volume in reply["Volumes"] if volume["State"] not in _GONE]
 
     def owned_by(self, cluster_id: str) -> list[ClusterDisk]:
         """The volumes tagged `kubernetes.io/cluster/<cluster_id>=owned`, oldest first. It blocks."""
@@ -105,17 +105,26 @@ def volume_id_of(handle: str) -> str:
     return re.sub(r"^aws://[^/]*/+", "", handle)
 
 
-def _segment_of(volume: VolumeTypeDef) -> dict[str, str]:
+def _zones_of(volume: Mapping[str, Any]) -> list[str]:
+    """A Multi-AZ volume has a standby zone, which changes places with the active one in a failover."""
+    standbys = volume.get("MultiAvailabilityZoneConfiguration", {}).get("StandbyAvailabilityZones", ())
+    return sorted({place["AvailabilityZone"] for place in (volume, *standbys)})
+
+
+def _segments_of(volume: VolumeTypeDef) -> list[dict[str, str]]:
+    return [{f"{_TOPOLOGY}/zone": zone} | _outpost_of(volume) for zone in _zones_of(volume)]
+
+
+def _outpost_of(volume: VolumeTypeDef) -> dict[str, str]:
     """Only the instances of an Outpost reach its volumes. AWS's driver labels their nodes with the parts of its ARN."""
-    segment = {f"{_TOPOLOGY}/zone": volume["AvailabilityZone"]}
     arn = volume.get("OutpostArn")
     if not arn:
-        return segment
+        return {}
     parts = _OUTPOST_ARN.fullmatch(arn)
     if parts is None:
         raise ValueError(f"EC2 places the volume on an Outpost, but {arn!r} is not an Outpost's ARN")
     keys = (f"{_TOPOLOGY}/{part}" for part in ("partition", "region", "account-id", "outpost-id"))
-    return segment | dict(zip(keys, parts.groups(), strict=True))
+    return dict(zip(keys, parts.groups(), strict=True))
 
 
 def _tags_of(volume: VolumeTypeDef) -> dict[str, str]:
@@ -129,7 +138,7 @@ def _cluster_disk(volume: VolumeTypeDef) -> ClusterDisk:
     return ClusterDisk(
         id=volume["VolumeId"],
         size_gib=volume["Size"],
-        zone=volume["AvailabilityZone"],
+        zone=" and ".join(_zones_of(volume)),
         created=volume["CreateTime"],
         attached=bool(volume.get("Attachments")),
         claim=f"{claim_namespace}/{claim_name}" if claim_name else "",

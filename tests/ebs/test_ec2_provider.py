@@ -77,3 +77,19 @@ async def test_a_volume_on_an_outpost_is_reached_only_from_that_outpost(moto):
     outpost["OutpostArn"] = "op-0a1b"
     with pytest.raises(ValueError, match="is not an Outpost's ARN"):
         await provider.find(volume)
+
+
+async def test_a_multi_az_volume_is_reached_from_both_its_zones(moto):
+    volume, provider = create(moto, B, 1, OWNED), Ec2Disks()
+    zone = f"<availabilityZone>{A}</availabilityZone>"
+    standby = f"<standbyAvailabilityZoneSet><item>{zone}</item></standbyAvailabilityZoneSet>"
+    element = f"<multiAvailabilityZoneConfiguration>{standby}</multiAvailabilityZoneConfiguration>"
+
+    def add_to_the_xml(response_dict, **_):
+        """So that the names of the fields are those of botocore's model."""
+        response_dict["body"] = response_dict["body"].replace(b"<volumeId>", element.encode() + b"<volumeId>", 1)
+
+    provider._ec2.meta.events.register("before-parse.ec2.DescribeVolumes", add_to_the_xml)
+    [disk] = await provider.find(volume)
+    assert disk.segments == [{f"{KEY}/zone": A}, {f"{KEY}/zone": B}]
+    assert [disk.zone for disk in provider.owned_by("prod")] == [f"{A} and {B}"]
