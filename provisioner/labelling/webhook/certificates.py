@@ -1,16 +1,15 @@
 """The webhook's own certificates. Each has a new authority, whose key signs once and is never stored."""
 
-import ipaddress
+import secrets
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
+
+from provisioner.certificates import Issuer, alternative_name
 
 _CLOCK_SKEW = timedelta(minutes=5)
 _MOST_AUTHORITIES = 4
@@ -61,54 +60,12 @@ class Issue(NamedTuple):
         return end - (end - self.certificate.not_valid_before_utc - _CLOCK_SKEW) / 3
 
     def covers(self, hosts: Iterable[str]) -> bool:
-        return {str(_alternative_name(host).value) for host in hosts} <= self.hosts
+        return {str(alternative_name(host).value) for host in hosts} <= self.hosts
 
 
 def issue(hosts: Iterable[str], now: datetime, lifetime: timedelta, earlier: Iterable[Issue] = ()) -> Issue:
-    signer, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
-    issuer = _name(f"csi-provisioner webhook CA {x509.random_serial_number() % 16**12:012x}")
-
-    def sign(subject: x509.Name, own: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> x509.Certificate:
-        public, serial = own.public_key(), x509.random_serial_number()
-        builder = x509.CertificateBuilder(issuer, subject, public, serial, now - _CLOCK_SKEW, now + lifetime)
-        for extension in (
-            *extensions,
-            x509.SubjectKeyIdentifier.from_public_key(public),
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
-        ):
-            critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
-            builder = builder.add_extension(extension, critical=critical)
-        return builder.sign(signer, hashes.SHA256())
-
-    only_signs_certificates = x509.KeyUsage(
-        key_cert_sign=True,
-        digital_signature=False,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        crl_sign=False,
-        encipher_only=False,
-        decipher_only=False,
-    )
-    authority = sign(issuer, signer, x509.BasicConstraints(ca=True, path_length=0), only_signs_certificates)
-    certificate = sign(
-        _name("csi-provisioner webhook"),
-        key,
-        x509.SubjectAlternativeName(dict.fromkeys(map(_alternative_name, sorted(hosts)))),
-        x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
-    )
+    name = f"csi-provisioner webhook CA {secrets.token_hex(6)}"
+    issuer = Issuer(name, now - _CLOCK_SKEW, now + lifetime)
+    certificate, key = issuer.server("csi-provisioner webhook", sorted(hosts))
     kept = dict.fromkeys(old for each in earlier for old in each.authorities if old.not_valid_after_utc > now)
-    pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    return Issue((authority, *kept)[:_MOST_AUTHORITIES], certificate, pem)
-
-
-def _name(common: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common)])
-
-
-def _alternative_name(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        return x509.DNSName(host.encode("idna").decode())
+    return Issue((issuer.certificate, *kept)[:_MOST_AUTHORITIES], certificate, key)

@@ -9,13 +9,15 @@ from typing import NamedTuple
 from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.connection import Driver
 from provisioner.csi.errors import CallFailed
+from provisioner.csi.listing import list_volumes
 from provisioner.errors import UsageError
 from provisioner.labelling.providers import Disk
-from provisioner.labelling.webhook.shared_listing import SharedListing
+from provisioner.shared_listing import SharedListing
 from provisioner.topology.intree.zones import GCE_ZONES
 from provisioner.topology.segments import REGION
 
 log = logging.getLogger(__name__)
+_VolumesById = dict[str, pb.Volume]
 _OPEN = "UNSPECIFIED"
 _GCE_ZONE_KEY = "topology.gke.io/zone"
 
@@ -43,6 +45,38 @@ class _GceId(NamedTuple):
         return other.name == self.name and self.project in (_OPEN, other.project) and self.place in (_OPEN, other.place)
 
 
+class ListedVolumes:
+    """Searches a driver's ListVolumes, which concurrent reviews share. Both methods raise CallFailed."""
+
+    def __init__(self, connection: Driver) -> None:
+        self._connection = connection
+        self._listing = SharedListing(self._list)
+
+    async def with_id(self, volume_id: str) -> list[pb.Volume]:
+        """Returns as soon as a page has it."""
+
+        def search(volumes: _VolumesById) -> list[pb.Volume]:
+            return [volumes[volume_id]] if volume_id in volumes else []
+
+        return await self._listing.find(search, needs_all_pages=False)
+
+    async def matching(self, wanted: Callable[[str], bool]) -> list[pb.Volume]:
+        def search(volumes: _VolumesById) -> list[pb.Volume]:
+            return [volume for volume_id, volume in volumes.items() if wanted(volume_id)]
+
+        return await self._listing.find(search, needs_all_pages=True)
+
+    async def _list(self, tell_progress: Callable[[_VolumesById], None]) -> _VolumesById:
+        volumes: _VolumesById = {}
+
+        def add(page: list[pb.Volume]) -> None:
+            volumes.update((volume.volume_id, volume) for volume in page)
+            tell_progress(volumes)
+
+        await list_volumes(self._connection, on_page=add)
+        return volumes
+
+
 class CsiDisks:
     """`driver` is empty until the driver has first answered. `zones` gives those in which it has nodes."""
 
@@ -51,7 +85,7 @@ class CsiDisks:
         self.address = address
         self._connection = connection
         self._zones = zones
-        self._listing = SharedListing(connection)
+        self._listing = ListedVolumes(connection)
 
     async def run(self, identified: Callable[[str], None]) -> None:
         identity = await self._connection.connect()

@@ -4,7 +4,8 @@ import pytest
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.errors import CallFailed
-from provisioner.labelling.webhook.shared_listing import SharedListing
+from provisioner.labelling.webhook.csi_disks import ListedVolumes
+from provisioner.shared_listing import SharedListing
 
 
 class PagedDriver:
@@ -47,7 +48,7 @@ def ids(task):
 
 async def test_concurrent_reviews_share_one_listing_and_each_stops_at_its_page():
     driver = PagedDriver("abcde")
-    listing = SharedListing(driver)
+    listing = ListedVolumes(driver)
     early, late = await start(listing.with_id("a")), [await start(listing.with_id("c")) for _ in range(20)]
     await driver.allow(1)
     assert (ids(early), any(task.done() for task in late)) == (["a"], False)
@@ -60,7 +61,7 @@ async def test_concurrent_reviews_share_one_listing_and_each_stops_at_its_page()
 
 async def test_a_disk_made_after_the_listing_began_is_found_by_the_next():
     driver = PagedDriver("ab")
-    listing = SharedListing(driver)
+    listing = ListedVolumes(driver)
     missing = await start(listing.with_id("x"))
     driver.disks.append("c")
     new = [await start(listing.with_id("c")) for _ in range(2)]
@@ -72,7 +73,7 @@ async def test_a_disk_made_after_the_listing_began_is_found_by_the_next():
 
 async def test_a_review_that_gives_up_does_not_end_the_listing_and_a_failure_is_not_kept():
     driver = PagedDriver("ab")
-    listing = SharedListing(driver)
+    listing = ListedVolumes(driver)
     impatient, patient = await start(listing.with_id("b")), await start(listing.with_id("b"))
     impatient.cancel()
     driver.failure = CallFailed("ListVolumes", "UNAVAILABLE", "down")
@@ -82,3 +83,22 @@ async def test_a_review_that_gives_up_does_not_end_the_listing_and_a_failure_is_
     driver.failure = None
     await driver.allow(2)
     assert ids(await start(listing.with_id("b"))) == ["b"]
+
+
+async def test_a_fresh_listing_began_after_the_question_and_serves_all_who_waited_for_it():
+    store, began_with, allowed = ["a"], [], asyncio.Semaphore(0)
+
+    async def read(_):
+        began_with.append(list(store))
+        await allowed.acquire()
+        return began_with[-1]
+
+    listing = SharedListing(read)
+    first = await start(listing.fresh())
+    store.append("b")
+    later = [await start(listing.fresh()) for _ in range(5)]
+    allowed.release()
+    allowed.release()
+    assert await first == ["a"]
+    assert await asyncio.gather(*later) == [["a", "b"]] * 5
+    assert len(began_with) == 2
