@@ -1,4 +1,4 @@
-"""Measures the sidecar from outside, on a real etcd and API server, with the mock driver in a process of its own.
+"""Measures the sidecar and the subcommands from outside, on a real etcd and API server or on a dump.
 
 make bench ARGS="--quick"
 make bench ARGS="small large --peer /path/to/other-sidecar --json results.json --chart chart.svg"

@@ -14,8 +14,8 @@ import uvloop
 from hack.bench import BenchError, chart, tables
 from hack.bench.progress import say
 from hack.bench.results import OURS, PEER, Results, load
-from hack.bench.runner import TROUBLES, first_cause, run_trials
-from hack.bench.scenarios import QUICK, SCENARIOS, Scale, trials_for
+from hack.bench.runner import TROUBLES, first_cause, run_command_trials, run_trials
+from hack.bench.scenarios import QUICK, SCENARIOS, Scale, command_trials_for, trials_for
 from provisioner.devcluster.processes import python_command
 from provisioner.errors import UsageError
 
@@ -56,7 +56,7 @@ def _output(text: str) -> Path:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m hack.bench",
-        description="Measures the sidecar on a local control plane. Tables go to standard output, as Markdown.",
+        description="Measures the sidecar and the subcommands. Tables go to standard output, as Markdown.",
         epilog="scenarios:\n" + "\n".join(f"  {name:<12}{about}" for name, about in SCENARIOS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -100,6 +100,7 @@ def _measure(options: argparse.Namespace, results: Results) -> int:
     status = 0
     try:
         uvloop.run(run_trials(trials_for(rounds, scale), commands, results, save))
+        run_command_trials(command_trials_for(rounds, scale), commands[OURS], results, save)
     except* KeyboardInterrupt:
         say("Interrupted. Every process is stopped.")
         status = 130

@@ -4,7 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 
 import aiohttp
 import psutil
@@ -15,7 +15,7 @@ from hack.bench.process import Process
 from hack.bench.progress import say
 from hack.bench.results import OURS, Results, Section, rounded
 from hack.bench.run import new_run
-from hack.bench.scenarios import Trial
+from hack.bench.scenarios import CommandTrial, Trial
 from provisioner.devcluster.processes import StartError
 
 Commands = Mapping[str, Sequence[str]]
@@ -36,7 +36,8 @@ async def run_trials(trials: Sequence[Trial], commands: Commands, results: Resul
     # The small cluster's trials leave tens of thousands of objects, and a new server is quicker than sweeping them.
     for _, sharing in groupby(trials, key=lambda trial: trial.size.volumes > 0):
         async with new_cluster() as cluster:
-            machine = _machine(cluster)
+            version = cluster.plane.api.request("GET", "/version")["gitVersion"]
+            machine = f"{_machine()}, shared with etcd and the API server of Kubernetes {version}"
             for trial in sharing:
                 if cluster.size != trial.size:
                     await cluster.grow(trial.size)
@@ -54,18 +55,32 @@ async def _measure(cluster: Cluster, trial: Trial, command: Sequence[str], who: 
         async with new_run(cluster, command, trial.driver, trial.driver_flags) as run:
             figures = await trial.measure(run)
         into.add(who, figures)
-        some = "; ".join(f"{figure}: {rounded(value)}" for figure, value in list(figures.items())[:3])
-        say(f"  {name}, in {time.monotonic() - began:.0f} s. {some}")
+        first_figures = "; ".join(f"{figure}: {rounded(value)}" for figure, value in list(figures.items())[:3])
+        say(f"  {name}, in {time.monotonic() - began:.0f} s. {first_figures}")
     except* TROUBLES as errors:
-        cause = first_cause(errors)
-        into.failures.append(f"{name}: {cause.splitlines()[0].rstrip(':')}")
-        say(f"  {name} failed. {cause}")
+        _record_failure(into, name, errors)
 
 
-def _machine(cluster: Cluster) -> str:
+def run_command_trials(
+    trials: Sequence[CommandTrial], program: Sequence[str], results: Results, save: Callable[[], None]
+) -> None:
+    for trial in trials:
+        say(trial.title)
+        section = results.sections[trial.key] = Section(trial.title, _machine())
+        try:
+            for figures in islice(trial.measure(program), trial.rounds):
+                section.add(OURS, figures)
+                save()
+        except TROUBLES as error:
+            _record_failure(section, results.name_of(OURS), error)
+
+
+def _record_failure(section: Section, name: str, error: BaseException) -> None:
+    cause = first_cause(error)
+    section.failures.append(f"{name}: {cause.splitlines()[0].rstrip(':')}")
+    say(f"  {name} failed. {cause}")
+
+
+def _machine() -> str:
     cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
-    kubernetes = cluster.plane.api.request("GET", "/version")["gitVersion"]
-    return (
-        f"{cores} cores ({platform.machine()}) and {memory:.0f} GiB, shared with etcd and the API server; "
-        f"Python {platform.python_version()}, Kubernetes {kubernetes}"
-    )
+    return f"{cores} cores ({platform.machine()}) and {memory:.0f} GiB, with Python {platform.python_version()}"

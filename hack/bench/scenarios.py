@@ -1,9 +1,10 @@
 """Which measurements each scenario needs, on which cluster, and in what order."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from hack.bench import commands
 from hack.bench import measurements as measure
 from hack.bench.cluster import Size
 from hack.bench.population import LOCAL_DRIVER
@@ -23,6 +24,9 @@ SCENARIOS = {
     "heartbeats": "--updates Node status updates a second",
     "relist": "the longest hold of the event loop while everything is listed again",
     "soak": "--soak seconds of creates and deletes; once, unless named as soak:N",
+    "explain": "explain and plan on dumps of half of --nodes and of all, with ten pods on each node",
+    "compare": "compare on a dump of --nodes nodes and twice as many PVs",
+    "upgrade": "upgrade-volumes --vendor-keys on twice as many Bound PVs as --claims",
 }
 
 
@@ -51,6 +55,17 @@ class Trial:
     driver: str = DRIVER
     driver_flags: tuple[str, ...] = ()
     grown_from: str = ""
+    rounds: int = 0
+
+
+@dataclass(frozen=True)
+class CommandTrial:
+    """A trial of subcommands, which sets up what it needs. `measure` is given the program, and yields each run."""
+
+    key: str
+    title: str
+    scenario: str
+    measure: Callable[[Sequence[str]], Iterator[Figures]]
     rounds: int = 0
 
 
@@ -115,3 +130,17 @@ def trials_for(rounds: Mapping[str, int], scale: Scale) -> list[Trial]:
         replace(trial, rounds=max(rounds.get(name, 0) for name in trial.scenarios)) for trial in _catalogue(scale)
     )
     return [trial for trial in counted if trial.rounds]
+
+
+def command_trials_for(rounds: Mapping[str, int], scale: Scale) -> list[CommandTrial]:
+    nodes, half, converted = scale.nodes, scale.nodes // 2, scale.claims * 2
+    explain_half, explain_all = (partial(commands.explain_and_plan, nodes=number) for number in (half, nodes))
+    compare = partial(commands.compare, nodes=nodes, volumes=nodes * 2)
+    upgrade = partial(commands.upgrade_volumes, volumes=converted)
+    catalogue = [
+        CommandTrial("explain-half", f"A dump of {half:,} nodes", "explain", explain_half),
+        CommandTrial("explain", f"A dump of {nodes:,} nodes", "explain", explain_all),
+        CommandTrial("compare", f"A dump of {Size(nodes, nodes * 2)}", "compare", compare),
+        CommandTrial("upgrade", f"Converting {converted:,} Bound PVs", "upgrade", upgrade),
+    ]
+    return [replace(trial, rounds=rounds[trial.scenario]) for trial in catalogue if trial.scenario in rounds]

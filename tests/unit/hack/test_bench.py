@@ -9,7 +9,7 @@ from hack.bench.__main__ import main
 from hack.bench.measurements import relisted, sustained_rate, traffic
 from hack.bench.results import CPU, OURS, PEAK, PEER, Results, Section, load, rounded
 from hack.bench.runner import turns
-from hack.bench.scenarios import QUICK, SCENARIOS, Scale, trials_for
+from hack.bench.scenarios import QUICK, SCENARIOS, Scale, command_trials_for, trials_for
 from provisioner.devcluster.plane import AuditedRequest
 
 
@@ -77,9 +77,14 @@ def test_a_shared_cluster_never_has_to_shrink(scale):
 
 
 def test_every_scenario_measures_something_and_a_shared_trial_is_made_once():
-    assert all(trials_for({name: 1}, QUICK) for name in SCENARIOS)
+    assert all(trials_for({name: 1}, QUICK) or command_trials_for({name: 1}, QUICK) for name in SCENARIOS)
     planned = [(trial.key, trial.rounds) for trial in trials_for({"growth": 1, "large": 3}, Scale())]
     assert planned == [("few", 1), ("many", 1), ("tenth", 1), ("large", 3)]
+
+
+def test_the_read_only_commands_give_the_answers_that_their_scenarios_expect(capsys):
+    assert main(["explain", "compare", "--quick", "--nodes=20"]) == 0
+    assert {"explain pod, s", "plan, s", "compare, s"} <= {row[0] for row in rows(capsys.readouterr().out)}
 
 
 def test_the_sidecars_take_turns_to_go_first():

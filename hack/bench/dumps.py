@@ -1,29 +1,18 @@
-"""Times `explain pod`, `explain -A` and `plan` on JSON snapshots of growing size, as `kubectl get -o json` prints them.
+"""Dumps of large clusters, as `kubectl get -o json` prints them, for the read-only commands."""
 
-Usage: python hack/bench_explain.py [--nodes 1250 2500 5000] [--runs 3] [--keep FOLDER]
-
-For every five nodes, one pod is stuck. `plan` places as many replicas as there are nodes.
-"""
-
-import argparse
 import json
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
 import textwrap
-import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-Object = dict[str, Any]
+from provisioner.devcluster.objects import HOSTNAME, ZONE, Object
+
 PODS_PER_NODE = 10
 NODES_PER_STUCK_POD = 5
 DRIVER, DRIVER_ZONE = "ebs.csi.aws.com", "topology.ebs.csi.aws.com/zone"
-ZONE, HOSTNAME = "topology.kubernetes.io/zone", "kubernetes.io/hostname"
+ZONES = ("us-east-1a", "us-east-1b", "us-east-1c")
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 WHEN = "2025-06-01T12:00:00Z"
@@ -40,7 +29,7 @@ def node_name(number: int) -> str:
 
 
 def zone_of(number: int) -> str:
-    return f"us-east-1{'abc'[number % 3]}"
+    return ZONES[number % len(ZONES)]
 
 
 def conditions(*types: str) -> list[Object]:
@@ -179,7 +168,7 @@ def stateful_set(replicas: int) -> Object:
     return {"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "new"}, "spec": spec}
 
 
-def cluster(nodes: int) -> Iterator[Object]:
+def cluster_with_stuck_pods(nodes: int) -> Iterator[Object]:
     """Half of the pods have anti-affinity and a tenth a volume."""
     mode = "WaitForFirstConsumer"
     yield stored("storage.k8s.io/v1", "StorageClass", "gp3", {}, provisioner=DRIVER, volumeBindingMode=mode)
@@ -196,67 +185,43 @@ def cluster(nodes: int) -> Iterator[Object]:
         yield from stuck(number)
 
 
-def write(path: Path, nodes: int) -> None:
+def volume_of_the_go_sidecar(number: int, claim: Object) -> Object:
+    """Its affinity names the driver's own key."""
+    terms = [{"matchExpressions": [{"key": DRIVER_ZONE, "operator": "In", "values": [zone_of(number)]}]}]
+    spec = {
+        "accessModes": ["ReadWriteOnce"],
+        "capacity": {"storage": "1Gi"},
+        "claimRef": {key: claim["metadata"][key] for key in ("namespace", "name", "uid")},
+        "csi": {"driver": DRIVER, "volumeHandle": f"vol-{number:017x}"},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": terms}},
+        "persistentVolumeReclaimPolicy": "Delete",
+        "storageClassName": "gp3",
+        "volumeMode": "Filesystem",
+    }
+    metadata = {
+        "name": claim["spec"]["volumeName"],
+        "annotations": {"pv.kubernetes.io/provisioned-by": DRIVER},
+        "finalizers": ["kubernetes.io/pv-protection", "external-provisioner.volume.kubernetes.io/finalizer"],
+    }
+    return {"kind": "PersistentVolume", "metadata": metadata, "spec": spec}
+
+
+def cluster_of_the_go_sidecar(nodes: int, volumes: int) -> Iterator[Object]:
+    yield stored("storage.k8s.io/v1", "StorageClass", "gp3", {}, provisioner=DRIVER)
+    for number in range(nodes):
+        yield from node(number)
+    for number in range(volumes):
+        claim = pending(f"data-{number}", "default", "gp3") | {"status": {"phase": "Bound"}}
+        name = f"pvc-{claim['metadata']['uid']}"
+        claim["spec"] |= {"volumeMode": "Filesystem", "volumeName": name}
+        volume = volume_of_the_go_sidecar(number, claim)
+        yield claim
+        yield stored("v1", "PersistentVolume", name, volume["metadata"], spec=volume["spec"], status=claim["status"])
+
+
+def write(path: Path, objects: Iterable[Object]) -> None:
     with path.open("w") as file:
         file.write('{\n    "apiVersion": "v1",\n    "items": [\n')
-        for number, obj in enumerate(cluster(nodes)):
+        for number, obj in enumerate(objects):
             file.write((",\n" if number else "") + textwrap.indent(json.dumps(obj, indent=4, sort_keys=True), " " * 8))
         file.write('\n    ],\n    "kind": "List"\n}\n')
-
-
-class Command(NamedTuple):
-    """A run counts only if it ends with this status and prints these words."""
-
-    title: str
-    arguments: list[str]
-    status: int
-    words: str
-
-
-def commands(folder: Path, nodes: int) -> list[Command]:
-    manifest = folder / f"manifest-{nodes}.json"
-    manifest.write_text(json.dumps(stateful_set(nodes)))
-    stuck_objects = 2 * (nodes // NODES_PER_STUCK_POD)  # Each stuck pod has a Pending claim.
-    return [
-        Command("explain pod", ["explain", "pod/stuck-0"], 1, "No node can take it"),
-        Command("explain -A", ["explain", "-A"], 1, f"{stuck_objects:,} are stuck"),
-        Command("plan", ["plan", "-f", str(manifest)], 0, f"{nodes:,} of {nodes:,} pods can be placed"),
-    ]
-
-
-def timed(command: Command, snapshot: Path) -> tuple[float, float, float]:
-    """Wall seconds, CPU seconds and peak MiB of the whole command, from its start to its end."""
-    words = [sys.executable, "-m", "provisioner", *command.arguments, "-f", str(snapshot)]
-    began = time.monotonic()
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as child:
-        said = child.stdout.read() if child.stdout else ""
-        _, status, usage = os.wait4(child.pid, 0)
-    if os.waitstatus_to_exitcode(status) != command.status or command.words not in said:
-        sys.exit(f"{command.title} did not say {command.words!r}:\n{said}")
-    peak = usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
-    return time.monotonic() - began, usage.ru_utime + usage.ru_stime, peak
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, nargs="+", default=[1250, 2500, 5000])
-    parser.add_argument("--runs", type=int, default=3, help="The median is shown.")
-    parser.add_argument("--keep", type=Path, help="A folder in which to keep the snapshots for the next time.")
-    args = parser.parse_args()
-    print("| Command | Nodes | Running pods | JSON | Wall | CPU | Peak memory |\n|---|--:|--:|--:|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = args.keep or Path(scratch)
-        folder.mkdir(parents=True, exist_ok=True)
-        for nodes in args.nodes:
-            snapshot = folder / f"snapshot-{nodes}.json"
-            if not snapshot.exists():
-                write(snapshot, nodes)
-            size = f"{nodes:,} | {nodes * PODS_PER_NODE:,} | {snapshot.stat().st_size >> 20} MiB"
-            for command in commands(folder, nodes):
-                runs = [timed(command, snapshot) for _ in range(args.runs)]
-                wall, cpu, peak = map(statistics.median, zip(*runs, strict=True))
-                print(f"| `{command.title}` | {size} | {wall:.1f} s | {cpu:.1f} s | {peak:,.0f} MiB |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

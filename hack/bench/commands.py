@@ -1,0 +1,103 @@
+"""Measures the subcommands, each as a whole process. A function here yields the figures of one run after another."""
+
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hack.bench import BenchError, dumps
+from hack.bench.results import Figures
+from provisioner.devcluster import objects
+from provisioner.devcluster.objects import Object
+from provisioner.devcluster.plane import ControlPlane
+
+_NAMESPACES = 20
+
+
+def explain_and_plan(program: Sequence[str], nodes: int) -> Iterator[Figures]:
+    """`plan` places as many replicas as there are nodes."""
+    stuck_objects = 2 * (nodes // dumps.NODES_PER_STUCK_POD)  # Each stuck pod has a Pending claim.
+    with tempfile.TemporaryDirectory() as folder:
+        dump, manifest = Path(folder, "dump.json"), Path(folder, "manifest.json")
+        dumps.write(dump, dumps.cluster_with_stuck_pods(nodes))
+        manifest.write_text(json.dumps(dumps.stateful_set(nodes)))
+        explain, plan = ([*program, command, "-f", str(dump)] for command in ("explain", "plan"))
+        while True:
+            yield {
+                **_timed("explain pod", [*explain, "pod/stuck-0"], 1, "No node can take it")[0],
+                **_timed("explain -A", [*explain, "-A"], 1, f"{stuck_objects:,} are stuck")[0],
+                **_timed("plan", [*plan, "-f", str(manifest)], 0, f"{nodes:,} of {nodes:,} pods can be placed")[0],
+                "Size of the dump, MB": dump.stat().st_size / 1e6,
+            }
+
+
+def compare(program: Sequence[str], nodes: int, volumes: int) -> Iterator[Figures]:
+    """Every PV is one that this sidecar would have translated."""
+    with tempfile.TemporaryDirectory() as folder:
+        dump = Path(folder, "dump.json")
+        dumps.write(dump, dumps.cluster_of_the_go_sidecar(nodes, volumes))
+        command = [*program, "compare", "--driver", dumps.DRIVER, "-f", str(dump), "-o", "json"]
+        while True:
+            figures, output = _timed("compare", command, 0)
+            translated = {difference["volume"] for difference in json.loads(output)["differences"]}
+            if len(translated) != volumes:
+                raise BenchError(f"compare found {len(translated):,} translated PVs among {volumes:,}.")
+            yield figures | {"Size of the dump, MB": dump.stat().st_size / 1e6}
+
+
+def upgrade_volumes(program: Sequence[str], volumes: int) -> Iterator[Figures]:
+    """Converts Bound PVs that name a driver's own key. Each run has a new control plane."""
+    while True:
+        with ControlPlane() as cluster:
+            _add_bound_volumes(cluster, volumes)
+            flags = [f"--kubeconfig={cluster.kubeconfig()}", f"--backup-dir={cluster.folder / 'backups'}"]
+            figures, _ = _timed("upgrade-volumes", [*program, "upgrade-volumes", "--vendor-keys", "--apply", *flags], 0)
+            converted, bound = sum(map(_is_converted, cluster.api.list("PersistentVolume"))), _bound_claims(cluster)
+        if not converted == bound == volumes:
+            raise BenchError(f"Of {volumes:,} PVs, {converted:,} are converted and {bound:,} have a Bound claim.")
+        yield figures
+
+
+def _timed(title: str, command: Sequence[str], status: int, words: str = "") -> tuple[Figures, str]:
+    """Its costs and its output. A run counts only if it ends with this status and prints these words."""
+    began = time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+        output = child.stdout.read() if child.stdout else ""
+        _, ending, usage = os.wait4(child.pid, 0)
+    if os.waitstatus_to_exitcode(ending) != status or words not in output:
+        raise BenchError(f"{title} did not end as it should:\n{output[:2000]}")
+    figures = {
+        f"{title}, s": time.monotonic() - began,
+        f"CPU of {title}, s": usage.ru_utime + usage.ru_stime,
+        f"Peak memory of {title}, MiB": usage.ru_maxrss / 1024,
+    }
+    return figures, output
+
+
+def _add_bound_volumes(cluster: ControlPlane, count: int) -> None:
+    def new_claim(number: int) -> Object:
+        bound = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
+        namespace = f"team-{number % _NAMESPACES}"
+        return objects.claim(f"data-{number}", "gp3", namespace=namespace, metadata=bound, volumeName=f"pv-{number}")
+
+    api = cluster.api
+    api.create_all(objects.zonal_nodes(dumps.ZONES, 10, dumps.DRIVER_ZONE, dumps.DRIVER))
+    api.create_all(objects.named("Namespace", f"team-{number}") for number in range(_NAMESPACES))
+    claims = api.create_all(map(new_claim, range(count)))
+    api.create_all(dumps.volume_of_the_go_sidecar(number, claim) for number, claim in enumerate(claims))
+    # Kubernetes' default. The tests' period of one second would keep the PV controller busy with this many claims.
+    cluster.controller_manager.command.append("--pvclaimbinder-sync-period=15s")
+    cluster.controller_manager.start()
+    while _bound_claims(cluster) < count:
+        time.sleep(3)
+
+
+def _bound_claims(cluster: ControlPlane) -> int:
+    return sum(claim["status"]["phase"] == "Bound" for claim in cluster.api.list("PersistentVolumeClaim"))
+
+
+def _is_converted(volume: Object) -> bool:
+    return objects.ZONE in objects.affinity(volume)[0] and volume["spec"]["persistentVolumeReclaimPolicy"] == "Delete"
