@@ -166,7 +166,8 @@ def check_clone(request: VolumeRequest, claim: Claim | None, volume: Volume | No
     source = request.source
     if claim is None:
         raise Refusal(f"The {source}, which is to be cloned, does not exist.", "Create it.")
-    if claim.metadata.deletion_timestamp:
+    # A source that waits for its clones must serve them, or each would wait for the other for ever.
+    if claim.metadata.deletion_timestamp and FINALIZERS[CLAIM] not in claim.metadata.finalizers:
         raise Refusal(f"The {source}, which is to be cloned, is being deleted.", "Clone another.")
     if volume is None or not _bound_to_each_other(claim, volume):
         raise Refusal(f"The {source}, which is to be cloned, is not Bound yet.", "Its own events say why.")

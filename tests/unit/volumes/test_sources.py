@@ -74,6 +74,10 @@ def test_a_fit_claim_gives_its_volumes_handle():
     assert cloned() == cloned(size="1G") == "vol-1"
 
 
+def test_a_deleted_claim_that_waits_for_its_clones_is_still_cloned():
+    assert cloned(meta=DELETED | {"finalizers": [sources.FINALIZERS[CLAIM]]}) == "vol-1"
+
+
 @pytest.mark.parametrize(
     ("change", "text"),
     [
