@@ -75,6 +75,7 @@ class Informer(Generic[T, S]):
         self.items: dict[str, S] = {}
         self.listeners: list[Callable[[str, S | None, S | None], None]] = []
         self.synced = asyncio.Event()
+        self.whole = asyncio.Event()  # Clear while a list is applied, when the copy is part old and part new.
         self.trouble: ApiError | None = None
         self._client = client
         self._shape = shape
@@ -82,7 +83,7 @@ class Informer(Generic[T, S]):
         self._namespace = namespace
         self._query = query
         self._incarnations: dict[str, int] = {}  # Hashes of UIDs: a third of their size.
-        self._version = ""
+        self.version = ""  # The last resourceVersion that was seen. Empty while the next step is a list.
 
     async def run(self) -> None:
         clock = asyncio.get_running_loop().time
@@ -101,12 +102,12 @@ class Informer(Generic[T, S]):
     async def _list_and_watch(self) -> None:
         """A watch that ends without an error, after its time or after a silence, is opened again without a word."""
         try:
-            if not self._version:
+            if not self.version:
                 await self._list()
             await self._watch()
         except ApiError as error:
             if not _can_resume(error):
-                self._version = ""
+                self.version = ""
             self.trouble = error
             log.log(logging.INFO if isinstance(error, Expired) else logging.WARNING, "%s", error)
 
@@ -119,12 +120,14 @@ class Informer(Generic[T, S]):
             listed.update(self._kept(objects))
             objects.clear()
         gone: list[tuple[str, tuple[int, S | None]]] = [(key, (0, None)) for key in self.items if key not in listed]
+        self.whole.clear()
         for count, (key, (incarnation, value)) in enumerate((*gone, *listed.items()), 1):
             self._put(key, incarnation, value)
             if count % _STEP == 0:
                 await asyncio.sleep(0)
-        self._version = version
+        self.version = version
         self.trouble = None
+        self.whole.set()
         self.synced.set()
 
     def _kept(self, objects: list[T]) -> Iterator[tuple[str, tuple[int, S]]]:
@@ -137,7 +140,7 @@ class Informer(Generic[T, S]):
                 yield key, (hash(found.metadata.uid), known if known is not None and known == value else value)
 
     async def _watch(self) -> None:
-        watch = self._client.watch(self.resource, self._shape, self._version, self._namespace, self._query)
+        watch = self._client.watch(self.resource, self._shape, self.version, self._namespace, self._query)
         async with aclosing(watch):
             async for changes in watch:
                 self.trouble = None
@@ -146,7 +149,7 @@ class Informer(Generic[T, S]):
                     if change.type != "BOOKMARK":
                         value = None if change.type == "DELETED" else self._trimmed(change.object)
                         self._put(key_of(meta.name, meta.namespace), hash(meta.uid), value)
-                    self._version = meta.resource_version
+                    self.version = meta.resource_version
 
     def _trimmed(self, found: T) -> S | None:
         try:

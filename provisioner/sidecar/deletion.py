@@ -4,8 +4,7 @@ The caches only say which PVs to look at. A disk is deleted when all of these ho
 
 - The PV, read from the API server, is Released, has the policy Delete, and is ours.
 - Its entry has left the stored journal. Otherwise recovery could bring the volume back.
-- The VolumeAttachments have been listed, and none names the PV.
-- No other PV that may be in use names the same disk.
+- No VolumeAttachment names the PV, and no other PV needs its disk. evidence.py shows that this is so now.
 """
 
 import asyncio
@@ -29,7 +28,7 @@ from provisioner.sidecar.context import Context
 from provisioner.sidecar.secrets import read_secret
 from provisioner.sidecar.waiting import Waiting, WaitingGauges
 from provisioner.volumes.builder import as_csi
-from provisioner.volumes.disks import handle_of
+from provisioner.volumes.disks import handle_if_readable
 from provisioner.volumes.index import Attached, Blocker
 from provisioner.volumes.parameters import PROVISIONER, resolve_secret, secret_template
 from provisioner.volumes.pv import DELETION_SECRET, FINALIZER
@@ -39,7 +38,6 @@ from provisioner.volumes.volume_request import SecretRef
 log = logging.getLogger(__name__)
 _GAUGES = WaitingGauges("volumes", "PVs that are Released, are ours to delete, and are not yet deleted.")
 _JOURNAL_SECONDS = 10
-_RECHECK_SECONDS = 0.5
 _DETACH_SECONDS = 180  # A detach that takes longer than this is reported as a failure,
 _REMINDER_SECONDS = 60  # and again at this interval.
 
@@ -58,8 +56,19 @@ class VolumeReason(StrEnum):
 class _Progress(Struct):
     """What is remembered between the tries to delete one PV."""
 
+    changed_at: float  # When it became due, was detached or was last tried. Older evidence does not count.
     attached_since: float | None = None
     disk_deleted: bool = False
+
+
+class _StillAttached(Exception):
+    def __init__(self, blocker: Blocker) -> None:
+        self.blocker = blocker
+
+
+def _raise_if_blocked(blocker: Blocker | None) -> None:
+    if blocker:
+        raise _StillAttached(blocker) if blocker.node else Refusal(blocker.cause, blocker.remedy)
 
 
 def _reason_of(failure: Refusal | CallFailed | ApiError) -> VolumeReason:
@@ -103,23 +112,21 @@ class VolumeController:
             await self._patch(name, {"metadata": {"uid": action.uid, "finalizers": [FINALIZER]}})
             return None
         about = Reference("v1", VOLUMES.kind, "", name, action.uid)
-        progress = self._progress.get(action.uid, _Progress())
+        progress = self._progress.get(action.uid) or _Progress(self._clock())
         if not await self._left_journal(about, action):
             return Requeue()
         if action.task is Action.UNPROTECT:
             return await self._unprotect(name, action)
         try:
-            if not self._attachments_are_known():
-                return Requeue(_RECHECK_SECONDS)
-            if not self._attachment_blocker(name) and await self._delete(about, progress):
-                return None
+            # If the PV must stay, the cache is behind, and may never show a change: the PV can be back as it was.
+            return None if await self._delete(about, progress) else Requeue()
+        except _StillAttached as attached:
+            return self._wait_for_detach(about, progress, attached.blocker)
         except (Refusal, CallFailed, ApiError) as failure:
             self._failed(about, _reason_of(failure), str(failure))
             return Requeue()
-        if blocker := self._attachment_blocker(name):
-            return self._wait_for_detach(about, progress, blocker)
-        # The cache is behind, and may never show a change: the PV can be back as it was by the next list.
-        return Requeue()
+        finally:
+            progress.changed_at = self._clock()
 
     async def _left_journal(self, about: Reference, action: PendingAction) -> bool:
         try:
@@ -140,18 +147,6 @@ class VolumeController:
         if about.uid in self._progress:
             self._waiting.set(about.uid, reason)
 
-    def _attachments_are_known(self) -> bool:
-        """Raises the error that keeps them from being listed."""
-        if self._informers.attachments_known:
-            return True
-        if trouble := self._informers.attachments.trouble:
-            raise trouble.with_traceback(None)
-        return False
-
-    def _attachment_blocker(self, name: str) -> Blocker | None:
-        blocker = self._informers.volume_index.deletion_blocker(name, "")
-        return blocker if blocker and blocker.node else None
-
     def _wait_for_detach(self, about: Reference, progress: _Progress, blocker: Blocker) -> Requeue:
         """The detach itself brings the PV back at once. The timer is only for the reminders."""
         if progress.attached_since is None:
@@ -161,17 +156,19 @@ class VolumeController:
         patience = progress.attached_since + _DETACH_SECONDS - self._clock()
         if patience > 0:
             self._waits_for(about, VolumeReason.ATTACHED)
-            return Requeue(max(patience, _RECHECK_SECONDS))
-        self._failed(about, VolumeReason.ATTACHED, f"{blocker.cause} {blocker.remedy}")
-        return Requeue(_REMINDER_SECONDS)
+        else:
+            self._failed(about, VolumeReason.ATTACHED, f"{blocker.cause} {blocker.remedy}")
+        if not self._informers.volume_index.attachments.blocker_of(about.name):
+            return Requeue()  # The watch has not shown this attachment, and may never show its end.
+        return Requeue(max(patience, 1) if patience > 0 else _REMINDER_SECONDS)
 
     async def _delete(self, about: Reference, progress: _Progress) -> bool:
         """Returns False if it turns out that the volume must stay."""
         began = self._clock()
-        volume = await self._still_to_delete(about)
+        volume = await self._decide(about, progress)
         if volume is None:
             return False
-        if not progress.disk_deleted and not await self._delete_disk(about, volume):
+        if not progress.disk_deleted and not await self._delete_disk(about, volume, progress):
             return False
         progress.disk_deleted = True
         await self._context.client.delete(VOLUMES, about.name, uid=about.uid)
@@ -184,20 +181,18 @@ class VolumeController:
         metrics.DELETE_SECONDS.labels(label).observe(self._clock() - began)
         return True
 
-    async def _delete_disk(self, about: Reference, volume: Volume) -> bool:
+    async def _delete_disk(self, about: Reference, volume: Volume, progress: _Progress) -> bool:
         context = self._context
-        handle = handle_of(volume, context.options.driver) or ""
         secret = await self._secret_of(volume)
         secrets = await self._read_if_there(secret)
         driver_was_away = await context.driver.wait_if_away("DeleteVolume")
+        if driver_was_away:
+            progress.changed_at = self._clock()
         # The decision must be the last thing before the call, so it is made again after any wait.
         may_have_waited = driver_was_away or secret is not None or not _names_secret(volume)
-        if may_have_waited and await self._still_to_delete(about) is None:
+        if may_have_waited and await self._decide(about, progress) is None:
             return False
-        if blocker := self._informers.volume_index.deletion_blocker(about.name, handle):
-            if blocker.node:
-                return False
-            raise Refusal(blocker.cause, blocker.remedy)
+        handle = handle_if_readable(volume, context.options.driver)
         request = pb.DeleteVolumeRequest(volume_id=handle, secrets=secrets)
         await context.driver.call(
             "DeleteVolume", request, pb.DeleteVolumeResponse, secrets.values(), migrated=not volume.spec.csi
@@ -205,8 +200,24 @@ class VolumeController:
         context.space_changed(volume.spec.storage_class_name, segments_of(volume))
         return True
 
+    async def _decide(self, about: Reference, progress: _Progress) -> Volume | None:
+        """The PV as it is now, if it is still to be deleted. Raises _StillAttached or Refusal if something blocks that.
+
+        The PV itself is read last, so that a disk which was just set to Retain, or bound again, is never deleted.
+        """
+        record = self._informers.volumes.items.get(about.name)
+        if record is None:
+            return None
+        if not progress.disk_deleted:
+            evidence = self._informers.evidence
+            _raise_if_blocked(await evidence.deletion_blocker(about.name, record.handle, progress.changed_at))
+        volume = await self._still_to_delete(about)
+        if volume and not progress.disk_deleted:  # The watches may have brought news meanwhile.
+            handle = handle_if_readable(volume, self._context.options.driver)
+            _raise_if_blocked(self._informers.volume_index.deletion_blocker(about.name, handle))
+        return volume
+
     async def _still_to_delete(self, about: Reference) -> Volume | None:
-        """A stale cache must never delete a volume that was just set to Retain, or bound again."""
         volume = await self._context.client.get(VOLUMES, Volume, about.name)
         action = pending_action_of(volume, self._context.options.driver) if volume else None
         return volume if action and action.task is Action.DELETE and action.uid == about.uid else None
@@ -266,10 +277,12 @@ class VolumeController:
             self._waiting.discard(before.uid)
         if after:
             if after.task is Action.DELETE:
-                self._progress[after.uid] = _Progress()
+                self._progress[after.uid] = _Progress(self._clock())
                 self._waiting.set(after.uid, VolumeReason.QUEUED, after.phase_since)
             self.queue.add(name)
 
     def _attachment_changed(self, _: str, old: Attached | None, new: Attached | None) -> None:
-        if old and not new and self._action_of(old.volume):
+        if old and not new and (action := self._action_of(old.volume)):
+            if progress := self._progress.get(action.uid):
+                progress.changed_at = self._clock()
             self.queue.add(old.volume)

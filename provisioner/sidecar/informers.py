@@ -11,10 +11,11 @@ from provisioner.kube.api.names import is_dns_subdomain
 from provisioner.kube.api.types import BETA_CLASS, MIGRATED_TO, SELECTED_NODE, Claim, StorageClass
 from provisioner.kube.client import Client
 from provisioner.kube.informer import Informer
+from provisioner.sidecar.evidence import Evidence
 from provisioner.topology.index import NodeFacts, NodeIndex, Registration, node_facts, registration
 from provisioner.volumes.builder import serves, source_of
 from provisioner.volumes.claims import is_pending
-from provisioner.volumes.index import VolumeIndex, attached
+from provisioner.volumes.index import AttachmentIndex, VolumeIndex, attached
 from provisioner.volumes.options import RequestOptions
 from provisioner.volumes.records import VolumeRecord, reachable, record_of
 from provisioner.volumes.sources import FINALIZERS
@@ -69,12 +70,20 @@ class Informers:
         self.classes = Informer(client, resources.CLASSES, StorageClass, self._trim_class)
         self.volumes = Informer(client, resources.VOLUMES, types.Volume, self._trim_volume)
         self.attachments = Informer(client, resources.ATTACHMENTS, types.Attachment, attached)
-        self.volume_index = VolumeIndex(options.driver, self.volumes.items, self.attachments.items)
+        self.volume_index = VolumeIndex(options.driver, self.volumes.items, AttachmentIndex(self.attachments.items))
+        self.evidence = Evidence(
+            client,
+            options.driver,
+            self.volumes,
+            self._trim_volume,
+            self.volume_index,
+            driver_attaches=self._driver_attaches,
+        )
         self.volumes_by_claim = self.volume_index.by_claim
         self.claims.listeners.append(self._claim_changed)
         self.classes.listeners.append(lambda name, *_: self._class_names.add(name))
-        self.volumes.listeners.append(self.volume_index.volume_changed)
-        self.attachments.listeners.append(self.volume_index.attachment_changed)
+        self.volumes.listeners.append(self.volume_index.changed)
+        self.attachments.listeners.append(self.volume_index.attachments.changed)
         self.caches: list[Informer[Any, Any]] = [self.claims, self.classes, self.volumes]
         if own_node:
             self.index.set_node(own_node.name, NodeFacts(own_node.topology))
@@ -111,6 +120,10 @@ class Informers:
     def volumes_of_disk(self, handle: str) -> list[str]:
         """The names of the PVs that may refer to this disk, by the cache, which may be late."""
         return self.volume_index.volumes_of_disk(handle)
+
+    async def volumes_of_disk_now(self, handle: str) -> dict[str, VolumeRecord]:
+        """The same from the API server, with their records. It is costly. Raises ApiError."""
+        return await self.evidence.volumes_of_disk(handle)
 
     def reaches(self, volume: types.Volume) -> bool:
         return reachable(volume, self.own_node.topology if self.own_node else None)

@@ -160,6 +160,31 @@ def test_a_stale_cache_deletes_no_volume_that_was_retained_or_bound_again(api, d
     assert journal.balanced(api, driver, 1)
 
 
+def test_a_late_watch_hides_no_attachment_and_no_second_pv_and_a_timely_one_spares_the_list(
+    api, driver, proxy, start_sidecar
+):
+    start_sidecar(driver, "--retry-interval-max=200ms", kubeconfig=proxy.kubeconfig)
+    (lone_claim, lone), (claim, pv) = bound(api, "lone"), bound(api, "data")
+    lists = len(proxy.seen("list", "persistentvolumes"))
+    release(api, lone_claim, lone)
+    api.wait_gone(*identity(lone))
+    assert len(proxy.seen("list", "persistentvolumes")) == lists
+
+    eventually(lambda: proxy.watches("volumeattachments"))
+    proxy.silence("volumeattachments")
+    spec = {"attacher": DRIVER, "nodeName": "a-1", "source": {"persistentVolumeName": pv["metadata"]["name"]}}
+    api.create(objects.named("VolumeAttachment", "unseen", spec=spec))
+    release(api, claim, pv)
+    wait_for_event(api, pv, "WaitingForDetach", "a-1")
+
+    proxy.silence("persistentvolumes")
+    spec = {"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}, "csi": pv["spec"]["csi"]}
+    api.create(objects.named("PersistentVolume", "twin", spec=spec))
+    api.delete("VolumeAttachment", "unseen")
+    wait_for_event(api, pv, "VolumeFailedDelete", "the PV twin refers to it too")
+    assert len(driver.calls("DeleteVolume")) == 1
+
+
 def test_a_disk_that_a_pv_uses_is_never_deleted_on_account_of_another(api, driver, proxy, start_sidecar):
     def too_small(method, request, proceed):
         if method == "CreateVolume":

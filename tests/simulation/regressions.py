@@ -13,6 +13,7 @@ from provisioner.sidecar import wiring
 from provisioner.sidecar.claims.creator import VolumeCreator
 from provisioner.sidecar.claims.reconcile import ClaimController
 from provisioner.sidecar.deletion import VolumeController
+from provisioner.sidecar.evidence import Evidence
 from provisioner.sidecar.journal import entry, journal
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.page import Page
@@ -160,4 +161,7 @@ def reading_the_volume_before_deleting():
 
 @regression(plots.restart_while_attached, faults.WRONG_DELETION)
 def waiting_for_the_list_of_attachments():
-    return patch.object(VolumeController, "_attachments_are_known", lambda _: True)
+    async def believe_the_cache(evidence):
+        return evidence._cached.attachments
+
+    return patch.object(Evidence, "_list_attachments", believe_the_cache)

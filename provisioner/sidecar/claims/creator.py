@@ -26,7 +26,6 @@ from provisioner.kube.client import Json
 from provisioner.kube.errors import ApiError, Conflict
 from provisioner.kube.fairness import FairSemaphore
 from provisioner.logs import EACH_VOLUME
-from provisioner.sidecar.claims.handles import LiveHandles
 from provisioner.sidecar.context import Context
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.journal import Entry
@@ -65,7 +64,6 @@ class VolumeCreator:
         self._journal = context.journal
         self._informers = context.informers
         self._call_slots = FairSemaphore(context.retry_policy.calls)
-        self._handles = LiveHandles(context.client, context.options.driver)
 
     async def verify(self, entry: Entry) -> bool:
         """Returns whether the entry turned out to have its PV, and so has ended. Raises ApiError."""
@@ -210,7 +208,7 @@ class VolumeCreator:
         # The claims of an Azure File class that names a share all get that share, each under a handle of its own.
         user = next((other for other in others if self._informers.volumes.items[other].handle == handle), None)
         if defect and not user:
-            user = await self._handles.user_of(handle)
+            user = next(iter(await self._informers.volumes_of_disk_now(handle)), None)
         if user:
             self._journal.report(entry, Outcome.DISK_DISPOSED)
             self._recovered(entry, "already_written", f"is in use by the PV {user}")

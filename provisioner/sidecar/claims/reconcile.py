@@ -25,7 +25,7 @@ from provisioner.sidecar.claims.creator import Displaced, VolumeCreator
 from provisioner.sidecar.claims.failures import ClaimReason, Failures
 from provisioner.sidecar.claims.lookups import LiveLookups
 from provisioner.sidecar.claims.node_election import NodeElection
-from provisioner.sidecar.claims.protection import SourceFinalizerController
+from provisioner.sidecar.claims.source_finalizers import SourceFinalizerController
 from provisioner.sidecar.context import Context
 from provisioner.sidecar.journal.batching import Arrival
 from provisioner.sidecar.journal.entry import Outcome, State

@@ -1,0 +1,135 @@
+"""What is true of PVs and VolumeAttachments now. A watch can be minutes late without a sign, so a cache is no evidence.
+
+Versions cannot show that a cache is current: a list carries the version of the whole cluster, which the watch of a
+quiet kind never reaches. But a watch delivers changes in order. So we write a random mark on the PV that is to be
+deleted, and once the cache shows that mark, it shows every PV that was written before. If the mark cannot be written,
+or does not arrive soon, the PVs are listed. We may not write VolumeAttachments, so those are always listed.
+
+Each mark and each list serves all the deletions that were due when it began, and their rate is limited.
+"""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from provisioner.kube.api.resources import ATTACHMENTS, VOLUMES, Resource
+from provisioner.kube.api.types import Attachment, Volume
+from provisioner.kube.client import PAGE_SIZE, Client
+from provisioner.kube.errors import ApiError
+from provisioner.kube.informer import Informer
+from provisioner.kube.ratelimit import RateLimiter
+from provisioner.kube.shared import SharedAnswer
+from provisioner.volumes.index import AttachmentIndex, Blocker, VolumeIndex, attached
+from provisioner.volumes.records import WATCH_MARK, VolumeRecord, record_of
+
+log = logging.getLogger(__name__)
+T = TypeVar("T", Volume, Attachment)
+S = TypeVar("S")
+_MARK_ARRIVES_SECONDS = 2
+_VOLUMES_LIFETIME_SECONDS = 1
+# No pod can use a Released PV, so a VolumeAttachment that is newer than its release is all but impossible.
+_ATTACHMENTS_LIFETIME_SECONDS = 10
+_REQUESTS_PER_SECOND = 2
+_BURST = 20
+
+
+class _Pace:
+    """Each page of a list counts as a request, so a large cluster is listed less often."""
+
+    def __init__(self) -> None:
+        self._limiter = RateLimiter(_REQUESTS_PER_SECOND, _BURST)
+        self.objects_listed = 0
+
+    async def pause(self) -> None:
+        requests = 1 + self.objects_listed // PAGE_SIZE
+        self.objects_listed = 0
+        for _ in range(requests):
+            await self._limiter.spend()
+
+
+class Evidence:
+    """Both methods raise ApiError. `trim` is the one with which the cache `volumes` is filled."""
+
+    def __init__(
+        self,
+        client: Client,
+        driver: str,
+        volumes: Informer[Volume, VolumeRecord],
+        trim: Callable[[Volume], VolumeRecord | None],
+        cached: VolumeIndex,
+        *,
+        driver_attaches: bool,
+    ) -> None:
+        self._client = client
+        self._driver = driver
+        self._volumes = volumes
+        self._trim = trim
+        self._cached = cached
+        self._driver_attaches = driver_attaches
+        self._volumes_pace = _Pace()
+        self._attachments_pace = _Pace()
+        self._our_volumes = SharedAnswer[VolumeIndex](_VOLUMES_LIFETIME_SECONDS, self._volumes_pace.pause)
+        self._all_volumes = SharedAnswer[VolumeIndex](_VOLUMES_LIFETIME_SECONDS, self._volumes_pace.pause)
+        self._attachments = SharedAnswer[AttachmentIndex](_ATTACHMENTS_LIFETIME_SECONDS, self._attachments_pace.pause)
+
+    async def deletion_blocker(self, name: str, handle: str, since: float) -> Blocker | None:
+        """Knows of all that happened before `since`, on the loop's clock. The cache alone is enough to say no."""
+        if blocker := self._cached.deletion_blocker(name, handle):
+            return blocker
+        attachments = await self._attachments.after(since, self._list_attachments) if self._driver_attaches else None
+        volumes = await self._our_volumes.after(since, partial(self._current_volumes, name))
+        return volumes.deletion_blocker(name, handle, attachments)
+
+    async def volumes_of_disk(self, handle: str) -> dict[str, VolumeRecord]:
+        """For a disk that has no PV to carry a mark. It lists the PVs, in per-node mode those of all nodes."""
+        now = asyncio.get_running_loop().time()
+        list_all = partial(self._list_volumes, partial(record_of, driver=self._driver))
+        volumes = await self._all_volumes.after(now, list_all)
+        return {name: volumes.records[name] for name in volumes.volumes_of_disk(handle)}
+
+    async def _current_volumes(self, name: str) -> VolumeIndex:
+        try:
+            await self._send_mark_through_watch(name)
+        except TimeoutError:
+            log.info("Listing the PVs before a deletion, because their watch is late")
+        except ApiError as error:
+            log.info("Listing the PVs before a deletion, because %s cannot be annotated. %s", name, error)
+        else:
+            return self._cached
+        return await self._list_volumes(self._trim)
+
+    async def _send_mark_through_watch(self, name: str) -> None:
+        mark = str(uuid.uuid4())
+        arrived = asyncio.Event()
+
+        def look_for_mark(_name: str, _old: VolumeRecord | None, new: VolumeRecord | None) -> None:
+            if new and new.watch_mark == mark:
+                arrived.set()
+
+        self._volumes.listeners.append(look_for_mark)
+        try:
+            await self._client.patch(VOLUMES, name, {"metadata": {"annotations": {WATCH_MARK: mark}}})
+            async with asyncio.timeout(_MARK_ARRIVES_SECONDS):
+                await arrived.wait()
+                await self._volumes.whole.wait()  # The mark may have come with a list that is only half applied.
+        finally:
+            self._volumes.listeners.remove(look_for_mark)
+
+    async def _list_volumes(self, trim: Callable[[Volume], VolumeRecord | None]) -> VolumeIndex:
+        records = await self._list(VOLUMES, Volume, trim, self._volumes_pace)
+        return VolumeIndex(self._driver, records, self._cached.attachments)
+
+    async def _list_attachments(self) -> AttachmentIndex:
+        return AttachmentIndex(await self._list(ATTACHMENTS, Attachment, attached, self._attachments_pace))
+
+    async def _list(
+        self, resource: Resource, shape: type[T], trim: Callable[[T], S | None], pace: _Pace
+    ) -> dict[str, S]:
+        kept: dict[str, S] = {}
+        async for objects, _ in self._client.pages(resource, shape):
+            pace.objects_listed += len(objects)
+            kept |= {found.metadata.name: value for found in objects if (value := trim(found))}
+        return kept

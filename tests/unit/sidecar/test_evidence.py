@@ -1,0 +1,158 @@
+"""A late watch must hide nothing from a deletion, and the proof of that must stay cheap."""
+
+import asyncio
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import pytest
+
+from provisioner.devcluster.objects import DRIVER
+from provisioner.kube.errors import Forbidden
+from provisioner.kube.transport import Reply
+from provisioner.sidecar.informers import Informers, OwnNode
+from provisioner.volumes.options import RequestOptions
+from tests.simulation.rest import StoreTransport, address_of, client_of
+from tests.simulation.store import Store
+from tests.unit.kube.virtual_time import now, on_virtual_time
+
+VOLUMES, ATTACHMENTS = "persistentvolumes", "volumeattachments"
+LIST_VOLUMES, MARK, LIST_ATTACHMENTS = ("GET", VOLUMES), ("PATCH", VOLUMES), ("GET", ATTACHMENTS)
+
+
+class Server(StoreTransport):
+    def __init__(self):
+        super().__init__(Store(lambda: "2026-01-01T00:00:00Z"))
+        self.requests = Counter()
+        self.forbidden = set()
+        self.watches_flow = asyncio.Event()
+        self.watches_flow.set()
+
+    async def exchange(self, request, authorization):
+        kind = request.method, address_of(request.target).plural
+        self.requests[kind] += 1
+        await asyncio.sleep(0.01)
+        if kind in self.forbidden:
+            return Reply(403, b'{"message": "the user cannot do this"}')
+        return await super().exchange(request, authorization)
+
+    async def lag(self):
+        await self.watches_flow.wait()
+
+    def add_volume(self, name, handle, phase="Released", node=""):
+        spec = {"csi": {"driver": DRIVER, "volumeHandle": handle}, "persistentVolumeReclaimPolicy": "Delete"}
+        if node:
+            term = {"matchExpressions": [{"key": "node", "operator": "In", "values": [node]}]}
+            spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [term]}}
+        self.store.create(VOLUMES, {"metadata": {"name": name}, "spec": spec})
+        self.store.set_phase(VOLUMES, name, phase)
+
+    def attach(self, name):
+        spec = {"nodeName": "a", "source": {"persistentVolumeName": name}}
+        self.store.create(ATTACHMENTS, {"metadata": {"name": name}, "spec": spec})
+
+
+@asynccontextmanager
+async def watching(own_node=None, capabilities=("PUBLISH_UNPUBLISH_VOLUME",)):
+    """The PV `old`, of the disk `disk`, is due for deletion."""
+    server = Server()
+    server.add_volume("old", "disk")
+    informers = Informers(client_of(server), RequestOptions(DRIVER, frozenset(capabilities), topology=False), own_node)
+    running = asyncio.create_task(informers.run())
+    await asyncio.sleep(1)
+    server.requests.clear()
+    try:
+        yield server, informers
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+
+
+async def blocker(informers, name="old", handle="disk", since=None):
+    return await informers.evidence.deletion_blocker(name, handle, now() if since is None else since)
+
+
+@on_virtual_time
+async def test_a_lone_deletion_in_a_quiet_cluster_lists_no_pv_and_waits_for_no_timer():
+    async with watching() as (server, informers):
+        began = now()
+        assert await blocker(informers) is None
+        assert server.requests == {MARK: 1, LIST_ATTACHMENTS: 1} and now() - began < 0.1
+
+
+@on_virtual_time
+async def test_attachments_are_not_listed_for_a_driver_that_attaches_nothing():
+    async with watching(capabilities=()) as (server, informers):
+        assert await blocker(informers) is None
+        assert server.requests == {MARK: 1}
+
+
+@pytest.mark.parametrize("late_by", [1, 600])
+@on_virtual_time
+async def test_a_second_pv_is_seen_behind_a_late_watch(late_by):
+    async with watching() as (server, informers):
+        assert await blocker(informers) is None
+        server.watches_flow.clear()
+        asyncio.get_running_loop().call_later(late_by, server.watches_flow.set)
+        server.add_volume("new", "disk", "Bound")
+        assert "the PV new refers to it too" in (await blocker(informers)).cause
+        assert server.requests[LIST_VOLUMES] == (late_by > 1)
+
+
+@on_virtual_time
+async def test_an_attachment_is_seen_behind_a_late_watch():
+    async with watching() as (server, informers):
+        server.watches_flow.clear()
+        server.attach("old")
+        assert (await blocker(informers)).node == "a"
+
+
+@on_virtual_time
+async def test_evidence_grows_old_while_a_deletion_waits_for_its_turn():
+    async with watching() as (server, informers):
+        due = now()
+        assert await blocker(informers, since=due) is None
+        server.watches_flow.clear()
+        server.add_volume("new", "disk", "Bound")
+        await asyncio.sleep(2)
+        assert await blocker(informers, since=due)
+
+
+@on_virtual_time
+async def test_without_permission_to_patch_the_pvs_are_listed_and_without_a_list_nothing_is_shown():
+    async with watching() as (server, informers):
+        server.forbidden.add(MARK)
+        assert await blocker(informers) is None
+        assert server.requests[LIST_VOLUMES] == 1
+
+        server.forbidden.add(LIST_VOLUMES)
+        await asyncio.sleep(1)
+        with pytest.raises(Forbidden):
+            await blocker(informers)
+
+
+@pytest.mark.parametrize("seconds_apart", [0, 0.01, 0.1])
+@on_virtual_time
+async def test_many_deletions_share_their_evidence(seconds_apart):
+    async with watching() as (server, informers):
+        names = [f"pv-{number}" for number in range(300)]
+        for name in names:
+            server.add_volume(name, name)
+        await asyncio.sleep(1)
+        checks = []
+        for name in names:
+            checks.append(asyncio.create_task(blocker(informers, name, name, since=now() - 0.001)))
+            await asyncio.sleep(seconds_apart)
+        last_due = now()
+        assert not any(await asyncio.gather(*checks))
+        assert server.requests.total() < len(names) * 0.6 and not server.requests[LIST_VOLUMES]
+        assert now() - last_due < 1.1
+
+
+@on_virtual_time
+async def test_a_node_deletes_by_its_own_pvs_but_cleans_up_by_those_of_all_nodes():
+    async with watching(OwnNode("a", {"node": "a"})) as (server, informers):
+        server.watches_flow.clear()
+        server.add_volume("elsewhere", "disk", "Bound", node="b")
+        assert await blocker(informers) is None
+        assert informers.volumes_of_disk("disk") == ["old"]
+        assert (await informers.volumes_of_disk_now("disk")).keys() == {"old", "elsewhere"}
