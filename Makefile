@@ -14,7 +14,7 @@ IN_TWO_PROCESSES := --numprocesses=2 --dist=worksteal
 # The tests start Python hundreds of times. It compiles what they import once, which is far less than pip would compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-image-python test-oldest-kubernetes lint bench image e2e constraints clean
+.PHONY: demo test test-oldest test-image-python test-oldest-kubernetes lint mutants bench image e2e constraints clean
 .DELETE_ON_ERROR:
 
 demo: $(DEMO)/installed $(if $(findstring ebs,$(ARGS)),$(DEMO)/installed-moto)
@@ -43,6 +43,11 @@ test-image-python:
 # The tests that use a control plane, on the oldest Kubernetes that is supported.
 test-oldest-kubernetes: $(DEV)/wheels/fetched
 	KUBE_VERSION=1.31 $(DEV)/bin/pytest tests/cluster $(ARGS)
+
+# ARGS names a module or a package. Old results are removed, since mutmut would trust them after a change elsewhere.
+mutants: $(DEV)/installed-mutmut
+	rm -rf build/mutants
+	$(DEV)/bin/python -m hack.mutants $(ARGS)
 
 # The import compiles the sidecar and its libraries, so that the first start that is timed does not.
 bench: $(DEV)/installed
@@ -77,6 +82,10 @@ $(DEV)/bin/pip $(DEMO)/bin/pip .venv-oldest/bin/pip .venv-constraints/bin/pip:
 
 $(DEV)/installed: pyproject.toml constraints.txt | $(DEV)/bin/pip
 	$(DEV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(DEV)/installed-mutmut: $(DEV)/installed
+	$(DEV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[mutants]'
 	@touch $@
 
 # The test of the image installs from these, so that no test needs the network.
