@@ -9,7 +9,7 @@ import time
 from contextlib import nullcontext
 
 from tests.simulation.history import play
-from tests.simulation.plots import plot_of
+from tests.simulation.plots import PLOTS, histories_of
 from tests.simulation.regressions import REGRESSIONS
 
 COMMAND = "python -m tests.simulation"
@@ -22,11 +22,22 @@ class _VirtualTime(logging.Formatter):
 
 def _parse():
     parser = argparse.ArgumentParser(COMMAND, description=__doc__)
+    parser.add_argument("plots", nargs="*", metavar="PLOT", help="the plots to play (default: all)")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=1000, help="how many seeds to run")
-    parser.add_argument("--replay", type=int, metavar="SEED", help="run one seed, and print all that happens")
+    parser.add_argument("--times", type=int, default=1, help="play this many times as many seeds as `make test`")
+    parser.add_argument("--replay", type=int, metavar="SEED", help="play one seed, and print all that happens")
     parser.add_argument("--without", choices=REGRESSIONS, help="take a fix out, and stop at the first failure")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.plots = options.plots or ([REGRESSIONS[options.without].plot] if options.without else list(PLOTS))
+    if unknown := [name for name in options.plots if name not in PLOTS]:
+        parser.error(f"There is no plot {unknown[0]}. These exist: {', '.join(PLOTS)}")
+    return options
+
+
+def _seeds(options, name):
+    if options.replay is not None:
+        return [options.replay]
+    return range(options.first, options.first + options.times * histories_of(name))
 
 
 def _set_up_logging(replaying):
@@ -41,23 +52,20 @@ def _set_up_logging(replaying):
 
 def main():
     options = _parse()
-    replaying = options.replay is not None
-    _set_up_logging(replaying)
-    seeds = [options.replay] if replaying else range(options.first, options.first + options.count)
-    if options.without and not replaying:
-        seeds = [seed for seed in seeds if plot_of(seed) is REGRESSIONS[options.without].plot]
+    _set_up_logging(options.replay is not None)
+    histories = [(name, seed) for name in options.plots for seed in _seeds(options, name)]
     without = f" --without {options.without}" if options.without else ""
     failures = 0
     gc.freeze()
     with REGRESSIONS[options.without].take_out() if options.without else nullcontext():
-        for seed in seeds:
-            if violation := play(plot_of(seed), seed):
+        for name, seed in histories:
+            if violation := play(PLOTS[name], seed):
                 failures += 1
-                print(f"Seed {seed} ({plot_of(seed).__name__}): {violation}")
-                print(f"  Replay it: {COMMAND} --replay {seed}{without}")
+                print(f"Seed {seed} of {name}: {violation}")
+                print(f"  Replay it: {COMMAND} {name} --replay {seed}{without}")
                 if options.without:
                     return 1
-    print(f"{len(seeds) - failures} of {len(seeds)} histories hold")
+    print(f"{len(histories) - failures} of {len(histories)} histories hold")
     return 1 if failures else 0
 
 

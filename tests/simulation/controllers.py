@@ -1,20 +1,32 @@
-"""The parts of Kubernetes that act on claims and PVs: the PV controller and the scheduler. Each is a little late."""
+"""The parts of Kubernetes that act on claims, PVs, snapshots and events. Each is a little late."""
 
 import asyncio
 
 from provisioner.devcluster.objects import SELECTED_NODE
+from tests.simulation.places import class_allows
 
 CLAIMS = "persistentvolumeclaims"
 VOLUMES = "persistentvolumes"
+SNAPSHOTS = "volumesnapshots"
+EVENT_SECONDS = 3600
 
 
 class Controllers:
+    """`nodes` are the names of those that take pods."""
+
     def __init__(self, store, rng, nodes):
+        self.nodes = list(nodes)
         self._store = store
         self._rng = rng
-        self._nodes = nodes
         store.watchers[VOLUMES].append(self._volume_changed)
         store.watchers[CLAIMS].append(self._claim_changed)
+        store.watchers[SNAPSHOTS].append(self._snapshot_changed)
+        store.watchers["events"].append(self._event_changed)
+
+    def node_for(self, storage_class):
+        """The scheduler's choice."""
+        labels = {name: self._store.get("nodes", name)["metadata"]["labels"] for name in self.nodes}
+        return self._rng.choice([name for name in self.nodes if class_allows(storage_class, labels[name])])
 
     def _soon(self, action, *args):
         asyncio.get_running_loop().call_later(self._rng.uniform(0.01, 2), action, *args)
@@ -25,9 +37,22 @@ class Controllers:
 
     def _claim_changed(self, change):
         if change.new is None:
-            self._soon(self._sync_volume, volume_name(change.old))
+            self._soon(self._sync_volume, change.old["spec"].get("volumeName") or volume_name(change.old))
         elif change.old and selected_node(change.old) and not selected_node(change.new):
             self._soon(self._schedule, change.new)
+
+    def _snapshot_changed(self, change):
+        if change.new is None:
+            content = change.old["status"]["boundVolumeSnapshotContentName"]
+            self._soon(self._store.delete, "volumesnapshotcontents", content)
+
+    def _event_changed(self, change):
+        if change.old is None:
+            asyncio.get_running_loop().call_later(EVENT_SECONDS, self._expire, change.new["metadata"])
+
+    def _expire(self, event):
+        if self._store.find("events", event["name"], event["namespace"]):
+            self._store.delete("events", event["name"], event["namespace"])
 
     def _sync_volume(self, name):
         volume = self._store.find(VOLUMES, name)
@@ -39,11 +64,16 @@ class Controllers:
             self._store.set_phase(VOLUMES, name, phase)
         if claim:
             self._patch(claim, {"spec": {"volumeName": name}})
+            self._store.set_phase(CLAIMS, claim["metadata"]["name"], "Bound", claim["metadata"]["namespace"])
 
     def _schedule(self, claim):
-        storage_class = self._store.get("storageclasses", claim["spec"]["storageClassName"])
-        if exists(self._store, claim["metadata"]) and storage_class["volumeBindingMode"] != "Immediate":
-            self._patch(claim, {"metadata": {"annotations": {SELECTED_NODE: self._rng.choice(self._nodes)}}})
+        storage_class = self._store.find("storageclasses", claim["spec"]["storageClassName"])
+        if (
+            storage_class
+            and storage_class["volumeBindingMode"] != "Immediate"
+            and exists(self._store, claim["metadata"])
+        ):
+            self._patch(claim, {"metadata": {"annotations": {SELECTED_NODE: self.node_for(storage_class)}}})
 
     def _patch(self, claim, patch):
         self._store.patch(CLAIMS, claim["metadata"]["name"], patch, claim["metadata"]["namespace"])
@@ -55,6 +85,10 @@ def volume_name(claim):
 
 def selected_node(claim):
     return claim["metadata"].get("annotations", {}).get(SELECTED_NODE)
+
+
+def policy_of(volume):
+    return volume["spec"]["persistentVolumeReclaimPolicy"]
 
 
 def exists(store, reference):

@@ -6,12 +6,14 @@ import random
 import time
 from unittest.mock import patch
 
+from provisioner import metrics
 from tests.simulation import faults
 from tests.simulation.faults import Violation
+from tests.simulation.pausing import PausingLoop
 from tests.simulation.world import World
-from tests.unit.kube.virtual_time import VirtualTimeLoop
 
 EPOCH = 1_800_000_000
+_CallMetrics = metrics.CallMetrics
 
 
 class _FailOnError(logging.Handler):
@@ -29,11 +31,14 @@ class _FailOnError(logging.Handler):
 def play(plot, seed=0):
     """Returns the first Violation, or None."""
     random.seed(seed)
-    with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
+    with asyncio.Runner(loop_factory=PausingLoop) as runner:
         clock = runner.get_loop().time
         with (
             patch.object(time, "monotonic", clock),
             patch.object(time, "time", lambda: EPOCH + clock()),
+            patch.object(time, "time_ns", lambda: int((EPOCH + clock()) * 1e9)),
+            # The labels of a metric are fixed for a process, but histories differ in whether their driver migrates.
+            patch.object(metrics, "CallMetrics", lambda name, migrates: _CallMetrics(name, migrates=False)),
         ):
             return runner.run(_play(plot, seed))
 

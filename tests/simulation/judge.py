@@ -1,100 +1,207 @@
-"""The invariants. The judge sees the store and the disks, and nothing of the sidecar's own state."""
+"""The invariants. The judge sees stored objects, calls and disks, and nothing of the sidecar's own state."""
 
+from base64 import b64decode
+from collections import defaultdict
 from itertools import chain
 
-from provisioner.devcluster.objects import affinity
-from tests.simulation import faults
-from tests.simulation.controllers import CLAIMS, VOLUMES, claim_of, volume_name
+from provisioner.devcluster.objects import APPS, ZONE
+from tests.simulation import faults, promises
+from tests.simulation.controllers import CLAIMS, SNAPSHOTS, VOLUMES, claim_of, policy_of, selected_node, volume_name
 from tests.simulation.faults import Violation
+from tests.simulation.places import volume_admits
+
+# Every password in a Secret or in a class's mount options begins so.
+PASSWORD = "swordfish"
+_SOURCE_FINALIZERS = "provisioner.storage.kubernetes.io/"
+_WRITTEN_BY_SIDECAR = "storage.kubernetes.io/csiProvisionerIdentity"
 
 
 class Judge:
+    """The public sets hold names of volumes."""
+
     def __init__(self, world):
-        self.retained = set()  # Names of volumes whose owner or class wants the disk kept.
-        self.may_leak = set()  # Names of volumes whose disk the sidecar does not promise to follow.
+        self.retained = set()  # Their owner or their class wants the disk kept.
+        self.may_leak = set()  # Their entry could not be stored.
+        self.may_retain = set()  # Recovery cannot rule out that their disk was used.
+        self.leader = None  # The process that last wrote the leader's Lease.
         self._world = world
         self._store = world.store
-        self._had_volume = set()  # Of (backend, name).
-        world.store.watchers[VOLUMES].append(self._volume_changed)
+        self._classes = defaultdict(list)  # By name: each class that has had it.
+        self._claims = {}  # By the volume's name, also once they are gone.
+        self._selected_nodes = defaultdict(list)  # By the volume's name: the labels of each.
+        self._past_volumes = defaultdict(set)  # By (backend, the disk's name): each PV that has named the disk.
+        self._told = defaultdict(set)  # By process: the volumes that the driver has returned to it.
+        self._store.watchers["storageclasses"].append(self._class_changed)
+        self._store.watchers[CLAIMS].append(self._claim_changed)
+        self._store.watchers[VOLUMES].append(self._volume_changed)
+        self._store.watchers["leases"].append(self._look_for_passwords)
+        self._store.watchers["events"].append(self._look_for_passwords)
+
+    # What the judge remembers
+
+    def volume_returned(self, process, name):
+        self._told[process].add(name)
+
+    def interrupted(self, process):
+        """It may have stored that it was about to write these PVs. Nobody can tell later whether it did write them."""
+        self.may_retain |= self._told[process]
+
+    def _class_changed(self, change):
+        if change.new:
+            self._classes[change.new["metadata"]["name"]].append(change.new)
+        else:  # A stored policy counts only where the live class agrees.
+            name = change.old["metadata"]["name"]
+            self.may_retain |= {key for key, claim in self._claims.items() if claim["spec"]["storageClassName"] == name}
+
+    def _claim_changed(self, change):
+        if claim := change.new:
+            self._claims[volume_name(claim)] = claim
+            if node := self._store.find("nodes", selected_node(claim)):
+                self._selected_nodes[volume_name(claim)].append(node["metadata"]["labels"])
+
+    def _classes_of(self, name):
+        return self._classes[self._claims[name]["spec"]["storageClassName"]] if name in self._claims else []
 
     # What must hold at every moment
 
+    def about_to_act(self, process):
+        """For each call that changes a disk, and each write of a PV or a claim, in a cluster with leader election."""
+        if process is not self.leader:
+            self._world.fail(faults.TWO_LEADERS, f"{process.name} acts, and does not hold the Lease")
+
+    def secrets_sent(self, secrets):
+        if secrets and secrets not in self._secrets_of_classes():
+            self._world.fail(faults.EXPOSED_SECRET, f"the driver was sent {secrets}, which no class names")
+
     def about_to_delete(self, backend, disk):
-        volume = self._volume_of(backend, disk)
-        if disk.name in self.retained and (backend, disk.name) in self._had_volume:
+        if self._was_kept(backend, disk) or self._class_retains(disk.name):
             self._world.fail(faults.WRONG_DELETION, f"{disk} was to be retained")
-        elif volume and (claim_of(self._store, volume) or volume["status"]["phase"] != "Released"):
-            self._world.fail(faults.WRONG_DELETION, f"{disk} has a PV that is not released")
-        elif volume and self._store.find("volumeattachments", disk.name):
-            self._world.fail(faults.WRONG_DELETION, f"{disk} is attached")
+        for volume in self._volumes_of(backend, disk):
+            name = volume["metadata"]["name"]
+            if claim_of(self._store, volume) or volume["status"]["phase"] != "Released":
+                self._world.fail(faults.WRONG_DELETION, f"{disk} has the PV {name}, which is not released")
+            elif self._store.find("volumeattachments", name):
+                self._world.fail(faults.WRONG_DELETION, f"{disk} is attached")
 
     def made(self, backend, disk):
-        if (backend, disk.name) in self._had_volume:
+        if self._past_volumes[backend, disk.name]:
             self._world.fail(faults.SECOND_DISK, f"{disk} is made for a volume that has had a disk and a PV")
-
-    def internal_error_after_making(self, name):
-        """To find this disk once its claim is gone, the sidecar would have to risk making one that is kept for ever."""
-        if name in self.retained:
-            self.may_leak.add(name)
+        classes = self._classes_of(disk.name)
+        if classes and (wrong := promises.misplacement(disk, classes, self._selected_nodes[disk.name])):
+            self._world.fail(faults.WRONG_PLACE, wrong)
 
     def _volume_changed(self, change):
         if change.old is not None:
             return
         volume = change.new
         name = volume["metadata"]["name"]
-        backend = self._backend_of(volume)
-        self._had_volume.add((backend, name))
-        if volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain" and name not in self.retained:
-            self._world.fail(faults.NEEDLESS_RETAIN, f"PV {name} of a Delete class has the policy Retain")
+        backend, disk = self._disk_of(volume)
+        if disk is None:
+            self._world.fail(faults.WRONG_VOLUME, f"PV {name} names a disk that is not where it says")
+            return
+        self._past_volumes[backend, disk.name].add(name)
+        if _WRITTEN_BY_SIDECAR in volume["spec"]["csi"].get("volumeAttributes", ()):
+            self._check_new_volume(volume, disk)
+
+    def _check_new_volume(self, volume, disk):
+        name, world = volume["metadata"]["name"], self._world
+        differences = [
+            promises.difference_from_class(volume, self._claims[name], each) for each in self._classes_of(name)
+        ]
+        if all(differences):
+            world.fail(faults.WRONG_VOLUME, differences[-1] if differences else f"no claim has asked for PV {name}")
+        if policy_of(volume) == "Retain" and name not in self.retained:
+            if name not in self.may_retain:
+                world.fail(faults.NEEDLESS_RETAIN, f"PV {name} of a Delete class has the policy Retain")
+            self.retained.add(name)
+        nodes = [node["metadata"]["labels"] for node in self._store.all("nodes")]
+        if wrong := promises.wrong_affinity(volume, disk, nodes, world.driver.zone_key):
+            world.fail(faults.WRONG_PLACE, wrong)
+
+    def _look_for_passwords(self, change):
+        if change.new:
+            texts = [*change.new["metadata"].get("annotations", {}).values(), change.new.get("message", "")]
+            if any(PASSWORD in text for text in texts):
+                self._world.fail(faults.EXPOSED_SECRET, f"a password stands in {change.new['metadata']['name']}")
+
+    def _secrets_of_classes(self):
+        for storage_class in chain.from_iterable(self._classes.values()):
+            named = promises.secret_named_by(storage_class, "provisioner")
+            if secret := named and self._store.find("secrets", *named):
+                yield {key: b64decode(value).decode() for key, value in secret["data"].items()}
 
     # What must hold in the end
 
     def unsettled(self):
         """The first thing that is not yet as it must be in the end, as a Violation, or None."""
-        return next(chain(self._claims_without_volume(), self._lost_disks(), self._leftovers()), None)
+        return next(
+            chain(self._held_sources(), self._claims_without_volume(), self._lost_disks(), self._leftovers()), None
+        )
 
     def stored_entries(self):
         """The volume names of the journal's entries."""
         keys = [key for page in self._store.all("leases") for key in page["metadata"].get("annotations", ())]
         return [f"pvc-{key.split('.')[1]}" for key in keys if key.startswith("csi-provisioner/entry.")]
 
+    def _held_sources(self):
+        for source in (*self._store.all(CLAIMS), *self._store.all(SNAPSHOTS)):
+            if any(name.startswith(_SOURCE_FINALIZERS) for name in source["metadata"].get("finalizers", ())):
+                yield Violation(faults.HELD_SOURCE, f"{source['metadata']['name']} still has the sidecar's finalizer")
+
     def _claims_without_volume(self):
         for claim in self._store.all(CLAIMS):
-            if not self._world.volume_of(claim):
+            if not claim["spec"].get("volumeName") and not self._source_is_gone(volume_name(claim)):
                 yield Violation(faults.STARVATION, f"claim {claim['metadata']['name']} has no PV {volume_name(claim)}")
 
     def _lost_disks(self):
         for backend in self._world.backends:
             for disk in backend.disks.values():
-                kept = disk.name in self.retained and (backend, disk.name) in self._had_volume
-                excused = kept or disk.name in self.may_leak or self._is_displaced(disk.name)
-                if not self._volume_of(backend, disk) and not excused:
+                excused = self._was_kept(backend, disk) or disk.name in self.may_leak or self._must_wait(disk.name)
+                if not self._volumes_of(backend, disk) and not excused:
                     yield Violation(faults.LEAK, f"{disk} has no PV")
 
     def _leftovers(self):
         for volume in self._store.all(VOLUMES):
             name = volume["metadata"]["name"]
-            if not claim_of(self._store, volume) and name not in self.retained:
+            backend, disk = self._disk_of(volume)
+            if policy_of(volume) == "Retain" and volume["metadata"].get("finalizers"):
+                yield Violation(faults.UNFINISHED, f"PV {name} has the policy Retain, and still has the finalizer")
+            elif not claim_of(self._store, volume) and not (disk and self._was_kept(backend, disk)):
                 yield Violation(faults.UNFINISHED, f"PV {name} has no claim, and is not deleted")
-            elif self._backend_of(volume) is None:
+            elif disk is None:
                 yield Violation(faults.WRONG_DELETION, f"PV {name} has no disk")
         for name in self.stored_entries():
-            if not self._is_displaced(name):
+            if not self._must_wait(name) and not self._source_is_gone(name):
                 yield Violation(faults.UNFINISHED, f"the journal still has an entry for {name}")
 
-    def _is_displaced(self, name):
-        """In per-node mode, a node's entry waits for as long as another node's PV has its name."""
-        return len(self._world.backends) > 1 and self._store.find(VOLUMES, name) and name in self.stored_entries()
+    def _must_wait(self, name):
+        """In per-node mode, another node's disk has the volume's name, and this one has the same id or is retained."""
+        if len(self._world.backends) == 1 or name not in self.stored_entries():
+            return False
+        claim = self._store.find(CLAIMS, self._claims[name]["metadata"]["name"], APPS)
+        taken = self._store.find(VOLUMES, name) or (claim and claim["spec"].get("volumeName") == name)
+        return bool(taken) and (self._world.backends[0].id_is_name or name in self.retained)
 
-    def _volume_of(self, backend, disk):
-        volume = self._store.find(VOLUMES, disk.name)
-        return volume if volume and self._backend_of(volume) is backend else None
+    def _source_is_gone(self, name):
+        source = name in self._claims and self._claims[name]["spec"].get("dataSource")
+        return source and not self._store.find(f"{source['kind'].lower()}s", source["name"], APPS)
 
-    def _backend_of(self, volume):
-        """The one that has the PV's disk, where the PV says that it is."""
-        [[[zone]]] = [term.values() for term in affinity(volume)]
+    # Disks and their PVs
+
+    def _class_retains(self, name):
+        return {each["reclaimPolicy"] for each in self._classes_of(name)} == {"Retain"}
+
+    def _was_kept(self, backend, disk):
+        return not self.retained.isdisjoint(self._past_volumes[backend, disk.name])
+
+    def _volumes_of(self, backend, disk):
+        return [volume for volume in self._store.all(VOLUMES) if self._disk_of(volume) == (backend, disk)]
+
+    def _disk_of(self, volume):
+        """Two nodes' disks can have one id, and then the PV's affinity tells which is meant."""
         for backend in self._world.backends:
-            disk = backend.disks.get(volume["metadata"]["name"])
-            if disk and disk.id == volume["spec"]["csi"]["volumeHandle"] and disk.zone == zone:
-                return backend
-        return None
+            disk = backend.disk_with_id(volume["spec"]["csi"]["volumeHandle"])
+            own_node = {self._world.driver.zone_key: backend.zone, ZONE: backend.zone}
+            if disk and (backend.zone is None or volume_admits(volume, own_node)):
+                return backend, disk
+        return None, None

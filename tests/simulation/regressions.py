@@ -19,15 +19,15 @@ from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.page import Page
 from provisioner.sidecar.journal.records import Records
 from provisioner.sidecar.journal.writer import PageWriter
-from tests.simulation import faults, plots
-from tests.simulation.chaos import chaos
+from tests.simulation import faults
+from tests.simulation.plots.steps import HOUR
 
 
 class Regression(NamedTuple):
-    """`take_out` returns a context manager. `plot` is one that notices, with a violation of this `kind`."""
+    """`take_out` returns a context manager. `plot` names one that notices, with a violation of this `kind`."""
 
     take_out: Callable
-    plot: Callable
+    plot: str
     kind: str
 
 
@@ -62,27 +62,27 @@ def _strict_order(*priorities):
     return patch.object(FairLine, "_next_share", next_share)
 
 
-@regression(plots.broken_class, faults.STARVATION)
+@regression("broken_class", faults.STARVATION)
 def going_ahead_when_the_journal_is_full():
     return _journal_options(required=True)
 
 
-@regression(plots.pages_are_refused, faults.STARVATION)
+@regression("pages_are_refused", faults.STARVATION)
 def going_ahead_when_pages_are_refused():
     return patch.object(PageWriter, "_is_lasting", lambda *_: False)
 
 
-@regression(plots.pages_need_a_label, faults.LEAK)
+@regression("pages_need_a_label", faults.LEAK)
 def labels_on_pages():
     return _journal_options(labels={})
 
 
-@regression(plots.quota_and_crash, faults.LEAK)
+@regression("quota_and_crash", faults.LEAK)
 def honest_durable_gauge():
     return patch.object(journal.Journal, "durable", True)
 
 
-@regression(plots.empty_pages_are_deleted, faults.LEAK)
+@regression("empty_pages_are_deleted", faults.LEAK)
 def rewriting_deleted_pages():
     usual = Page.merge
 
@@ -95,42 +95,42 @@ def rewriting_deleted_pages():
     return patch.object(Page, "merge", merge)
 
 
-@regression(plots.class_is_corrected, faults.STARVATION)
+@regression("class_is_corrected", faults.STARVATION)
 def following_a_replaced_class():
     return patch.object(ClaimController, "_park_entries_of_replaced_class", lambda *_: None)
 
 
-@regression(plots.long_outage, faults.NEEDLESS_RETAIN)
+@regression("long_outage", faults.NEEDLESS_RETAIN)
 def trusting_old_entries():
-    return patch.object(journal, "is_trusted", lambda record, age, *_, **__: age <= plots.HOUR)
+    return patch.object(journal, "is_trusted", lambda record, age, *_, **__: age <= HOUR)
 
 
-@regression(plots.steady_arrivals, faults.STARVATION)
+@regression("steady_arrivals", faults.STARVATION)
 def share_for_retries():
     return _strict_order(*Priority)
 
 
-@regression(plots.mass_deletion, faults.STARVATION)
+@regression("mass_deletion", faults.STARVATION)
 def share_for_retries_beside_deletions():
     return _strict_order(*Priority)
 
 
-@regression(plots.capacity_hangs, faults.STARVATION)
+@regression("capacity_hangs", faults.STARVATION)
 def share_for_capacity_of_each_class():
     return _strict_order(*Priority)
 
 
-@regression(plots.cost_beside_stuck_claims, faults.COST)
+@regression("cost_beside_stuck_claims", faults.COST)
 def moving_stuck_entries_aside():
     return patch.object(Records, "_move_lingering", lambda _: None)
 
 
-@regression(plots.error_after_making_the_disk, faults.LEAK)
+@regression("error_after_making_the_disk", faults.LEAK)
 def distrusting_internal_errors():
     return patch.dict(entry._FROM_STATE[State.NEW], {Outcome.INTERNAL_ERROR: State.ENDED})
 
 
-@regression(plots.claim_changes_nodes, faults.LEAK)
+@regression("claim_changes_nodes", faults.LEAK)
 def telling_nodes_disks_apart():
     usual = VolumeCreator._judge
 
@@ -141,17 +141,17 @@ def telling_nodes_disks_apart():
     return patch.multiple(VolumeCreator, _judge=judge, _same_disk=lambda *_: True)
 
 
-@regression(chaos, faults.LEAK)
+@regression("chaos", faults.LEAK)
 def storing_entries():
     return patch.multiple(Records, add=_returning(False), _store_what_is_missing=lambda _: None)
 
 
-@regression(plots.crash_after_deletion, faults.SECOND_DISK)
+@regression("crash_after_deletion", faults.SECOND_DISK)
 def removing_the_entry_before_the_disk():
     return patch.object(journal.Journal, "cleared", _returning(None))
 
 
-@regression(chaos, faults.WRONG_DELETION)
+@regression("chaos", faults.WRONG_DELETION)
 def reading_the_volume_before_deleting():
     async def believe_the_cache(deletion, about):
         return await deletion._context.client.get(VOLUMES, Volume, about.name)
@@ -159,7 +159,7 @@ def reading_the_volume_before_deleting():
     return patch.object(VolumeController, "_still_to_delete", believe_the_cache)
 
 
-@regression(plots.restart_while_attached, faults.WRONG_DELETION)
+@regression("restart_while_attached", faults.WRONG_DELETION)
 def waiting_for_the_list_of_attachments():
     async def believe_the_cache(evidence):
         return evidence._cached.attachments

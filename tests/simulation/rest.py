@@ -35,14 +35,28 @@ def address_of(target):
 
 
 def selected(obj, address):
-    """Label selectors may have only `key=value` and `key`."""
+    """Label selectors may have only `key=value` and `key`, and field selectors only `path=value`."""
     if obj is None:
         return False
     meta = obj["metadata"]
     labels = meta.get("labels", {})
-    terms = [term.partition("=") for term in address.query.get("labelSelector", "").split(",") if term]
-    matches = all(labels.get(key) == value if equals else key in labels for key, equals, value in terms)
-    return matches and address.namespace in ("", meta.get("namespace"))
+    return (
+        address.namespace in ("", meta.get("namespace"))
+        and all(
+            labels.get(key) == value if equals else key in labels for key, equals, value in _terms(address, "label")
+        )
+        and all(_field(obj, path) == value for path, _, value in _terms(address, "field"))
+    )
+
+
+def _terms(address, kind):
+    return [term.partition("=") for term in address.query.get(f"{kind}Selector", "").split(",") if term]
+
+
+def _field(obj, path):
+    for step in path.split("."):
+        obj = obj.get(step, {})
+    return obj or ""
 
 
 def answer(store, request):
@@ -104,7 +118,7 @@ class Watch:
     async def iter_any(self):
         while True:
             await self._wake.wait()
-            await self._lag()
+            await self._lag(self._address.plural)
             if self._ended:
                 return
             self._wake.clear()
@@ -144,7 +158,7 @@ class StoreTransport:
             self.watches.remove(watch)
             watch.close()
 
-    async def lag(self):
+    async def lag(self, plural):
         pass
 
     async def close(self):

@@ -113,6 +113,8 @@ class Store:
         new = {**body, "metadata": meta}
         if plural in _FIRST_STATUS:
             new["status"] = old["status"]
+        if "deletionTimestamp" in meta and set(meta.get("finalizers", ())) - set(old["metadata"]["finalizers"]):
+            raise Refused(422, "metadata.finalizers: no new finalizers can be added if the object is being deleted")
         self._admit(plural, old, new)
         if new == old:
             return old

@@ -7,7 +7,7 @@ import pytest
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, CSI
-from provisioner.kube.api.resources import LEASES, VOLUMES
+from provisioner.kube.api.resources import EVENTS, LEASES, VOLUMES
 from provisioner.kube.client import JSON_PATCH, STRATEGIC_PATCH, Client, Json
 from provisioner.kube.config import from_files
 from provisioner.kube.errors import Conflict, Invalid, NotFound
@@ -94,6 +94,8 @@ async def test_finalizers_keep_a_volume_and_patches_change_only_what_they_name(c
 
     await client.delete(VOLUMES, "pv", uid=uid)
     assert (await client.get(VOLUMES, Json, "pv"))["metadata"]["deletionTimestamp"]
+    with pytest.raises(Invalid):
+        await patch_metadata(uid=uid, finalizers=["example.com/late"])
     path = f"/metadata/finalizers/{(await finalizers()).index(THEIRS)}"
     remove = {"op": "remove", "path": path}
     with pytest.raises(Invalid):
@@ -103,6 +105,16 @@ async def test_finalizers_keep_a_volume_and_patches_change_only_what_they_name(c
 
     await patch_metadata(**{"$deleteFromPrimitiveList/finalizers": await finalizers()})
     assert await client.get(VOLUMES, Json, "pv") is None
+
+
+async def test_events_are_found_by_their_objects_uid_and_their_reason(client):
+    for name, uid, reason in [("wanted", "1", "Done"), ("other-object", "2", "Done"), ("other-reason", "1", "Failed")]:
+        about = {"kind": "PersistentVolumeClaim", "namespace": APPS, "name": "data", "uid": uid}
+        event = {"metadata": {"name": name}, "involvedObject": about, "reason": reason}
+        await client.create(EVENTS, Json, event, APPS)
+    query = {"fieldSelector": "involvedObject.uid=1,reason=Done"}
+    [(listed, _)] = [page async for page in client.pages(EVENTS, Json, APPS, query)]
+    assert [event["metadata"]["name"] for event in listed] == ["wanted"]
 
 
 async def test_a_watch_from_a_lists_version_shows_each_later_change_of_what_is_selected(client):

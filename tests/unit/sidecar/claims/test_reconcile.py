@@ -16,7 +16,6 @@ from provisioner.kube.api.types import BETA_CLASS
 from provisioner.topology.segments import ZONE
 from provisioner.volumes.sources import FINALIZERS
 from provisioner.volumes.volume_request import CLAIM
-from tests.simulation import process
 from tests.simulation.controllers import CLAIMS, VOLUMES, selected_node, volume_name
 from tests.simulation.history import play
 from tests.simulation.store import Refused
@@ -310,8 +309,7 @@ async def test_a_claim_is_given_back_from_a_node_without_the_driver_more_slowly_
 
 
 @simulated
-async def test_only_the_sources_own_node_releases_it_and_does_so_once_the_entry_is_parked(world, monkeypatch):
-    monkeypatch.setattr(process, "CAPABILITIES", process.CAPABILITIES | {"CLONE_VOLUME"})
+async def test_only_the_sources_own_node_releases_it_and_does_so_once_the_entry_is_parked(world):
     world.deploy(Mode.PER_NODE)
     source = world.create_claim(name="source", node="a-1")
     await asyncio.sleep(5)
@@ -330,8 +328,7 @@ async def test_only_the_sources_own_node_releases_it_and_does_so_once_the_entry_
 
 
 @simulated
-async def test_an_immediate_clone_is_taken_only_by_the_node_of_its_source(world, monkeypatch):
-    monkeypatch.setattr(process, "CAPABILITIES", process.CAPABILITIES | {"CLONE_VOLUME"})
+async def test_an_immediate_clone_is_taken_only_by_the_node_of_its_source(world):
     world.set_class("now", immediate=True)
     world.deploy(Mode.PER_NODE)
     world.create_claim(name="source", node="b-1")
