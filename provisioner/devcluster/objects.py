@@ -122,6 +122,8 @@ def stateful_set(name: str, class_name: str, replicas: int, *, size: str = "1Gi"
 
 
 def affinity(pv: Object) -> list[dict[str, list[str]]]:
-    """A PV's node affinity as a list of alternatives, each `{key: [values]}`."""
+    """Where a PV's node affinity says that it is: a list of alternatives, each `{key: [values]}`, without guards."""
     terms = pv["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms", [])
-    return [{each["key"]: each["values"] for each in term["matchExpressions"]} for term in terms]
+    return [
+        {each["key"]: each["values"] for each in term["matchExpressions"] if each["operator"] == "In"} for term in terms
+    ]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from provisioner.errors import Refusal
 from provisioner.kube.api.types import Expression
 from provisioner.labelling.providers import Disk
-from provisioner.topology.affinity import Affinity, Term, admits, expressions_of_term, flaw, from_segments
+from provisioner.topology.affinity import Affinity, Term, admits, flaw, from_segments
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.intree import plugin_for
 from provisioner.topology.policy import Policy
 from provisioner.topology.segments import REGION, ZONE, Segment, segment
-from provisioner.topology.translation import translate
+from provisioner.topology.translation import guards_for, translate
 from provisioner.topology.zone_labels import BETA, PLACE_LABELS
 
 Facts = dict[str, frozenset[str]]
@@ -24,7 +24,7 @@ class DiskSegment(NamedTuple):
     original: Segment
     term: Term
     facts: Facts
-    conditions: tuple[Expression, ...]  # The node selector, and the exclusions without which `term` admits too much.
+    conditions: tuple[Expression, ...]  # The guard, without which `term` admits too much, and the node selector.
 
 
 class Place(NamedTuple):
@@ -57,18 +57,17 @@ def place_of(disk: Disk, index: NodeIndex, policy: Policy, now: float) -> Place:
     segments = list(dict.fromkeys(segment(each) for each in disk.segments if each))
     if wrong := flaw([*segments, ((REGION, disk.region),)]):
         raise Refusal(f"The place of its disk cannot be written down: {wrong}.", "Report this to the driver's makers.")
-    policy = _before_the_driver_runs(policy, index)
+    rules = policy.rules(index.driver)
+    trusting = _before_the_driver_runs(policy, index)
     disk_segments = []
     objections: dict[str, None] = {}
     for original in segments:
-        translation = translate(index, policy, [original], now)
+        translation = translate(index, trusting, [original], now)
         objections |= dict.fromkeys(translation.objections)
         [term] = translation.affinity
-        written = translation.required.node_selector_terms[0].match_expressions if translation.required else ()
-        conditions = tuple(each for each in written if each not in expressions_of_term(term))
-        disk_segments.append(
-            DiskSegment(original, term, _facts(original, term, conditions, disk.region, index, policy), conditions)
-        )
+        conditions = (*guards_for(from_segments([original])[0], term, rules), *policy.node_selector)
+        facts = _facts(original, term, conditions, disk.region, index, policy)
+        disk_segments.append(DiskSegment(original, term, facts, conditions))
     return Place(tuple(disk_segments), tuple(objections), policy.node_selector)
 
 

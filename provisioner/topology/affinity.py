@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from provisioner.kube.api.names import is_label_key, is_label_value
-from provisioner.kube.api.selectors import node_selector_json
+from provisioner.kube.api.selectors import keys_of, node_selector_json, volume_admits
 from provisioner.kube.api.types import Expression, NodeSelector, SelectorTerm
-from provisioner.topology.index import NodeIndex
+from provisioner.topology.index import LabelGroup, NodeIndex
 from provisioner.topology.segments import REGION, ZONE, Segment, short_list
 from provisioner.topology.zone_labels import ZONE_JOINT
 
@@ -64,3 +64,9 @@ def admits(affinity: Affinity, labels: Mapping[str, str | None]) -> bool:
 def admits_any_node(affinity: Affinity, index: NodeIndex, selector: tuple[Expression, ...] = ()) -> bool:
     keys = {key for term in affinity for key, _ in term}
     return any(admits(affinity, group.labels) for group in index.label_groups(keys, selector))
+
+
+def nodes_only_in(one: NodeSelector | None, other: NodeSelector | None, index: NodeIndex) -> list[LabelGroup]:
+    """The nodes that the first affinity admits and the second does not."""
+    groups = index.label_groups(keys_of(one) | keys_of(other))
+    return [group for group in groups if volume_admits(one, group.labels) and not volume_admits(other, group.labels)]

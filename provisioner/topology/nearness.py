@@ -11,7 +11,7 @@ from provisioner.topology.segments import Segment
 
 def segments_near(
     index: NodeIndex, policy: Policy, segments: tuple[Segment, ...], source: NodeSelector
-) -> list[Segment]:
+) -> tuple[Segment, ...]:
     """The source's affinity may be written in any labels, so a segment is judged by its nodes where it has some."""
     near: set[Segment] = set()
     inhabited: set[Segment] = set()
@@ -24,7 +24,7 @@ def segments_near(
                     near.add(place)
     rules = policy.rules(index.driver)
     near.update(place for place in segments if place not in inhabited and _would_reach(place, rules, source))
-    return [place for place in segments if place in near]
+    return tuple(place for place in segments if place in near)
 
 
 def _would_reach(place: Segment, rules: Mapping[str, KeyRule], source: NodeSelector) -> bool:
@@ -32,7 +32,7 @@ def _would_reach(place: Segment, rules: Mapping[str, KeyRule], source: NodeSelec
     for labels in _spellings(place, rules):
         for term in source.node_selector_terms:
             known = [each for each in term.match_expressions if each.key in labels]
-            if known and all_hold(known, labels):
+            if any(each.operator == "In" for each in known) and all_hold(known, labels):
                 return True
     return False
 

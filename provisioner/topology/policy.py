@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from provisioner.errors import UsageError
 from provisioner.kube.api.types import Expression
-from provisioner.topology.presets import PRESETS
+from provisioner.topology.presets import PRESETS, preset_guard
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,13 @@ class KeyRule:
 
     key: str
     label: str
-    explicit: bool = False  # It comes from --topology-key-map, not from a preset.
     values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    guard: tuple[Expression, ...] = ()  # What goes with the label into each term. Only a preset has one.
+
+    @property
+    def explicit(self) -> bool:
+        """Whether it comes from --topology-key-map, and not from a preset."""
+        return not self.guard
 
     def label_values(self, value: str) -> tuple[str, ...]:
         return self.values.get(value, (value,))
@@ -47,11 +52,12 @@ class Policy:
         """By the driver's key. Mapping a key to itself switches its preset off."""
         if not self.writes_labels:
             return {}
-        return {
-            key: KeyRule(key, label, key in self.key_map, self.value_map.get(key, {}))
-            for key, label in sorted({**PRESETS.get(driver, {}), **self.key_map}.items())
-            if key != label
-        }
+        rules = {}
+        for key, label in sorted({**PRESETS.get(driver, {}), **self.key_map}.items()):
+            if key != label:
+                guard = () if key in self.key_map else (preset_guard(driver, key),)
+                rules[key] = KeyRule(key, label, self.value_map.get(key, {}), guard)
+        return rules
 
 
 def check_policy(policy: Policy, driver: str) -> None:

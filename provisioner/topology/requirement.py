@@ -4,25 +4,27 @@ from typing import NamedTuple
 
 from provisioner.errors import Refusal
 from provisioner.kube.api.selectors import all_hold, format_selector
-from provisioner.kube.api.types import Expression, NodeSelector
+from provisioner.kube.api.types import NodeSelector
 from provisioner.topology.allowed import (
     Allowed,
+    AllowedSegments,
     allowed_segments,
     check_size,
     choices_of,
     describe_allowed,
     matches,
-    passed_as_written,
 )
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.nearness import segments_near
 from provisioner.topology.policy import Policy
-from provisioner.topology.proof import usable_exclusions
-from provisioner.topology.segments import Keys, Segment, in_order, short_list, within
+from provisioner.topology.presets import EBS, EBS_EXCLUSION
+from provisioner.topology.segments import Keys, Segment, short_list, within
+
+_MAX_REPLICA_ZONES = 3  # In how many zones a regional disk may lie.
 
 
 class Requirement(NamedTuple):
-    """The preferred segments are the requisite ones, rotated to begin at `start`."""
+    """The preferred segments are the requisite ones, rotated to begin at `start`. Claims share `requisite`."""
 
     requisite: tuple[Segment, ...]
     start: int = 0
@@ -74,21 +76,7 @@ def requirement(index: NodeIndex, policy: Policy, placement: Placement) -> Requi
         return _for_node(index, policy, placement)
     if not placement.allowed and not policy.immediate:
         return None
-    requisite = _for_any_node(index, policy, placement)
-    turn = spread(placement.claim_name)
-    if placement.source and policy.translate:
-        near = segments_near(index, policy, requisite, placement.source)
-        if 0 < len(near) < len(requisite):
-            return _preferring(requisite, near, turn)
-    return Requirement(requisite, turn % len(requisite))
-
-
-def _preferring(requisite: tuple[Segment, ...], near: list[Segment], turn: int) -> Requirement:
-    """All segments of the source come before any other, so that a copy of a regional disk gets the same zones."""
-    if len(near) == 1:
-        return Requirement(requisite, requisite.index(near[0]))
-    first = Requirement(tuple(near), turn % len(near)).preferred
-    return Requirement(tuple(dict.fromkeys(first + requisite)))
+    return _for_any_node(index, policy, placement)
 
 
 def node_segment(index: NodeIndex, name: str) -> Segment:
@@ -137,16 +125,6 @@ def check_selector(index: NodeIndex, policy: Policy, name: str) -> None:
         )
 
 
-def labelled_segments(index: NodeIndex, keys: Keys, selector: tuple[Expression, ...] = ()) -> tuple[Segment, ...]:
-    """The segment of every node that has labels for these keys, and that the selector admits."""
-
-    def collect() -> tuple[Segment, ...]:
-        complete = (group.labels for group in index.label_groups(keys, selector) if group.labels.keys() >= set(keys))
-        return in_order(tuple((key, labels[key]) for key in keys) for labels in complete)
-
-    return index.remember((keys, selector), collect)
-
-
 def spread(claim_name: str) -> int:
     """A number that grows by one with a StatefulSet's ordinal, and is the same for all claims of one pod."""
     stem, dash, ordinal = claim_name.rpartition("-")
@@ -157,10 +135,8 @@ def spread(claim_name: str) -> int:
     return (fnv1 + (int(ordinal) if numbered else 0)) % 2**32
 
 
-def _requisite(index: NodeIndex, policy: Policy, allowed: Allowed, keys: Keys) -> tuple[Segment, ...]:
-    if not allowed:
-        return labelled_segments(index, keys, policy.node_selector) if keys else ()
-    return index.remember((policy, allowed, keys), lambda: allowed_segments(index, policy, allowed, keys))
+def _allowed(index: NodeIndex, policy: Policy, allowed: Allowed, selected: Keys = ()) -> AllowedSegments:
+    return index.remember((policy, allowed, selected), lambda: allowed_segments(index, policy, allowed, selected))
 
 
 def _for_node(index: NodeIndex, policy: Policy, placement: Placement) -> Requirement:
@@ -175,8 +151,8 @@ def _for_node(index: NodeIndex, policy: Policy, placement: Placement) -> Require
         _check_allowed(index, policy, placement, own)
     if policy.strict:
         return Requirement((place,))
-    requisite = _requisite(index, policy, placement.allowed, tuple(own))
-    if policy.writes_labels or not placement.allowed:
+    requisite = _allowed(index, policy, placement.allowed, tuple(own)).requisite
+    if policy.translate or not placement.allowed:
         return Requirement(requisite, requisite.index(place))
     return Requirement(requisite, next(i for i, found in enumerate(requisite) if within(found, own)))
 
@@ -184,22 +160,22 @@ def _for_node(index: NodeIndex, policy: Policy, placement: Placement) -> Require
 def _end_of_grace(index: NodeIndex, policy: Policy, name: str) -> float:
     """When to stop expecting the driver on a node. One that the driver's DaemonSet avoids gets no time."""
     node = index.nodes[name]
-    return node.created + policy.node_grace if all_hold(usable_exclusions(index), node.labels) else 0
+    if index.driver == EBS and not all_hold([EBS_EXCLUSION], node.labels):
+        return 0
+    return node.created + policy.node_grace
 
 
 def _check_allowed(index: NodeIndex, policy: Policy, placement: Placement, own: dict[str, str]) -> None:
     terms = choices_of(placement.allowed)
     labels = index.nodes[placement.node].labels
-    for choices in terms:
-        # A term that is passed on as written must hold as written.
-        if passed_as_written(choices, tuple(own), policy):
-            allows = all(own.get(key) in values for key, values in choices.items())
-        else:
-            allows = matches(choices, labels)
-        if allows:
-            return
+    if policy.translate:
+        allows = any(matches(choices, labels) for choices in terms)
+    else:  # The terms go to the driver as they are written, so one must hold for the node's own segment.
+        allows = any(all(own.get(key) in values for key, values in choices.items()) for choices in terms)
+    if allows:
+        return
     named = sorted({key for choices in terms for key in choices})
-    if not policy.translate and any(matches(choices, labels) for choices in terms):
+    if any(matches(choices, labels) for choices in terms):
         raise NodeTrouble(
             f"The allowedTopologies of class {placement.class_name} use "
             f"{short_list(k for k in named if k not in own)}, but "
@@ -216,13 +192,35 @@ def _check_allowed(index: NodeIndex, policy: Policy, placement: Placement, own: 
     )
 
 
-def _for_any_node(index: NodeIndex, policy: Policy, placement: Placement) -> tuple[Segment, ...]:
-    named = [set(choices) for choices in choices_of(placement.allowed)]
-    # During an upgrade nodes register different keys. Those that the class names win, then the most common.
-    for keys in sorted(index.key_sets(), key=lambda keys: set(keys) not in named) or [()]:
-        if requisite := _requisite(index, policy, placement.allowed, keys):
-            return requisite
-    raise _nowhere(index, policy, placement)
+def _for_any_node(index: NodeIndex, policy: Policy, placement: Placement) -> Requirement:
+    requisite, starts = _allowed(index, policy, placement.allowed)
+    if not requisite:
+        raise _nowhere(index, policy, placement)
+    if placement.source and policy.translate:
+        beside_source = _for_copy(index, policy, placement, placement.source)
+        if beside_source:
+            return beside_source
+    return Requirement(requisite, requisite.index(starts[spread(placement.claim_name) % len(starts)]))
+
+
+def _for_copy(index: NodeIndex, policy: Policy, placement: Placement, source: NodeSelector) -> Requirement | None:
+    """Prefers the segments of the source. None if those are all that are allowed, or none of them."""
+    requisite, starts = _allowed(index, policy, placement.allowed)
+    question = (policy, placement.allowed, source)
+
+    def find_near() -> tuple[Segment, ...]:
+        return segments_near(index, policy, starts, source) or segments_near(index, policy, requisite, source)
+
+    near = index.remember(("near", question), find_near)
+    if not near or near == starts:
+        return None
+    if len(near) == 1:
+        return Requirement(requisite, requisite.index(near[0]))
+    first = spread(placement.claim_name) % len(near)
+    if len(near) <= _MAX_REPLICA_ZONES:  # A copy of a regional disk must be offered all its zones before any other.
+        near, first = Requirement(near, first).preferred, 0
+    # A list for each start would be too many where the source reaches thousands of segments, so those share one.
+    return Requirement(index.remember((question, near[0]), lambda: tuple(dict.fromkeys(near + requisite))), first)
 
 
 def _nowhere(index: NodeIndex, policy: Policy, placement: Placement) -> NodeTrouble:

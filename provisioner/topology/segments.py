@@ -1,6 +1,7 @@
 """A segment is a place, such as one rack of one zone: a value for each of some keys."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 Segment = tuple[tuple[str, str], ...]  # Sorted by key.
 Keys = tuple[str, ...]  # Sorted.
@@ -19,7 +20,13 @@ def segment(labels: Mapping[str, str]) -> Segment:
 
 def in_order(segments: Iterable[Segment]) -> tuple[Segment, ...]:
     """The Go sidecar's order, without repeats."""
-    return tuple(sorted(set(segments), key=lambda found: (len(found), found)))
+    return tuple(sorted(map(_shared, set(segments)), key=lambda found: (len(found), found)))
+
+
+@lru_cache(maxsize=10_000)
+def _shared(place: Segment) -> Segment:
+    """One object for equal segments. Waiting claims keep their lists, and each node that joins makes a new list."""
+    return place
 
 
 def within(place: Segment, labels: Mapping[str, str]) -> bool:

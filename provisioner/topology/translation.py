@@ -1,7 +1,7 @@
 """From the segments that a driver reports to the node affinity of a PV.
 
 Each segment becomes one term. In it, a key of the driver gives way to a Kubernetes label wherever proof.py allows
-that. The term then gets the exclusions that its proofs rest on, and the operator's node selector.
+that. The term then gets the guard of each preset that was used, and the operator's node selector.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,14 +12,14 @@ from provisioner.topology.affinity import Affinity, Term, expressions_of_term, f
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.original import original_annotation
 from provisioner.topology.policy import KeyRule, Policy
-from provisioner.topology.proof import Objection, key_map_flag, prove
+from provisioner.topology.proof import key_map_flag, objection_to
 from provisioner.topology.segments import Segment
 
 _Pair = tuple[str, str]  # A key of the driver, and one of its values.
 
 
 class Translation(NamedTuple):
-    affinity: Affinity  # Where the volume is. It lacks the node selector and the exclusions.
+    affinity: Affinity  # Where the volume is. It lacks the node selector and the guards.
     required: NodeSelector | None  # What to write as spec.nodeAffinity.required. None admits every node.
     changed: bool = False  # Whether `required` says anything other than the driver's segments.
     objections: tuple[str, ...] = ()  # For each key and value that had to stay: why, and the flag that settles it.
@@ -37,16 +37,14 @@ def translate(index: NodeIndex, policy: Policy, segments: Iterable[Segment], now
     reported = as_reported(segments)
     rules = policy.rules(index.driver)
     proved: dict[_Pair, KeyRule] = {}
-    exclusions: dict[_Pair, tuple[Expression, ...]] = {}
     objections = []
     # Drivers use the empty value for "no zone".
     for key, value in sorted({(key, value) for place in segments for key, value in place if key in rules and value}):
-        verdict = prove(index, policy, rules[key], value, now)
-        if isinstance(verdict, Objection):
-            objections.append(f"{key}={value} is not written as {rules[key].label}: {verdict.reason}. {verdict.remedy}")
+        rule = rules[key]
+        if objection := objection_to(index, policy, rule, value, now):
+            objections.append(f"{key}={value} is not written as {rule.label}: {objection.reason}. {objection.remedy}")
         else:
-            proved[key, value] = rules[key]
-            exclusions[key, value] = verdict.exclusions
+            proved[key, value] = rule
     if proved and not original_annotation(segments):
         flags = " ".join(sorted({key_map_flag(key, key) for key, _ in proved}))
         objections = [f"The volume has too many segments to keep a record of them. To keep its keys, give {flags}."]
@@ -57,14 +55,18 @@ def translate(index: NodeIndex, policy: Policy, segments: Iterable[Segment], now
     places, terms = [], []
     for term in reported.affinity:
         place = _rewritten(term, proved)
-        replaced = [(key, values[0]) for key, values in term if (key, values) not in place]
-        needed = [each for pair in replaced for each in exclusions.get(pair, ())]
         places.append(place)
-        terms.append((*expressions_of_term(place), *needed, *policy.node_selector))
+        terms.append((*expressions_of_term(place), *guards_for(term, place, rules), *policy.node_selector))
     if policy.node_selector and not terms:
         terms.append(policy.node_selector)
     required = _required(terms)
     return Translation(tuple(dict.fromkeys(places)), required, required != reported.required, tuple(objections))
+
+
+def guards_for(reported: Term, written: Term, rules: Mapping[str, KeyRule]) -> tuple[Expression, ...]:
+    """The guards of the keys that a term has lost in translation."""
+    lost = dict(reported).keys() - dict(written).keys()
+    return tuple(each for key, rule in rules.items() if key in lost for each in rule.guard)
 
 
 def _required(terms: Iterable[tuple[Expression, ...]]) -> NodeSelector | None:

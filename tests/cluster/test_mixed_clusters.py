@@ -37,7 +37,7 @@ def test_a_translated_pv_shuts_out_fargate_and_takes_a_new_node_of_its_zone(
 
     assert node_of(api, "first") == "ec2"
     pv = wait_for_volume(api, claim)
-    assert affinity(pv) == [{ZONE: ["a"], COMPUTE: ["fargate", "auto", "hybrid"], "kind": ["metal"]}]
+    assert affinity(pv) == [{ZONE: ["a"]}]
     wait_until_its_volume_keeps_it_out(api, "on-fargate", "data", {COMPUTE: "fargate"})
     wait_until_its_volume_keeps_it_out(api, "on-metal", "data", {"kind": "metal"})
 

@@ -101,12 +101,12 @@ def test_nodes_with_different_key_sets_give_the_same_request_every_time(api, dri
     new = objects.node("new", {DRIVER_ZONE: "a", RACK: "1"}, [RACK, DRIVER_ZONE])
     api.create_all([*old, *new, objects.storage_class("now", immediate=True), objects.storage_class("late")])
     start_sidecar(driver)
-    members = api.create_all(handed_claim(f"data-web-{ordinal}", "now") for ordinal in range(9))
+    members = api.create_all(handed_claim(f"data-web-{ordinal}", "now") for ordinal in range(8))
 
     zones = [{DRIVER_ZONE: zone} for zone in "abc"]
-    assert [requisite(api, driver, claim) for claim in members] == [zones] * 9
+    assert [requisite(api, driver, claim) for claim in members] == [[*zones, {DRIVER_ZONE: "a", RACK: "1"}]] * 8
     homes = [affinity(wait_for_volume(api, claim))[0][DRIVER_ZONE][0] for claim in members]
-    assert sorted(homes[:3]) == ["a", "b", "c"] and homes == homes[:3] * 3
+    assert sorted(homes[:4]) == ["a", "a", "b", "c"] and homes == homes[:4] * 2
     assert requisite(api, driver, api.create(handed_claim("on-old", "late", "old-b"))) == zones
     assert requisite(api, driver, api.create(handed_claim("on-new", "late", "new"))) == [{DRIVER_ZONE: "a", RACK: "1"}]
 
@@ -118,10 +118,10 @@ def test_a_class_may_name_any_node_label_and_the_driver_sees_only_its_own_keys(a
     start_sidecar(driver, MAP_ZONE)
     a1, a2, b1 = ({DRIVER_ZONE: zone, RACK: rack} for zone, rack in ("a1", "a2", "b1"))
     cases = {
-        "standard": ({ZONE: ["a"]}, [a1, a2]),
-        "beta": ({"failure-domain.beta.kubernetes.io/zone": ["a"]}, [a1, a2]),
+        "standard": ({ZONE: ["a"]}, [{DRIVER_ZONE: "a"}, a1, a2]),
+        "beta": ({"failure-domain.beta.kubernetes.io/zone": ["a"]}, [{DRIVER_ZONE: "a"}, a1, a2]),
         "plain-label": ({"pool": ["gpu"]}, [a1, b1]),
-        "one-key": ({RACK: ["1"]}, [a1, b1]),
+        "one-key": ({RACK: ["1"]}, [{RACK: "1"}, a1, b1]),
         "scaled-to-zero": ({ZONE: ["a", "z"], RACK: ["1"]}, [a1, {DRIVER_ZONE: "z", RACK: "1"}]),
     }
     for name, (term, wanted) in cases.items():

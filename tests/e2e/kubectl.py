@@ -106,7 +106,9 @@ class Cluster:
 
 def affinity(volume):
     terms = volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"]
-    return [{each["key"]: each["values"] for each in term["matchExpressions"]} for term in terms]
+    return [
+        {each["key"]: each["values"] for each in term["matchExpressions"] if each["operator"] == "In"} for term in terms
+    ]
 
 
 def container_status(pod, name):

@@ -9,7 +9,7 @@ from provisioner.errors import Refusal
 from provisioner.kube.api.selectors import all_hold, format_selector
 from provisioner.topology.autoscalers import WELL_KNOWN, scaling_from_zero
 from provisioner.topology.policy import KeyRule
-from provisioner.topology.proof import Objection, Proof, prove
+from provisioner.topology.proof import Objection, objection_to
 from provisioner.topology.requirement import node_segment
 from provisioner.topology.segments import REGION, ZONE, Keys, short_list
 
@@ -32,8 +32,8 @@ def driver_findings(cluster: Cluster, report: DriverReport) -> Iterator[Finding]
     yield from _nodes_without_segment(cluster, report.name)
 
 
-def _prove(cluster: Cluster, driver: str, rule: KeyRule, value: str) -> Proof | Objection:
-    return prove(cluster.sidecar.index(driver), cluster.sidecar.policy, rule, value, cluster.state.now)
+def _objection(cluster: Cluster, driver: str, rule: KeyRule, value: str) -> Objection | None:
+    return objection_to(cluster.sidecar.index(driver), cluster.sidecar.policy, rule, value, cluster.state.now)
 
 
 def _usable_nodes(cluster: Cluster, driver: str) -> list[str]:
@@ -59,7 +59,7 @@ def _key_report(cluster: Cluster, driver: str, key: str) -> KeyReport:
 def _value_report(cluster: Cluster, driver: str, rule: KeyRule | None, value: str, nodes: int) -> ValueReport:
     if rule is None or not value:
         return ValueReport(value=value, nodes=nodes)
-    verdict = _prove(cluster, driver, rule, value)
+    verdict = _objection(cluster, driver, rule, value)
     if isinstance(verdict, Objection):
         return ValueReport(
             value=value,
@@ -68,7 +68,7 @@ def _value_report(cluster: Cluster, driver: str, rule: KeyRule | None, value: st
             nodes_in_the_way=sorted(verdict.nodes),
             flag=verdict.flag,
         )
-    selector = format_selector([*verdict.exclusions, *cluster.sidecar.policy.node_selector])
+    selector = format_selector([*rule.guard, *cluster.sidecar.policy.node_selector])
     return ValueReport(value=value, nodes=nodes, written_as=list(rule.label_values(value)), node_selector=selector)
 
 
@@ -79,8 +79,8 @@ def _suggested_label(cluster: Cluster, driver: str, key: str, values: Iterable[s
     if not named or not policy.writes_labels or key in WELL_KNOWN or key in policy.key_map:
         return ""
     for label in (ZONE, REGION):
-        rule = KeyRule(key, label, explicit=True)
-        if all(isinstance(_prove(cluster, driver, rule, value), Proof) for value in named):
+        rule = KeyRule(key, label)
+        if not any(_objection(cluster, driver, rule, value) for value in named):
             return label
     return ""
 
@@ -92,7 +92,7 @@ def _translation_findings(cluster: Cluster, driver: str, key: KeyReport) -> Iter
         return
     scaling = scaling_from_zero(key.key)
     for value in (report.value for report in key.values if report.value):
-        verdict = _prove(cluster, driver, rule, value)
+        verdict = _objection(cluster, driver, rule, value)
         if isinstance(verdict, Objection):
             yield Finding(
                 check="translation",

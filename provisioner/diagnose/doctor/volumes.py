@@ -10,6 +10,7 @@ from provisioner.diagnose.scheduler.cluster import Cluster, required_of
 from provisioner.diagnose.wording import describe_terms, domains, listed
 from provisioner.kube.api.types import Volume
 from provisioner.topology.autoscalers import WELL_KNOWN, scaling_from_zero
+from provisioner.topology.guard import place_keys
 from provisioner.topology.original import ORIGINAL_TOPOLOGY
 from provisioner.topology.presets import PRESETS
 from provisioner.topology.segments import HOSTNAME
@@ -124,7 +125,7 @@ class VolumeAudit:
 
     def _vendor_keys(self, volume: Volume) -> Iterator[Finding]:
         """A key for which there is no standard label, such as a rack's, is as good as it can be."""
-        for key in sorted(_affinity_keys(volume) & self._keys_with_standard_label):
+        for key in sorted(place_keys(required_of(volume)) & self._keys_with_standard_label):
             if self._names_a_node(key):
                 continue
             scaling = scaling_from_zero(key)

@@ -13,6 +13,7 @@ from provisioner.labelling.place import with_in_tree_keys
 from provisioner.repair.upgrade.manifests import VolumeChange
 from provisioner.topology.affinity import Affinity, admits, describe_affinity, from_segments, place_labels
 from provisioner.topology.allowed import MAX_SEGMENTS
+from provisioner.topology.guard import place_keys
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.original import ORIGINAL_TOPOLOGY, original_annotation
 from provisioner.topology.policy import Policy
@@ -44,7 +45,7 @@ def required_of(volume: Volume) -> NodeSelector | None:
 
 def vendor_keys(volume: Volume, policy: Policy) -> list[str]:
     """The keys in its affinity that name a zone or region in a driver's own words."""
-    keys = keys_of(required_of(volume)) - set(PLACE_LABELS)
+    keys = place_keys(required_of(volume)) - set(PLACE_LABELS)
     return sorted(
         key for key in keys if key in _PRESET_KEYS or key in policy.key_map or key.endswith(("/zone", "/region"))
     )
@@ -125,9 +126,9 @@ def _harmless_labels(affinity: Affinity, index: NodeIndex) -> dict[str, str]:
 
 
 def _summary(before: Affinity, after: Affinity, required: NodeSelector) -> str:
-    place_keys = {key for term in after for key, _ in term}
+    of_place = {key for term in after for key, _ in term}
     added = dict.fromkeys(
-        each for term in required.node_selector_terms for each in term.match_expressions if each.key not in place_keys
+        each for term in required.node_selector_terms for each in term.match_expressions if each.key not in of_place
     )
     nodes = f", on nodes with {format_selector(added)}" if added else ""
     return f"{describe_affinity(before)} becomes {describe_affinity(after)}{nodes}."

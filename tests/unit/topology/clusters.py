@@ -8,8 +8,8 @@ KEY = "topology.ebs.csi.aws.com/zone"
 RACK = "example.com/rack"
 
 
-def index_of(nodes, created=0.0):
-    index = NodeIndex(DRIVER)
+def index_of(nodes, created=0.0, driver=DRIVER):
+    index = NodeIndex(driver)
     for name, (labels, keys) in nodes.items():
         index.set_node(name, NodeFacts(labels, created))
         index.set_registration(name, Registration(keys and tuple(sorted(keys))))

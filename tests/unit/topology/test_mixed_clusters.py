@@ -1,11 +1,9 @@
 """Translation where some nodes cannot use the driver's volumes."""
 
 import random
-import re
 import shlex
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -14,8 +12,7 @@ from provisioner.cli.topology_flags import add_topology_flags, policy_from
 from provisioner.kube.api.selectors import all_hold, format_selector, parse_selector, volume_admits
 from provisioner.topology.index import NodeFacts, Registration
 from provisioner.topology.policy import Policy
-from provisioner.topology.presets import EXCLUSIONS
-from provisioner.topology.proof import Objection, Proof, prove
+from provisioner.topology.proof import objection_to
 from provisioner.topology.requirement import NodeTrouble, Placement, requirement
 from provisioner.topology.segments import ZONE, segment
 from provisioner.topology.translation import as_reported, translate
@@ -63,27 +60,32 @@ def test_a_pv_admits_every_usable_node_that_reaches_its_disk_and_no_node_that_do
         reaching = admitted(as_reported(reply).required, nodes) & selected
         assert {name for name in reaching if nodes[name][1]} <= admitted(required, nodes) <= reaching, seed
         seen.update(each.key for term in required.node_selector_terms for each in term.match_expressions)
-    assert seen[ZONE] > 100 and seen[KEY] > 100 and (selector or seen[COMPUTE] > 50)
+    assert seen[ZONE] > 100 and seen[KEY] > 100 and seen[COMPUTE] > 100
 
 
-def test_an_exclusion_is_added_only_to_the_terms_whose_proof_needs_it():
-    nodes = zonal("a", "b") | fargate("a")
-    assert written(nodes, "a", "b") == [f"{ZONE} in (a),{NOT_FARGATE}", f"{ZONE} in (b)"]
-    assert written(nodes, "a", policy=Policy(key_map={KEY: ZONE})) == [f"{ZONE} in (a)"]
-    assert written(nodes, "a", policy=Policy(node_selector=parse_selector(f"!{COMPUTE}"))) == [
-        f"{ZONE} in (a),!{COMPUTE}"
+def test_the_ebs_exclusion_is_in_every_translated_term_unless_a_key_map_vouches_for_the_label():
+    assert written(zonal("a", "b"), "a", "b") == [f"{ZONE} in (a),{NOT_FARGATE}", f"{ZONE} in (b),{NOT_FARGATE}"]
+    assert written(zonal("a") | fargate("a"), "a", policy=Policy(key_map={KEY: ZONE})) == [f"{ZONE} in (a)"]
+
+
+def test_the_selector_follows_the_guard_and_is_not_repeated():
+    assert written(zonal("a"), "a", "", policy=Policy(node_selector=parse_selector("!metal"))) == [
+        f"{ZONE} in (a),{NOT_FARGATE},!metal",
+        f"{KEY} in (),!metal",
     ]
+    policy = Policy(node_selector=parse_selector(NOT_FARGATE))
+    assert written(zonal("a"), "a", policy=policy) == [f"{ZONE} in (a),{NOT_FARGATE}"]
 
 
 def test_an_exclusion_does_not_wait_for_the_grace_of_a_new_node():
     assert written(zonal("a") | fargate("a"), "a", created=NOW) == [f"{ZONE} in (a),{NOT_FARGATE}"]
 
 
-def test_a_zone_without_nodes_inherits_the_exclusion_that_the_other_zones_need():
+def test_a_zone_without_nodes_gets_the_exclusion_too():
     assert written(zonal("a") | fargate("a"), "z") == [f"{ZONE} in (z),{NOT_FARGATE}"]
 
 
-def test_an_exclusion_is_not_used_where_the_driver_runs_on_such_a_node():
+def test_the_key_stays_in_a_cluster_that_runs_the_driver_on_an_excluded_node():
     nodes = zonal("a") | fargate("a") | {"hybrid": ({KEY: "b", ZONE: "b", COMPUTE: "hybrid"}, [KEY])}
     assert written(nodes, "a") == [f"{KEY} in (a)"]
 
@@ -96,7 +98,10 @@ def test_the_selector_is_added_without_translation_and_without_topology():
 
 def test_a_value_map_is_believed_for_a_storage_zone_that_no_node_has():
     policy = Policy(value_map={KEY: {"nova": ("a", "b")}})
-    assert written(zonal("a", "b", "c"), "nova", "c", policy=policy) == [f"{ZONE} in (a,b)", f"{ZONE} in (c)"]
+    assert written(zonal("a", "b", "c"), "nova", "c", policy=policy) == [
+        f"{ZONE} in (a,b),{NOT_FARGATE}",
+        f"{ZONE} in (c),{NOT_FARGATE}",
+    ]
 
 
 def with_flag(policy, flag):
@@ -124,27 +129,19 @@ def test_the_flag_of_every_objection_settles_it():
     for seed in range(600):
         rng = random.Random(seed)
         index, policy, value = index_of(mixed_nodes(rng)), rng.choice(policies), rng.choice("abcz")
-        verdict = prove(index, policy, policy.rules(DRIVER)[KEY], value, NOW)
-        if isinstance(verdict, Objection):
+        verdict = objection_to(index, policy, policy.rules(DRIVER)[KEY], value, NOW)
+        if verdict:
             assert verdict.flag in verdict.remedy
             assert not translate(index, with_flag(policy, verdict.flag), [segment({KEY: value})], NOW).objections, seed
             flags[verdict.flag.partition("=")[0]] += 1
-    assert len(flags) == 3, flags
+    assert len(flags) == 2, flags
 
 
-@pytest.mark.parametrize(
-    ("labels", "flag"),
-    [
-        ({"kind": "metal"}, "--topology-node-selector='kind notin (metal)'"),
-        ({"node-role.kubernetes.io/edge": ""}, "--topology-node-selector='!node-role.kubernetes.io/edge'"),
-        ({"kubernetes.io/hostname": "bare"}, f"--topology-key-map={KEY}={ZONE}"),
-    ],
-)
-def test_a_node_without_the_driver_is_told_apart_by_its_labels(labels, flag):
-    index = index_of(zonal("a", "b") | {"bare": ({ZONE: "a"} | labels, None)})
-    rule = Policy().rules(DRIVER)[KEY]
-    assert prove(index, Policy(), rule, "a", NOW).flag == flag
-    assert prove(index, Policy(), rule, "b", NOW) == Proof()
+def test_an_ordinary_node_without_the_ebs_driver_keeps_the_key_in_its_zone_until_the_selector_shuts_it_out():
+    nodes = zonal("a", "b") | {"bare": ({ZONE: "a", "metal": ""}, None)}
+    assert written(nodes, "a", "b") == [f"{KEY} in (a)", f"{ZONE} in (b),{NOT_FARGATE}"]
+    policy = Policy(node_selector=parse_selector("!metal"))
+    assert written(nodes, "a", policy=policy) == [f"{ZONE} in (a),{NOT_FARGATE},!metal"]
 
 
 def test_a_new_volume_is_not_asked_for_where_the_selector_admits_no_node():
@@ -170,9 +167,3 @@ def test_a_claim_goes_back_to_the_scheduler_once_its_node_will_not_get_the_drive
         requirement(index, Policy(node_selector=parse_selector("!metal")), Placement("data", "fast", node="chosen"))
     assert raised.value.give_back_at == give_back_at
     assert raised.value.cause and raised.value.remedy
-
-
-def test_the_manual_has_every_exclusion():
-    page = (Path(__file__).parents[3] / "docs" / "topology.md").read_text()
-    rows = re.findall(r"^\| `(\S+)` \| `([^`]+ notin [^`]+)` \|", page, re.MULTILINE)
-    assert {driver: parse_selector(text) for driver, text in rows} == EXCLUSIONS

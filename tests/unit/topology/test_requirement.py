@@ -62,8 +62,8 @@ def test_shorter_segments_come_first_and_none_comes_twice():
 def test_a_node_with_three_keys_is_asked_for_by_all_of_them():
     labels = {KEY: "a", ZONE: "a", "kubernetes.io/os": "linux"}
     nodes = {"a": (labels, list(labels))}
-    assert preferred(nodes, {KEY: "az"}, node="a") == [labels, {KEY: "z"}]
-    assert preferred(nodes, {BETA_ZONE: "az"}, node="a") == [labels, {ZONE: "z"}]
+    assert preferred(nodes, {KEY: "az"}, node="a") == [labels, {KEY: "a"}, {KEY: "z"}]
+    assert preferred(nodes, {BETA_ZONE: "az"}, node="a") == [labels, {ZONE: "a"}, {ZONE: "z"}]
 
 
 def test_a_place_without_nodes_is_passed_on_only_in_the_drivers_keys():
@@ -118,7 +118,8 @@ def test_a_selected_node_comes_first_in_its_own_keys_unless_the_class_rules_it_o
         if not isinstance(found, str):
             served += 1
             assert dict(found.preferred[0]) == {key: labels[key] for key in keys}, seed
-            assert {key for place in found.requisite for key, _ in place} <= set(keys), seed
+            named = {key for term in terms for one in term for key in (one.key, ZONE, KEY)} - {"pool", BETA_ZONE}
+            assert {key for place in found.requisite for key, _ in place} <= {*keys, *named}, seed
     assert served > 500
 
 

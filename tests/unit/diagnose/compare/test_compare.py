@@ -72,7 +72,7 @@ def test_the_tick_needs_nodes_known_topology_and_nothing_to_delete(ask):
 @pytest.mark.parametrize(
     ("flags", "ours", "switch"),
     [
-        ([], f"{ZONE}=a", "--topology-translation=off"),
+        ([], f"eks.amazonaws.com/compute-type NotIn auto|fargate|hybrid,{ZONE}=a", "--topology-translation=off"),
         ([LIKE_GO[-1], "--topology-node-selector=!metal"], f"metal DoesNotExist,{EBS_ZONE}=a", "-node-selector"),
     ],
 )

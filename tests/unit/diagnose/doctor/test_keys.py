@@ -16,9 +16,10 @@ def test_a_fargate_node_is_no_finding_and_the_exclusion_is_shown(ask):
 
 
 def test_an_objection_is_a_problem_only_where_the_key_blocks_scaling_and_its_flag_settles_it(ask):
-    for driver, key, severity in ((EBS, EBS_ZONE, "warning"), (ALIBABA, ALIBABA_ZONE, "problem")):
-        scene = beside({"kind": "metal"}, driver, key)
+    ebs = beside({"kind": "metal"})
+    alibaba = beside({"kind": "metal", ALIBABA_ZONE: "b"}, ALIBABA, ALIBABA_ZONE)
+    for scene, key, severity in ((ebs, EBS_ZONE, "warning"), (alibaba, ALIBABA_ZONE, "problem")):
         [finding] = ask(scene, "doctor").json["findings"]
         assert finding["severity"] == severity
-        assert "--topology-node-selector='kind notin (metal)'" in finding["wayOut"]
-        assert not ask(scene, "doctor", "--topology-node-selector=kind notin (metal)").json["findings"]
+        assert f"--topology-key-map={key}={key}" in finding["wayOut"]
+        assert not ask(scene, "doctor", f"--topology-key-map={key}={key}").json["findings"]

@@ -126,7 +126,9 @@ def zones(said, side):
 def test_the_request_and_the_affinity_follow_the_sidecars_flags(ask):
     usual = ask(ON_EBS, "explain", "pvc/data").json
     assert (zones(usual, "requisite"), zones(usual, "preferred")) == (["a", "b", "c"], ["b", "c", "a"])
-    assert usual["nodeAffinity"] == {"required": in_place(ZONE, "b")}
+    [term] = usual["nodeAffinity"]["required"]["nodeSelectorTerms"]
+    place, guard = term["matchExpressions"]
+    assert (place["key"], place["values"], guard["key"]) == (ZONE, ["b"], "eks.amazonaws.com/compute-type")
 
     other = ask(
         ON_EBS, "explain", "pvc/data", "--strict-topology", "--topology-translation=off", "--volume-name-prefix=disk"

@@ -80,8 +80,20 @@ def test_without_proof_the_drivers_key_stays_and_a_warning_names_the_node():
     assert "node n1" in mutation.warnings[0]
 
 
-def test_a_volume_that_is_restored_before_its_driver_gets_the_standard_label():
-    assert affinity(admit(volume("pv"), "a", cluster({ZONE: "a"}))[0]) == [{ZONE: ["a"]}]
+@pytest.mark.parametrize(
+    "node", [{ZONE: "a"}, {ZONE: "a", "topology.gke.io/zone": "a"}], ids=["no driver yet", "driver"]
+)
+def test_a_volume_gets_the_standard_label_and_the_guard_also_if_it_is_restored_before_its_driver(node):
+    key = "topology.gke.io/zone"
+    index = cluster(node, driver="pd.csi.storage.gke.io")
+    index.set_registration("n0", Registration((key,) if key in node else None))
+    place = place_of(Disk([{key: "a"}]), index, Policy(), now=1000)
+    patch = {step["path"]: step["value"] for step in mutate(msgspec.convert(volume("pv"), Volume), place, index).patch}
+    [term] = patch["/spec/nodeAffinity"]["required"]["nodeSelectorTerms"]
+    assert term["matchExpressions"] == [
+        {"key": ZONE, "operator": "In", "values": ["a"]},
+        {"key": key, "operator": "Exists"},
+    ]
 
 
 @pytest.mark.parametrize("node", [{KEY: "a", ZONE: "a"}, {KEY: "a", BETA_ZONE: "a"}, {KEY: "a", ZONE: "other"}])
