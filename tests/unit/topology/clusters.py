@@ -1,6 +1,8 @@
 """Clusters for the tests of topology: a dict from a node's name to its labels and its registered keys."""
 
+from provisioner.kube.api.types import Expression, TopologyTerm
 from provisioner.topology.index import NodeFacts, NodeIndex, Registration
+from provisioner.topology.requirement import Placement
 from provisioner.topology.segments import ZONE
 
 DRIVER = "ebs.csi.aws.com"
@@ -14,6 +16,11 @@ def index_of(nodes, created=0.0, driver=DRIVER):
         index.set_node(name, NodeFacts(labels, created))
         index.set_registration(name, Registration(keys and tuple(sorted(keys))))
     return index
+
+
+def placement(terms=(), node="", claim="data"):
+    allowed = tuple(TopologyTerm(tuple(Expression(k, tuple(v)) for k, v in term.items())) for term in terms)
+    return Placement(claim, "fast", allowed, node)
 
 
 def zonal(*zones):

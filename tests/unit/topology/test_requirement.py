@@ -3,20 +3,14 @@ import random
 import pytest
 
 from provisioner.errors import Refusal
-from provisioner.kube.api.types import Expression, TopologyTerm
 from provisioner.topology.allowed import MAX_SEGMENTS
 from provisioner.topology.index import NodeFacts, Registration
 from provisioner.topology.policy import Policy
-from provisioner.topology.requirement import Placement, requirement, spread
+from provisioner.topology.requirement import requirement, spread
 from provisioner.topology.segments import BETA_ZONE, ZONE
-from tests.unit.topology.clusters import KEY, RACK, index_of, random_node, random_nodes, shuffled, zonal
+from tests.unit.topology.clusters import KEY, RACK, index_of, placement, random_node, random_nodes, shuffled, zonal
 
 AUTO, OFF, STRICT = Policy(), Policy(translate=False), Policy(strict=True)
-
-
-def placement(terms=(), node="", claim="data"):
-    allowed = tuple(TopologyTerm(tuple(Expression(k, tuple(v)) for k, v in term.items())) for term in terms)
-    return Placement(claim, "fast", allowed, node)
 
 
 def preferred(nodes, *terms, node="", policy=AUTO):
