@@ -3,10 +3,12 @@
 The driver is not asked again. A PV records the driver's reply (the id, size, context and topology), so the reply is
 read back from it and given to the same functions with which the sidecar builds its own PVs.
 
-A difference is intended only if it vanishes when our topology features are switched off. All others are unintended.
+A difference is intended only if it vanishes when our topology features are switched off, and if the PV still admits
+the same nodes, or other nodes only because the operator's flags say so.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -16,10 +18,12 @@ from provisioner.csi import csi_pb2 as pb
 from provisioner.errors import Refusal
 from provisioner.kube.api.types import PROVISIONED_BY, Expression, SelectorTerm, Volume
 from provisioner.topology import intree
+from provisioner.topology.affinity import nodes_only_in
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.original import ORIGINAL_TOPOLOGY
 from provisioner.topology.policy import Policy
-from provisioner.topology.segments import REGION, ZONE, Segment, segment
+from provisioner.topology.presets import PRESETS
+from provisioner.topology.segments import REGION, ZONE, Segment, segment, short_list
 from provisioner.topology.zone_labels import PLACE_LABELS
 from provisioner.volumes import pv, records
 from provisioner.volumes.disks import handle_of
@@ -27,11 +31,12 @@ from provisioner.volumes.volume_request import VolumeRequest
 
 NAME = "metadata.name"
 AFFINITY = "spec.nodeAffinity"
+REFUSED = "request"  # The field of a difference in which we would write no PV at all.
 _CAPACITY = "spec.capacity.storage"
 
 TRANSLATED = (
     "Topology is written in Kubernetes' standard labels, on the PV and in its affinity, where the nodes prove that"
-    " they mean the same. "
+    " they mean the same. A preset adds a guard against nodes without the driver. "
     "--topology-translation=off turns that off."
 )
 NODES_SELECTED = (
@@ -64,6 +69,7 @@ class Difference(NamedTuple):
     theirs: object
     ours: object
     intention: str = ""  # Why we differ on purpose, and how to turn that off.
+    advice: str = ""  # For an unintended difference: what it does, and what to do about it.
 
     @property
     def intended(self) -> bool:
@@ -91,8 +97,25 @@ def compare_volume(
     differences = []
     for field in differing:
         intention = _intention(field, stored, like_go, policy, request_has_topology=request.topology)
-        differences.append(Difference(field, stored.get(field), ours.get(field), intention))
+        harm = _other_nodes(request, segments, index, policy, now) if intention and field == AFFINITY else ""
+        differences.append(Difference(field, stored.get(field), ours.get(field), "" if harm else intention, harm))
     return differences
+
+
+def _other_nodes(request: VolumeRequest, segments: list[Segment], index: NodeIndex, policy: Policy, now: float) -> str:
+    """Which nodes a preset would let in or shut out, beyond what the operator's flags ask for. Empty if none."""
+    unasked = {key: key for key in PRESETS.get(index.driver, ()) if key not in policy.value_map}
+    only_flags = replace(policy, key_map={**unasked, **policy.key_map})
+    ours, asked = (pv.locate(request, segments, index, one, now).translation.required for one in (policy, only_flags))
+    if ours == asked:
+        return ""
+    for effect, one, other in (("also admit", ours, asked), ("shut out", asked, ours)):
+        if names := sorted(name for group in nodes_only_in(one, other, index) for name in group.names):
+            return (
+                f"Ours would {effect} node {short_list(names, 3)}. If the driver is still starting there, compare "
+                "again later. Otherwise give --topology-translation=off."
+            )
+    return ""
 
 
 def _differs(field: str, theirs: Fields, ours: Fields) -> bool:

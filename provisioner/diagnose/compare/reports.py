@@ -13,7 +13,7 @@ class VolumeDifference(Report, kw_only=True):
     theirs: object
     ours: object
     intended: bool
-    reason: str  # For an intended one, why and how to turn it off. For others, the flags that shape the field.
+    reason: str  # For an intended one, why and how to turn it off. For others, what it does or what to check.
 
 
 class VolumeGroup(Report, kw_only=True):

@@ -10,18 +10,17 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from provisioner.diagnose.compare.placement import PlacementJudge
 from provisioner.diagnose.compare.reports import VolumeDifference
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.errors import Refusal
 from provisioner.kube.api.types import PROVISIONED_BY, Claim, StorageClass, Volume
 from provisioner.topology.index import NodeIndex
 from provisioner.topology.policy import Policy
-from provisioner.volumes import builder, comparison
-from provisioner.volumes.comparison import Difference
+from provisioner.volumes import builder, comparison, pv
+from provisioner.volumes.comparison import REFUSED, Difference
 from provisioner.volumes.drivers import driver_behind
 from provisioner.volumes.options import RequestOptions
-
-REFUSED = "request"  # The field of a difference in which we would write no PV at all.
 
 _MADE_IN_TREE = "kubernetes.io/createdby"
 # The fields that can be edited, and that no flag has a part in.
@@ -57,13 +56,14 @@ class ComparedVolumes:
 
 def compare_volumes(state: ClusterState, options: RequestOptions, policy: Policy, index: NodeIndex) -> ComparedVolumes:
     outcome = ComparedVolumes()
+    judge = PlacementJudge(index, policy)
     for name, volume in sorted(state.volumes.items()):
         if driver_behind(volume) != options.driver:
             continue
         try:
             claim = _claim_of(state, volume, options)
             storage_class = _class_of(state, claim, options.driver)
-            differences = _differences(volume, claim, storage_class, options, policy, index, state.now)
+            differences = _differences(volume, claim, storage_class, options, judge, state.now)
         except _NotComparable as reason:
             outcome.not_compared[str(reason)].append(name)
             continue
@@ -120,13 +120,13 @@ def _differences(
     claim: Claim,
     storage_class: StorageClass,
     options: RequestOptions,
-    policy: Policy,
-    index: NodeIndex,
+    judge: PlacementJudge,
     now: float,
 ) -> list[Difference]:
     """The claim's data source is not looked up: it leaves no trace on the PV, and may be long gone."""
     try:
-        request = builder.build_request(claim, builder.as_csi(storage_class, options.driver), options)
+        csi_class = builder.as_csi(storage_class, options.driver)
+        request = builder.build_request(claim, csi_class, options)
     except Refusal as refusal:
         if _was_replaced(storage_class, volume) or _reads_annotations(storage_class):
             raise _NotComparable(f"Its class or claim has changed since. {refusal.cause}") from None
@@ -134,9 +134,16 @@ def _differences(
     # An in-tree class may have been replaced by one that names the driver.
     request = replace(request, provisioner=volume.metadata.annotations[PROVISIONED_BY])
     try:
-        return comparison.compare_volume(volume, request, index, policy, now)
+        differences = comparison.compare_volume(volume, request, judge.index, judge.policy, now)
+        reply = pv.reported_segments(request, comparison.reply_behind(volume, options.driver))
     except Refusal as refusal:
         raise _NotComparable(refusal.cause) from None
+    if not request.topology or _was_replaced(storage_class, volume):
+        return differences
+    # What another request would lead to says more than what we would make of the same reply.
+    of_request = judge.differences(builder.placement(claim, csi_class), reply)
+    superseded = {difference.field for difference in of_request}
+    return [one for one in differences if not (one.intended and one.field in superseded)] + of_request
 
 
 def _drift(difference: Difference, volume: Volume, claim: Claim, storage_class: StorageClass) -> str:
@@ -179,5 +186,5 @@ def _reported(volume: str, difference: Difference) -> VolumeDifference:
         theirs=difference.theirs,
         ours=difference.ours,
         intended=difference.intended,
-        reason=difference.intention or advice,
+        reason=difference.intention or difference.advice or advice,
     )

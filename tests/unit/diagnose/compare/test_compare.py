@@ -215,3 +215,80 @@ def test_flags_come_from_the_workload_and_the_command_line_wins(tmp_path):
 def test_what_cannot_be_compared_at_all_is_an_error(ask, more, args, words):
     ran = ask([gp3(), *provisioned(), *more], "compare", *args)
     assert ran.status == 2 and words in ran.err
+
+
+HOST, RACK, OTHER = "kubernetes.io/hostname", "example.com/rack", "disk.example.com"
+
+
+def served(*segments, allowed=(), driver=OTHER, node=None):
+    """A class, a claim and a PV of any driver, which put the volume in these segments."""
+    claim, pv = provisioned(node=node)
+    pv["spec"]["csi"]["driver"] = pv["metadata"]["annotations"][PROVISIONED_BY] = driver
+    terms = [{"matchExpressions": [expression(key, value) for key, value in place.items()]} for place in segments]
+    pv["spec"]["nodeAffinity"] = {"required": {"nodeSelectorTerms": terms}}
+    return [gp3(driver, immediate=not node, allowed=allowed), claim, pv]
+
+
+def nodes_with(*segments, driver=OTHER, **labels):
+    made = (objects.node(f"n{number}", place | labels, list(place), driver) for number, place in enumerate(segments))
+    return [obj for pair in made for obj in pair]
+
+
+def unintended(ran):
+    assert ran.json["compared"] == 1
+    found = [one for one in ran.json["differences"] if not one["intended"]]
+    assert ran.status == bool(found)
+    return found
+
+
+def test_a_pv_that_would_admit_another_node_is_intended_only_by_the_operators_flag(ask):
+    scene = [*NODES, *objects.node("starting", {ZONE: "a"}, None), gp3(), *provisioned()]
+    scene[len(NODES)]["metadata"]["creationTimestamp"] = "2999-01-01T00:00:00Z"
+    [difference] = unintended(ask(scene, "compare", "--driver", EBS))
+    assert difference["field"] == "spec.nodeAffinity" and "also admit node starting" in difference["reason"]
+    assert not unintended(ask(scene, "compare", "--driver", EBS, f"--topology-key-map={EBS_ZONE}={ZONE}"))
+
+
+def test_a_pv_that_would_shut_out_a_node_is_unintended(ask):
+    auto = objects.node("auto", {ZONE: "a", EBS_ZONE: "a", "eks.amazonaws.com/compute-type": "auto"}, None)
+    [difference] = unintended(ask([*NODES, *auto, gp3(), *provisioned()], "compare", "--driver", EBS))
+    assert "shut out node auto" in difference["reason"]
+
+
+@pytest.mark.parametrize("node", [None, "n0", "gone"])
+@pytest.mark.parametrize(
+    ("nodes", "differs"),
+    [
+        pytest.param([{ZONE: "a", HOST: "n0"}], True, id="the only node will be replaced"),
+        pytest.param([{ZONE: "a", "example.com/node": "n0"}], True, id="the driver's own key names the node"),
+        pytest.param([{ZONE: "a", RACK: "1"}, {ZONE: "a", RACK: "2"}], True, id="the zone has another rack"),
+        pytest.param([{ZONE: "a", "example.com/region": "r"}] * 2, False, id="the other key divides nothing"),
+        pytest.param([{ZONE: "a"}] * 2, False, id="there is no other key"),
+    ],
+)
+def test_a_pv_that_repeats_its_class_differs_if_our_first_choice_would_tie_it_down(ask, nodes, differs, node):
+    scene = [*nodes_with(*nodes), *served({ZONE: "a"}, allowed=[{ZONE: ["a"]}], node=node)]
+    assert bool(unintended(ask(scene, "compare", "--driver", OTHER))) == differs
+    assert not unintended(ask(scene, "compare", "--driver", OTHER, "--topology-translation=off"))
+
+
+def test_a_driver_that_echoes_keeps_its_zones_but_not_a_label_that_it_is_no_longer_told(ask):
+    nodes = nodes_with({ZONE: "a", HOST: "n0"}, {ZONE: "b", HOST: "n1"}, pool="x")
+    zones = served({ZONE: "a"}, {ZONE: "b"}, allowed=[{ZONE: ["a", "b"]}])
+    assert not unintended(ask([*nodes, *zones], "compare", "--driver", OTHER))
+    pools = served({"pool": "x"}, {"pool": "y"}, allowed=[{"pool": ["x", "y"]}])
+    [difference] = unintended(ask([*nodes, *pools], "compare", "--driver", OTHER))
+    assert difference["theirs"] == "pool=x or pool=y" and f"{HOST}=n0" in difference["ours"]
+
+
+def test_a_class_that_matches_no_node_was_served_and_would_be_refused(ask):
+    scene = [*nodes_with({ZONE: "a"}), *served({ZONE: "a"}, allowed=[{"example.com/array": ["7"]}])]
+    [difference] = unintended(ask(scene, "compare", "--driver", OTHER))
+    assert difference["field"] == "request" and "none of the 1 nodes" in difference["ours"]
+    assert not unintended(ask(scene, "compare", "--driver", OTHER, "--topology-translation=off"))
+
+
+def test_a_refusal_that_the_node_selector_asks_for_is_intended(ask):
+    scene = [*nodes_with({ZONE: "a"}, metal=""), *served({ZONE: "a"}, node="n0")]
+    ran = ask(scene, "compare", "--driver", OTHER, "--topology-node-selector=!metal")
+    assert not unintended(ran) and "request" in [field for field, *_ in differences(ran)]
