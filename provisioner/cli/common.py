@@ -1,4 +1,4 @@
-"""What explain, plan and doctor share: their flags, the reading of a snapshot, and the printing of an answer."""
+"""What the read-only commands share: their flags, the reading of a cluster's state, and the printing of an answer."""
 
 import argparse
 import asyncio
@@ -8,20 +8,24 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 import msgspec
+from rich.console import Console
 
 from provisioner.cli.output import discard_output, print_document
 from provisioner.cli.parser import Parser
 from provisioner.cli.sidecar import flags
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.state.cluster_state import ClusterState
-from provisioner.diagnose.state.files import SUFFIXES, read_files
+from provisioner.diagnose.state.contents import Contents
+from provisioner.diagnose.state.files import ARCHIVE_SUFFIXES, SUFFIXES
 from provisioner.diagnose.state.kinds import KINDS, WORKLOADS, Wanted
 from provisioner.diagnose.state.sidecars import InstalledSidecar, find_sidecars
 from provisioner.diagnose.terminal import Terminal
+from provisioner.diagnose.wording import counted
 from provisioner.errors import UsageError
 from provisioner.sidecar.settings import Settings
 
@@ -51,17 +55,7 @@ def parser_for(command: str, operands: str, description: str) -> Parser:
         epilog="Exit status: 0 if all is well, 1 if a problem was found, 2 if the command could not run.",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "-f",
-        "--filename",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="A YAML or JSON file, a folder, or - for standard input. Can be repeated. With --kubeconfig or --context, "
-        "the files are laid over that cluster.",
-    )
-    parser.add_cluster_flags()
-    parser.add_argument("-n", "--namespace", metavar="NAME", help="The namespace, if not the context's or `default`.")
+    add_input_flags(parser)
     parser.add_argument(
         "-o", "--output", choices=("text", "wide", "json", "yaml"), default="text", help="wide shortens no list."
     )
@@ -69,12 +63,29 @@ def parser_for(command: str, operands: str, description: str) -> Parser:
     return parser
 
 
+def add_input_flags(parser: Parser) -> None:
+    """The flags that `read_state` reads."""
+    parser.add_argument(
+        "-f",
+        "--filename",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="A YAML or JSON file, a folder, a .tar.gz, or - for standard input. Can be repeated. With --kubeconfig or "
+        "--context, the files are laid over that cluster.",
+    )
+    parser.add_cluster_flags()
+    parser.add_argument("-n", "--namespace", metavar="NAME", help="The namespace, if not the context's or `default`.")
+
+
 def parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     args = parser.parse(argv)
     flags.parse(args.sidecar)  # A mistake in these is reported before the cluster is read.
     if args.filename and "object" in args:
         # For -f *.yaml, the shell puts all files but the first among the operands.
-        files = [word for word in args.object if word.lower().endswith(SUFFIXES) and os.path.isfile(word)]
+        files = [
+            word for word in args.object if word.lower().endswith(SUFFIXES + ARCHIVE_SUFFIXES) and os.path.isfile(word)
+        ]
         args.filename, args.object = args.filename + files, [word for word in args.object if word not in files]
     return args
 
@@ -89,31 +100,54 @@ def object_named(words: Sequence[str], spellings: Mapping[str, tuple[str, ...]],
     return kind, name
 
 
-def read_snapshot(args: argparse.Namespace, wanted: Iterable[Wanted], needs_nodes: bool = False) -> ClusterState:
-    """Files stand alone unless a flag names a cluster, or unless the command `needs_nodes` and they hold none."""
+def read_state(args: argparse.Namespace, wanted: Iterable[Wanted]) -> ClusterState:
+    """Files stand alone unless a flag names a cluster."""
+    contents = read_files(args)
+    return state_from(args, wanted, contents, live=bool(args.kubeconfig or args.context or not contents))
+
+
+def read_files(args: argparse.Namespace, compared: Collection[str] = ()) -> Contents | None:
     # Millions of objects are made, and none is garbage before the command ends.
     gc.disable()
-    found = read_files(args.filename) if args.filename else []
+    if not args.filename:
+        return None
+    with progress("Reading the files"):
+        return Contents(args.filename, compared)
+
+
+def state_from(
+    args: argparse.Namespace, wanted: Iterable[Wanted], contents: Contents | None, *, live: bool
+) -> ClusterState:
     state = ClusterState(time.time(), args.namespace or "default")
-    named = bool(args.kubeconfig or args.context)
-    at_hand = os.environ.get("KUBECONFIG") or os.path.exists(os.path.expanduser("~/.kube/config"))
-    implied = not named and needs_nodes and at_hand and not any(kind == "Node" and obj for kind, obj in found)
-    if named or implied or not args.filename:
+    if live:
         # The HTTP client is slow to import, and files do not need it.
         from provisioner.cli.cluster import config_from
         from provisioner.diagnose.state.live import read_cluster
 
         cluster = config_from(args)
         state.namespace = args.namespace or cluster.namespace or "default"
-        asyncio.run(read_cluster(cluster, state, wanted))
-        if implied:
-            state.note(f"The files hold no Node, so they are laid over the current cluster, {cluster.server}.")
-    for kind, obj in found:
-        if obj is None:
-            state.skipped.add(kind)
-        else:
-            state.apply(kind, obj)
+        with progress("Reading the cluster") as advance:
+            asyncio.run(read_cluster(cluster, state, wanted, advance))
+    if contents:
+        contents.lay_over(state)
     return state
+
+
+@contextmanager
+def progress(activity: str) -> Iterator[Callable[[int], None]]:
+    """A line on standard error that counts objects, and goes away afterwards. Only a terminal gets it."""
+    if not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    total = 0
+    with Console(stderr=True).status(activity) as status:
+
+        def advance(count: int) -> None:
+            nonlocal total
+            total += count
+            status.update(f"{activity}: {counted(total, 'object')}")
+
+        yield advance
 
 
 def find(state: ClusterState, args: argparse.Namespace, kind: str, name: str, namespace: str = "") -> Any:
@@ -126,13 +160,15 @@ def find(state: ClusterState, args: argparse.Namespace, kind: str, name: str, na
     elsewhere = sorted(space for space, other in table if other == name) if is_namespaced else []
     if len(elsewhere) == 1 and not (namespace or args.namespace) and (kind, (elsewhere[0], name)) in state.from_files:
         return table[elsewhere[0], name]
-    if kind in state.unread:
-        hint = " ".join(state.notes)
-    elif elsewhere:
+    has_workload_manifest = any(not one.metadata.uid for other in WORKLOADS for one in state.tables[other].values())
+    if elsewhere:
         hint = f"There is one in namespace {elsewhere[0]}: give -n {shlex.quote(elsewhere[0])}."
+    elif not state.knows(kind) and not has_workload_manifest:
+        state.note_lack(kind, "it may well exist")
+        hint = " ".join(state.notes)
     else:
         hint = "Check its name and -n." if is_namespaced else "Check its name."
-        if kind not in WORKLOADS and any(other in WORKLOADS for other, _ in state.from_files):
+        if kind not in WORKLOADS and has_workload_manifest:
             hint += " For what a workload has yet to make, use `csi-provisioner plan`."
     where = f" in namespace {wanted_in}" if is_namespaced else ""
     raise UsageError(f"The {kind} {name[:300]!r}{where} {state.absent(kind)}. {hint}")

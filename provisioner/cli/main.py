@@ -13,6 +13,7 @@ SUBCOMMANDS = {
     "compare": "Compare a driver's PVs with those that this sidecar would have written.",
     "explain": "Say why claims, PVs and pods are stuck.",
     "plan": "Say where manifests' pods and volumes would go, before they are applied.",
+    "volumes": "List the PVs, and which of them nobody uses.",
     "webhook": "Serve the admission webhook that gives hand-made PVs their topology.",
     "upgrade-volumes": "Give existing PVs the node affinity that new ones get.",
     "label-nodes": "Label nodes with their physical host and rack.",

@@ -14,7 +14,7 @@ from provisioner.cli.sidecar import flags
 from provisioner.devcluster import objects, programs
 from provisioner.diagnose.explain.pods import explain_pod
 from provisioner.diagnose.state.cluster_state import ClusterState
-from provisioner.diagnose.state.files import read_files
+from provisioner.diagnose.state.contents import Contents
 from provisioner.diagnose.state.kinds import Wanted
 from provisioner.diagnose.state.live import read_cluster
 from provisioner.kube import config
@@ -111,8 +111,7 @@ def test_feasible_nodes_are_exactly_the_schedulers(seed, api, cluster, start_wit
     live, from_files = ClusterState(time.time()), ClusterState(time.time())
     asyncio.run(read_cluster(config.for_command(str(cluster.kubeconfig())), live, map(Wanted, common.FOR_PLACEMENT)))
     # The file has the objects as they were written, without what the API server fills in.
-    for kind, obj in read_files([str(saved(tmp_path, scene.objects + scene.probes))]):
-        from_files.apply(kind, obj)
+    Contents([str(saved(tmp_path, scene.objects + scene.probes))]).lay_over(from_files)
 
     for snapshot in (live, from_files):
         reports = explained(snapshot)

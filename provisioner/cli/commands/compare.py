@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
     target = workload_named(args.object)
     uses_workload = target is not None or not args.driver
     workloads = wanted_workloads(target) if uses_workload else []
-    state = common.read_snapshot(args, [*workloads, *map(Wanted, _READ)])
+    state = common.read_state(args, [*workloads, *map(Wanted, _READ)])
     sidecar = None
     driver = args.driver
     if uses_workload:

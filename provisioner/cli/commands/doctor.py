@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
     # Disks are listed before PVs, or a volume that is made in between would look leaked.
     driver_disks = asyncio.run(list_driver_disks(args.csi_address)) if args.csi_address else None
     ebs_disks = list_ebs_disks(args.ebs_cluster_id) if args.ebs_cluster_id else None
-    state = common.read_snapshot(args, [*wanted_workloads(target), *_AUDITED])
+    state = common.read_state(args, [*wanted_workloads(target), *_AUDITED])
     installed = find_sidecars(state, flags.parse, args.sidecar)
     chosen = [sidecar_named(state, args, installed, target)] if target else sidecars_to_check(state, installed)
     given = flags.parse(args.sidecar)

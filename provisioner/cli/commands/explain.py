@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
         raise UsageError("-A lists all that is stuck, and takes no object. Name an object's namespace with -n.")
     if len(operands) == 1 and operands[0].kind == _NAMESPACE:
         args.namespace = operands.pop().name
-    state = common.read_snapshot(args, _wanted(operands))
+    state = common.read_state(args, _wanted(operands))
     if not operands:
         return _answer_for_all(args, state)
     subjects = [Subject(kind, common.find(state, args, kind, name, namespace)) for kind, name, namespace in operands]

@@ -1,9 +1,13 @@
 """`csi-provisioner plan`: where manifests' pods and volumes would go, before they are applied."""
 
+import argparse
+import os
+
 from provisioner.cli import common
 from provisioner.cli.parser import Parser
 from provisioner.diagnose.plan.planning import plan
 from provisioner.diagnose.plan.render import show_plan
+from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.kinds import Wanted
 from provisioner.errors import UsageError
 
@@ -29,9 +33,23 @@ def main(argv: list[str]) -> int:
     args.filename += args.more
     if not args.filename:
         raise UsageError("Give the manifests to plan with -f FILE, -f FOLDER or -f - for standard input.")
-    wanted = map(Wanted, (*common.FOR_PLACEMENT, *common.FOR_SIDECARS))
-    state = common.read_snapshot(args, wanted, needs_nodes=True)
+    state = _read_state(args)
     if "Node" in state.unread and not state.nodes:
         raise UsageError("No permission to list nodes, so nothing can be placed. Grant it, or give the nodes with -f.")
     report = plan(common.cluster_with_sidecars(state, args), fail_on_warning=args.fail_on == "warning")
     return common.answer(args, report, state.notes, show_plan)
+
+
+def _read_state(args: argparse.Namespace) -> ClusterState:
+    """Files without a Node are laid over the current cluster, if there is one."""
+    contents = common.read_files(args)
+    is_named = bool(args.kubeconfig or args.context)
+    has_kubeconfig = bool(os.environ.get("KUBECONFIG")) or os.path.exists(os.path.expanduser("~/.kube/config"))
+    is_implied = not is_named and has_kubeconfig and not (contents and contents.has("Node"))
+    wanted = map(Wanted, (*common.FOR_PLACEMENT, *common.FOR_SIDECARS))
+    state = common.state_from(args, wanted, contents, live=is_named or is_implied)
+    if is_implied:
+        from provisioner.cli.cluster import config_from
+
+        state.note(f"The files hold no Node, so they are laid over the current cluster, {config_from(args).server}.")
+    return state

@@ -1,1 +1,1 @@
-"""Reads files, a cluster or a driver into a snapshot. This is the only I/O of the read-only commands."""
+"""Reads a cluster's state from files, an API server or a driver. This is the only I/O of the read-only commands."""

@@ -1,7 +1,7 @@
 """The objects of a cluster at one moment, wherever they were read, and what could not be read."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,6 +17,20 @@ def key_of(obj: Any) -> Key:
     return obj.metadata.namespace, obj.metadata.name
 
 
+class Manifest(NamedTuple):
+    """An object that somebody means to apply. A kind that we do not use has no `obj`."""
+
+    kind: str
+    obj: Any
+    document: dict[str, Any]  # All of its fields, as kubectl would send them.
+    existing: Any = None  # The cluster's object of that name.
+    stored: dict[str, Any] | None = None  # All fields of that one, if they were kept.
+
+    @property
+    def name(self) -> str:
+        return str(self.obj.metadata.name if self.obj else self.document["metadata"].get("name") or "")
+
+
 class ClusterState:
     """Objects of the cluster's scope go by their name, and the others by their Key."""
 
@@ -26,6 +40,7 @@ class ClusterState:
         self.live = False
         self.tables: dict[str, dict[Any, Any]] = {kind: {} for kind in KINDS}
         self.from_files: dict[tuple[str, Any], None] = {}  # Kinds and keys, in the files' order.
+        self.manifests: list[Manifest] = []  # Filled only for `plan`.
         self.unread: set[str] = set()  # Kinds of which an object may exist though it is not here.
         self.listed: set[str] = set()  # Kinds of which the files hold a list, which may be empty.
         self.listed_in_own_namespace: set[str] = set()  # Those of the unread kinds that are whole in `namespace`.
@@ -54,22 +69,30 @@ class ClusterState:
         for obj in objects:
             table[key_of(obj) if namespaced else obj.metadata.name] = obj
 
-    def apply(self, kind: str, obj: Any) -> None:
-        """An object from a file. As with `kubectl apply`, it leaves a binding that exists as it is."""
+    def apply(self, kind: str, obj: Any) -> tuple[Any, Any]:
+        """An object from a file. As with `kubectl apply`, it leaves a binding that exists as it is.
+
+        Returns the object, with its namespace filled in, and the one that had its name before.
+        """
         key: Key | str = obj.metadata.name
         if KINDS[kind].namespaced:
             if not obj.metadata.namespace:
                 obj = replace(obj, metadata=replace(obj.metadata, namespace=self.namespace))
             key = key_of(obj)
             if key[0] not in self._namespaces_in_files:
-                self._namespaces_in_files.add(key[0])
-                if not is_dns_label(key[0]):
-                    invalid = f"the namespace {key[0][:100]!r}, which is not a valid name"
-                    self.note(f"The files name {invalid}. The API server would refuse the objects in it.")
+                self._add_namespace(key[0])
         table = self.tables[kind]
-        if key not in table or _is_bound(obj) or not _is_bound(table[key]):
+        former = table.get(key)
+        if former is None or not _keeps_binding(former, obj):
             table[key] = obj
         self.from_files[kind, key] = None
+        return obj, former
+
+    def _add_namespace(self, name: str) -> None:
+        self._namespaces_in_files.add(name)
+        if not is_dns_label(name):
+            invalid = f"the namespace {name[:100]!r}, which is not a valid name"
+            self.note(f"The files name {invalid}. The API server would refuse the objects in it.")
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -124,6 +147,11 @@ class ClusterState:
 
 def _is_default(storage_class: types.StorageClass) -> bool:
     return any(storage_class.metadata.annotations.get(key) == "true" for key in _DEFAULT_CLASS)
+
+
+def _keeps_binding(former: Any, later: Any) -> bool:
+    is_manifest_of_stored = bool(former.metadata.uid) and not later.metadata.uid
+    return _is_bound(former) and (is_manifest_of_stored or not _is_bound(later))
 
 
 def _is_bound(obj: object) -> bool:

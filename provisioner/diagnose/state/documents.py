@@ -1,60 +1,84 @@
-"""From the text of one file to the objects in it.
+"""From the content of one file to the objects in it.
 
 YAML and JSON each have one reader, and both end in `trees`, which checks an object and says what is wrong with it.
-JSON objects that an API server wrote need no such check. They are decoded directly, and a plain dump of them by `dump`.
+JSON objects that an API server stored need no such check, and are decoded straight from the file's bytes.
 """
 
+import mmap
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import msgspec
 import yaml
 
-from provisioner.diagnose.state.dump import objects_in_dump
-from provisioner.diagnose.state.kinds import KINDS, is_ours, meant_by
-from provisioner.diagnose.state.trees import Found, Misfit, is_list, item_type, objects_in_tree
-from provisioner.textfiles import TOO_DEEP, FileError, fields_of, is_null, line_of, yaml_documents
+from provisioner.diagnose.state.kinds import KINDS, is_ours
+from provisioner.diagnose.state.trees import Finding, Found, Listed, Misfit, is_list, item_type, objects_in_tree
+from provisioner.textfiles import TOO_DEEP, FileError, fields_of, is_null, line_of, text_of, yaml_documents
 
 MAX_YAML_BYTES = 128 << 20
+_MAX_FLOW_BYTES = 1 << 20  # Anything larger is a JSON dump that was cut short, on which YAML would spend minutes.
 
-_STARTS_AS_JSON = re.compile(r"\s*[{\[]")
-_DOCUMENT_SEPARATOR_OR_TEMPLATE = re.compile(r"^(---|\s*\{\{)", re.MULTILINE)
-_SURROGATE = re.compile(r"\\u[dD](?:([89abAB]\w\w\\u[dD][c-fC-F]\w\w)|[89a-fA-F]\w\w)")
+Content = bytes | bytearray | mmap.mmap
+_OBJECTS_BETWEEN_RELEASES = 1000
+_STARTS_AS_JSON = re.compile(rb"\s*[{\[]")
+_DOCUMENT_SEPARATOR_OR_TEMPLATE = re.compile(rb"^(---|\s*\{\{)", re.MULTILINE)
+_SURROGATE = re.compile(rb"\\u[dD](?:([89abAB]\w\w\\u[dD][c-fC-F]\w\w)|[89a-fA-F]\w\w)")
+_TYPED_SCALARS = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float")}
 
 
-class _Envelope(msgspec.Struct, rename="camel"):
+class _Identity(msgspec.Struct, gc=False):
+    uid: str = ""
+
+
+class _Envelope(msgspec.Struct, rename="camel", gc=False):
     api_version: str = ""
     kind: str = ""
+    metadata: _Identity | None = None
     items: list[msgspec.Raw] | None = None
 
 
-def objects_in(text: str) -> list[Found]:
-    """Raises FileError."""
-    if not _STARTS_AS_JSON.match(text):
-        return _from_yaml(text)
+_decoder = cache(msgspec.json.Decoder)
+
+
+def objects_in(content: Content, kind: str = "") -> list[Finding]:
+    """`kind` is that of objects which do not give their own. Raises FileError."""
     try:
-        return _from_json(text)
+        # A dump can have hundreds of megabytes, so clean JSON is never copied.
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            return _from_json(content, kind)
+        return _from_any_text(text_of(content[:]).encode(), kind)
     except RecursionError:
         raise FileError(1, TOO_DEEP) from None
-    except msgspec.DecodeError as json_error:
-        # YAML in flow style starts as JSON does, and so do JSON objects with --- between them.
-        try:
-            return _from_yaml(text)
-        except FileError:
-            if _DOCUMENT_SEPARATOR_OR_TEMPLATE.search(text):
-                raise
-            raise _json_syntax_error(text, json_error) from None
 
 
-def _from_yaml(text: str) -> list[Found]:
-    if len(text) > MAX_YAML_BYTES:
+def _from_any_text(content: bytes, kind: str) -> list[Finding]:
+    if not _STARTS_AS_JSON.match(content):
+        return _from_yaml(content, kind)
+    # Half of a surrogate pair, as in a message that was cut short, is no character.
+    content = _SURROGATE.sub(lambda escape: escape[0] if escape[1] else b"?", content)
+    try:
+        return _from_json(content, kind)
+    except msgspec.DecodeError as error:
+        complaint = _json_syntax_error(content, error)
+    # YAML in flow style starts as JSON does, and so do JSON objects with --- between them.
+    if _DOCUMENT_SEPARATOR_OR_TEMPLATE.search(content):
+        return _from_yaml(content, kind)
+    with suppress(FileError):
+        if len(content) <= _MAX_FLOW_BYTES:
+            return _from_yaml(content, kind)
+    raise complaint
+
+
+def _from_yaml(content: bytes, kind: str) -> list[Finding]:
+    if len(content) > MAX_YAML_BYTES:
         raise FileError(1, f"it is larger than the limit of {MAX_YAML_BYTES >> 20} MiB for YAML. Save it with -o json")
-    found: list[Found] = []
-    for document in yaml_documents(_without_helm_prose(text)):
+    found: list[Finding] = []
+    for document in yaml_documents(_without_helm_prose(content.decode())):
         try:
-            found += objects_in_tree(_tree_of(document))
+            found += objects_in_tree(_tree_of(document), kind=kind)
         except Misfit as misfit:
             raise FileError(line_of(document, misfit.path), str(misfit)) from None
     return found
@@ -70,12 +94,14 @@ def _without_helm_prose(text: str) -> str:
 
 
 def _tree_of(node: yaml.Node) -> Any:
-    """Dicts, lists, None, and every other scalar as the text that was typed."""
+    """Dicts, lists, None and text. What looks like a number or a boolean stays a node: `zone: 01` may mean either."""
     if isinstance(node, yaml.SequenceNode):
         return [_tree_of(item) for item in node.value]
     if isinstance(node, yaml.MappingNode):
         _check_keys(node)
         return {key.value: _tree_of(value) for key, value in fields_of(node)}
+    if node.tag in _TYPED_SCALARS:
+        return node
     return None if is_null(node) else node.value
 
 
@@ -90,49 +116,61 @@ def _check_keys(mapping: yaml.MappingNode) -> None:
         seen.add(key.value)
 
 
-def _from_json(text: str) -> list[Found]:
-    """Several values may follow each other, as jq prints them."""
-    # Half of a surrogate pair, as in a message that was cut short, is no character.
-    text = _SURROGATE.sub(lambda escape: escape[0] if escape[1] else "?", text)
-    if dump := objects_in_dump(text):
-        return dump
-    values = msgspec.json.Decoder(msgspec.Raw).decode_lines(text)
-    return [found for value in values for found in _from_json_value(value, text)]
+def _from_json(content: Content, kind: str) -> list[Finding]:
+    """Several values may follow each other, as jq and `kubectl cluster-info dump` print them."""
+    if not _STARTS_AS_JSON.match(content):
+        raise msgspec.DecodeError
+    with suppress(msgspec.DecodeError):
+        return _from_json_values([msgspec.Raw(memoryview(content))], content, kind)
+    return _from_json_values(_decoder(msgspec.Raw).decode_lines(content), content, kind)
 
 
-def _from_json_value(value: msgspec.Raw, text: str, version: str = "", kind: str = "") -> Iterator[Found]:
+def _from_json_values(values: list[msgspec.Raw], content: Content, kind: str) -> list[Finding]:
+    """A mapped file's pages are given back as its objects pile up, which saves a third of the peak memory."""
+    found: list[Finding] = []
+    for value in values:
+        for finding in _from_json_value(value, content, "", kind):
+            found.append(finding)
+            if isinstance(content, mmap.mmap) and len(found) % _OBJECTS_BETWEEN_RELEASES == 1:
+                content.madvise(mmap.MADV_DONTNEED)
+    return found
+
+
+def _from_json_value(value: msgspec.Raw, content: Content, version: str, kind: str) -> Iterator[Finding]:
     """`version` and `kind` are what the list that holds the value says of its items."""
     with suppress(msgspec.ValidationError):
-        envelope = msgspec.json.decode(value, type=_Envelope)
-        version, kind = envelope.api_version or version, envelope.kind or kind
-        if envelope.items is not None and is_list(kind):
+        envelope = _decoder(_Envelope | list[msgspec.Raw]).decode(value)
+        if isinstance(envelope, list):
+            envelope = _Envelope(items=envelope)
+        version = envelope.api_version or version
+        if envelope.items is not None and is_list(envelope.kind):
+            item_version, item_kind = item_type(version, envelope.kind)
+            if is_ours(item_version, item_kind):
+                yield Listed(item_kind)
             for item in envelope.items:
-                yield from _from_json_value(item, text, *item_type(version, kind))
+                yield from _from_json_value(item, content, item_version, item_kind or kind)
             return
-        if is_ours(version, kind):
-            stored: Any = msgspec.json.decode(value, type=KINDS[kind].shape)
-            if stored.metadata.uid and stored.metadata.name:
-                yield kind, stored
-                return
-        elif kind and not meant_by(version, kind):
-            yield kind, None
+        kind = envelope.kind or kind
+        if kind and envelope.metadata and envelope.metadata.uid:
+            obj = _decoder(KINDS[kind].shape).decode(value) if is_ours(version, kind) else None
+            yield Found(kind, obj, value, is_stored=True)
             return
     try:
         yield from objects_in_tree(msgspec.json.decode(value), version, kind)
     except Misfit as misfit:
-        raise FileError(_line_in_json(text, bytes(value).decode(), misfit), str(misfit)) from None
+        raise FileError(_line_in_json(content, bytes(value), misfit), str(misfit)) from None
 
 
-def _line_in_json(text: str, value: str, misfit: Misfit) -> int:
+def _line_in_json(content: Content, value: bytes, misfit: Misfit) -> int:
     """JSON decoders keep no positions, but nearly all JSON is YAML too. If not, the value's first line has to do."""
-    lines_above = text.count("\n", 0, text.find(value))
+    lines_above = content[: content.find(value, 0)].count(b"\n")
     with suppress(FileError):
-        for document in yaml_documents(value):
+        for document in yaml_documents(value.decode()):
             return lines_above + line_of(document, misfit.path)
     return lines_above + 1
 
 
-def _json_syntax_error(text: str, error: msgspec.DecodeError) -> FileError:
+def _json_syntax_error(content: bytes, error: msgspec.DecodeError) -> FileError:
     cause, _, offset = str(error).removeprefix("JSON is malformed: ").rstrip(")").partition(" (byte ")
-    before = text.encode()[: int(offset)] if offset else text.rstrip().encode()
-    return FileError(before.count(b"\n") + 1, f"it is not valid JSON: {cause.lower()}")
+    lines_above = content.count(b"\n", 0, int(offset) if offset else len(content) - 1)
+    return FileError(lines_above + 1, f"it is not valid JSON: {cause.lower()}")

@@ -1,4 +1,4 @@
-"""The kinds of object that a snapshot holds."""
+"""The kinds of object that a cluster's state holds."""
 
 import re
 import unicodedata
@@ -23,7 +23,7 @@ class Kind(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """`local` keeps to the snapshot's namespace. With a `name`, that one object is read if the list is refused."""
+    """`local` keeps to the state's namespace. With a `name`, that one object is read if the list is refused."""
 
     kind: str
     local: bool = False
@@ -83,7 +83,7 @@ def is_ours(version: str, kind: str) -> bool:
 @lru_cache(maxsize=256)
 def meant_by(version: str, kind: str) -> str:
     """The kind of ours that this one misspells, or "". To skip it as unknown would let a broken plan pass."""
-    if kind in KINDS or kind.endswith("List") or not _is_built_in(version):
+    if kind in KINDS or not kind or kind.endswith("List") or not _is_built_in(version):
         return ""
     letters = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", kind[:100])).lower()
     close = get_close_matches(letters, _SPELLINGS, 1, _ALIKE)

@@ -1,8 +1,9 @@
 """Reads a cluster's state from the API server, with `list` and `get` alone. A refusal narrows it."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.kinds import KINDS, RBAC, WORKLOADS, Wanted
@@ -32,9 +33,23 @@ _COSTS = {
 }
 
 
-async def read_cluster(config: Config, state: ClusterState, wanted: Iterable[Wanted]) -> None:
+class _CountingClient(ReadOnlyClient):
+    def __init__(self, config: Config, advance: Callable[[int], None]) -> None:
+        super().__init__(config, timeout=30)
+        self._advance = advance
+
+    async def pages(self, *args: Any, **options: Any) -> AsyncGenerator[tuple[list[Any], str]]:
+        async for objects, version in super().pages(*args, **options):
+            self._advance(len(objects))
+            yield objects, version
+
+
+async def read_cluster(
+    config: Config, state: ClusterState, wanted: Iterable[Wanted], advance: Callable[[int], None] = lambda count: None
+) -> None:
+    """`advance` is told the number of objects in each page that arrives."""
     state.live = True
-    async with ReadOnlyClient(config, timeout=30) as client:
+    async with _CountingClient(config, advance) as client:
         outcomes = await asyncio.gather(*(_read(client, state, one) for one in wanted), return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, ApiError):

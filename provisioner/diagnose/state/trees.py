@@ -1,26 +1,27 @@
 """From a tree of dicts and lists, as YAML or JSON gave it, to the objects in it.
 
 Scalars are taken as text, and each kind's model knows which of them are numbers. Nulls are left out, as the API server
-leaves them out.
+leaves them out. In a tree from YAML, what looks like a number or a boolean is still its node, which has the text.
 """
 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import msgspec
+import yaml
 
 from provisioner.diagnose.state.fields import Path, misspellings
 from provisioner.diagnose.state.kinds import KINDS, is_ours, meant_by
 from provisioner.textfiles import MAX_DEPTH, TOO_DEEP
 
-Found = tuple[str, Any]  # A kind and its object, which is None for a kind that we do not use.
-
+NO_KIND = "the object has no kind"
 # In these maps a null is an empty string: `node-role.kubernetes.io/worker:` is a label.
-_STRING_MAPS = frozenset({"labels", "matchLabels", "nodeSelector", "annotations", "parameters"})
+STRING_MAPS = frozenset({"labels", "matchLabels", "nodeSelector", "annotations", "parameters", "volumeAttributes"})
 # In these fields, YAML's other words for true and false count.
-_BOOLEAN_FIELDS = frozenset({"unschedulable", "storageCapacity", "attachRequired"})
+_BOOLEAN_FIELDS = frozenset({"unschedulable", "storageCapacity", "attachRequired", "allowVolumeExpansion", "readOnly"})
 _YAML_BOOLEANS = {"y": "true", "yes": "true", "on": "true", "n": "false", "no": "false", "off": "false"}
 _PLAIN_WORDS = {
     " | null": "",
@@ -34,6 +35,29 @@ _PLAIN_WORDS = {
 }
 
 
+class Found(NamedTuple):
+    kind: str
+    obj: Any  # None for a kind that we do not use.
+    source: Any  # All that the file says of it, for `document_of`.
+    is_stored: bool  # Whether an API server gave it a UID. Any other object is a manifest.
+
+
+class Listed(NamedTuple):
+    """A list of one kind, such as a PodList. Even an empty one shows that somebody looked."""
+
+    kind: str
+
+
+class Unreadable(NamedTuple):
+    """A stored object that does not fit our model."""
+
+    kind: str
+    cause: str
+
+
+Finding = Found | Listed | Unreadable
+
+
 class Misfit(Exception):
     """The value at `path` in the tree is not what belongs there."""
 
@@ -42,9 +66,19 @@ class Misfit(Exception):
         self.path = path
 
 
-def objects_in_tree(tree: Any, version: str = "", kind: str = "") -> list[Found]:
-    """`version` and `kind` count for an object that does not give its own. Raises Misfit."""
-    return list(_objects(_normalised(tree), (), version, kind))
+def document_of(source: Any) -> dict[str, Any]:
+    """The whole object, with the types that kubectl would send."""
+    if isinstance(source, dict):
+        source = msgspec.json.encode(source, enc_hook=_value_of)
+    return msgspec.json.decode(source, type=dict[str, Any])
+
+
+def _value_of(scalar: yaml.ScalarNode) -> object:
+    """PyYAML takes 12:30 for a number in base 60, and kubectl for text."""
+    with suppress(ValueError, KeyError):
+        if ":" not in scalar.value:
+            return yaml.constructor.SafeConstructor().construct_document(scalar)
+    return scalar.value
 
 
 def is_list(kind: str) -> bool:
@@ -57,40 +91,60 @@ def item_type(version: str, kind: str) -> tuple[str, str]:
     return ("", "") if kind in ("", "List") else (version, kind.removesuffix("List"))
 
 
+def objects_in_tree(tree: Any, version: str = "", kind: str = "", path: Path = ()) -> Iterator[Finding]:
+    """`version` and `kind` count for an object that does not give its own. Raises Misfit."""
+    if len(path) > MAX_DEPTH:
+        raise Misfit((), TOO_DEEP)
+    if isinstance(tree, list):
+        for number, item in enumerate(tree):
+            yield from objects_in_tree(item, version, kind, (*path, number))
+    elif isinstance(tree, dict):
+        yield from _objects_in_mapping(tree, version, kind, path)
+    elif tree is not None:
+        raise Misfit(path, f"expected a Kubernetes object, but found the text {_normalised(tree)[:40]!r}")
+
+
+def _objects_in_mapping(tree: dict[str, Any], version: str, implied_kind: str, path: Path) -> Iterator[Finding]:
+    version, own_kind = tree.get("apiVersion") or version, tree.get("kind") or ""
+    if not isinstance(version, str) or not isinstance(own_kind, str):
+        raise Misfit(path, "apiVersion and kind must be plain text")
+    kind = own_kind or implied_kind
+    meta = tree.get("metadata")
+    is_stored = isinstance(meta, dict) and bool(meta.get("uid"))
+    if "items" in tree and is_list(own_kind):
+        item_version, item_kind = item_type(version, own_kind)
+        if is_ours(item_version, item_kind):
+            yield Listed(item_kind)
+        yield from objects_in_tree(tree["items"], item_version, item_kind or implied_kind, (*path, "items"))
+    elif meant := meant_by(version, kind):
+        raise Misfit((*path, "kind"), f"there is no kind {kind[:100]!r}. Write {meant}")
+    elif is_ours(version, kind) and (own_kind or meta):
+        try:
+            yield Found(kind, _converted(_normalised(tree), path, kind), tree, is_stored)
+        except Misfit as misfit:
+            if not is_stored:
+                raise
+            yield Unreadable(kind, str(misfit))
+    elif meta and not kind:
+        raise Misfit(path, NO_KIND)
+    elif meta and not is_list(kind):
+        yield Found(kind, None, tree, is_stored)
+
+
 def _normalised(tree: Any, field: str = "", depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise Misfit((), TOO_DEEP)
     if isinstance(tree, dict):
-        keeps_nulls = field in _STRING_MAPS
+        keeps_nulls = field in STRING_MAPS
         kept = ((key, value) for key, value in tree.items() if value is not None or keeps_nulls)
         return {key: _normalised(value, "" if keeps_nulls else key, depth + 1) for key, value in kept}
     if isinstance(tree, list):
         return [_normalised(item, "", depth + 1) for item in tree if item is not None]
+    if isinstance(tree, yaml.ScalarNode):
+        tree = tree.value
     if isinstance(tree, str):
         return _YAML_BOOLEANS.get(tree.lower(), tree) if field in _BOOLEAN_FIELDS else tree
     return "" if tree is None else json.dumps(tree)
-
-
-def _objects(tree: Any, path: Path, version: str, kind: str) -> Iterator[Found]:
-    if isinstance(tree, list):
-        for number, item in enumerate(tree):
-            yield from _objects(item, (*path, number), version, kind)
-        return
-    if not isinstance(tree, dict):
-        raise Misfit(path, f"expected a Kubernetes object, but found the text {tree[:40]!r}")
-    version, kind = tree.get("apiVersion", version), tree.get("kind", kind)
-    if not isinstance(version, str) or not isinstance(kind, str):
-        raise Misfit(path, "apiVersion and kind must be plain text")
-    if "items" in tree and is_list(kind):
-        yield from _objects(tree["items"], (*path, "items"), *item_type(version, kind))
-    elif is_ours(version, kind):
-        yield kind, _converted(tree, path, kind)
-    elif meant := meant_by(version, kind):
-        raise Misfit((*path, "kind"), f"there is no kind {kind[:100]!r}. Write {meant}")
-    elif kind:
-        yield kind, None
-    elif "metadata" in tree:
-        raise Misfit(path, "the object has no kind")
 
 
 def _converted(tree: dict[str, Any], path: Path, kind: str) -> Any:

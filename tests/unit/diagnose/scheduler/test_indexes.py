@@ -10,7 +10,7 @@ from provisioner.cli.sidecar import flags
 from provisioner.diagnose.scheduler.nodes.node_set import Coverage, Numbering
 from provisioner.diagnose.scheduler.verdict import Verdict
 from provisioner.diagnose.state.cluster_state import ClusterState, key_of
-from provisioner.diagnose.state.files import read_files
+from provisioner.diagnose.state.contents import Contents
 from tests.unit.diagnose.running import saved
 from tests.unit.diagnose.scenes import RandomCluster
 
@@ -44,8 +44,7 @@ def test_indexes_that_follow_placed_and_evicted_pods_agree_with_fresh_ones(tmp_p
     chance = random.Random(seed)
     scene = RandomCluster(seed, probes=40)
     snapshot = ClusterState(0)
-    for kind, obj in read_files([str(saved(tmp_path, scene.objects + scene.probes))]):
-        snapshot.apply(kind, obj)
+    Contents([str(saved(tmp_path, scene.objects + scene.probes))]).lay_over(snapshot)
     settings = flags.parse([])
     cluster = common.cluster_of(snapshot, settings)
     waiting = [pod for pod in snapshot.pods.values() if not pod.spec.node_name]

@@ -1,4 +1,3 @@
-import gzip
 import json
 import subprocess
 
@@ -154,7 +153,7 @@ BROKEN = {
     "Helm template": ("kind: Pod\nmetadata:\n  name: {{ .Release.Name }}\n", 3, "helm template"),
     "prose": ("error: the server could not\n---\nbe reached\n", 3, "expected a Kubernetes object"),
     "cut JSON": ('{\n "kind": "List",\n "items": [\n  {"kind": "Po', 4, "not valid JSON"),
-    "binary": (gzip.compress(b"kind: Pod", mtime=0), 1, "not a text file"),
+    "binary": (b"\x7fELF\x02\x01", 1, "not a text file"),
     "control character": (POD + "# \x07\n", 4, "control characters"),
     "aliases": (BOMB, 7, "limit of 1,000,000"),
     "alias of itself": ("a: &a [*a]\n", 1, "no complete anchor"),

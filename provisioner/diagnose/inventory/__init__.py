@@ -1,0 +1,1 @@
+"""`volumes`: each PV, and whether anything uses it."""
