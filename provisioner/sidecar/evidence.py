@@ -10,10 +10,11 @@ Each mark and each list serves all the deletions that were due when it began, an
 
 import asyncio
 import logging
+import math
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from provisioner.kube.api.resources import ATTACHMENTS, VOLUMES, Resource
 from provisioner.kube.api.types import Attachment, Volume
@@ -21,7 +22,7 @@ from provisioner.kube.client import PAGE_SIZE, Client
 from provisioner.kube.errors import ApiError
 from provisioner.kube.informer import Informer
 from provisioner.kube.ratelimit import RateLimiter
-from provisioner.kube.shared import SharedAnswer
+from provisioner.shared_listing import SharedListing
 from provisioner.volumes.index import AttachmentIndex, Blocker, VolumeIndex, attached
 from provisioner.volumes.records import WATCH_MARK, VolumeRecord, record_of
 
@@ -50,6 +51,40 @@ class _Pace:
             await self._limiter.spend()
 
 
+class _RecentAnswer(Generic[S]):
+    """An answer shows all that happened before it was asked for. It is of use for `lifetime` seconds from then."""
+
+    def __init__(self, lifetime: float, pace: _Pace) -> None:
+        self._lifetime = lifetime
+        self._pace = pace
+        self._asking = SharedListing[S](lambda _: self._ask_now())
+        self._ask: Callable[[], Awaitable[S]]
+        self._asked_at = -math.inf
+        self._answer: S | None = None
+
+    async def after(self, moment: float, ask: Callable[[], Awaitable[S]]) -> S:
+        """An answer that was asked for at `moment` or later. One `ask` serves all who wait together."""
+        moment = max(moment, asyncio.get_running_loop().time() - self._lifetime)
+        while self._answer is None or self._asked_at < moment:
+            self._ask = ask
+            await self._asking.find(lambda _: True, needs_all_pages=True)
+        return self._answer
+
+    async def _ask_now(self) -> S:
+        await self._pace.pause()
+        loop = asyncio.get_running_loop()
+        asked_at = loop.time()
+        self._answer = answer = await self._ask()
+        self._asked_at = asked_at
+        loop.call_later(self._lifetime, self._forget, asked_at)
+        return answer
+
+    def _forget(self, asked_at: float) -> None:
+        """An answer can be as large as a cache."""
+        if self._asked_at == asked_at:
+            self._answer = None
+
+
 class Evidence:
     """Both methods raise ApiError. `trim` is the one with which the cache `volumes` is filled."""
 
@@ -71,9 +106,9 @@ class Evidence:
         self._driver_attaches = driver_attaches
         self._volumes_pace = _Pace()
         self._attachments_pace = _Pace()
-        self._our_volumes = SharedAnswer[VolumeIndex](_VOLUMES_LIFETIME_SECONDS, self._volumes_pace.pause)
-        self._all_volumes = SharedAnswer[VolumeIndex](_VOLUMES_LIFETIME_SECONDS, self._volumes_pace.pause)
-        self._attachments = SharedAnswer[AttachmentIndex](_ATTACHMENTS_LIFETIME_SECONDS, self._attachments_pace.pause)
+        self._our_volumes = _RecentAnswer[VolumeIndex](_VOLUMES_LIFETIME_SECONDS, self._volumes_pace)
+        self._all_volumes = _RecentAnswer[VolumeIndex](_VOLUMES_LIFETIME_SECONDS, self._volumes_pace)
+        self._attachments = _RecentAnswer[AttachmentIndex](_ATTACHMENTS_LIFETIME_SECONDS, self._attachments_pace)
 
     async def deletion_blocker(self, name: str, handle: str, since: float) -> Blocker | None:
         """Knows of all that happened before `since`, on the loop's clock. The cache alone is enough to say no."""

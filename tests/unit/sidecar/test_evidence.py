@@ -35,7 +35,7 @@ class Server(StoreTransport):
             return Reply(403, b'{"message": "the user cannot do this"}')
         return await super().exchange(request, authorization)
 
-    async def lag(self):
+    async def lag(self, plural):
         await self.watches_flow.wait()
 
     def add_volume(self, name, handle, phase="Released", node=""):
