@@ -1,3 +1,4 @@
+# A test holds these roles to provisioner/sidecar/permissions.py.
 # Reading Secrets and publishing capacity are in ../components.
 apiVersion: v1
 kind: ServiceAccount
@@ -23,15 +24,18 @@ rules:
     resources: [events]
     verbs: [create, patch]
   - apiGroups: [storage.k8s.io]
-    resources: [storageclasses, csinodes, volumeattachments]
+    resources: [storageclasses]
     verbs: [get, list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [csinodes, volumeattachments]
+    verbs: [list, watch]
   - apiGroups: [storage.k8s.io]
     resources: [volumeattributesclasses]
     verbs: [get]
   # Update: to protect the source of a restore.
   - apiGroups: [snapshot.storage.k8s.io]
     resources: [volumesnapshots]
-    verbs: [get, list, watch, update]
+    verbs: [get, list, update]
   - apiGroups: [snapshot.storage.k8s.io]
     resources: [volumesnapshotcontents]
     verbs: [get]

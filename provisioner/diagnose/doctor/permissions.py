@@ -3,22 +3,24 @@
 from collections.abc import Iterator, Sequence
 
 from provisioner.diagnose.doctor.rbac import Account
-from provisioner.diagnose.doctor.reports import Finding, Severity
+from provisioner.diagnose.doctor.reports import Finding
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.kinds import RBAC
 from provisioner.diagnose.state.sidecars import InstalledSidecar
 from provisioner.errors import Refusal
 from provisioner.kube.api import resources as api
 from provisioner.sidecar import permissions
-from provisioner.sidecar.permissions import Need
+from provisioner.sidecar.permissions import Feature, Need
 from provisioner.topology.presets import PRESETS
 from provisioner.topology.segments import short_list
-from provisioner.volumes.drivers import driver_of
+from provisioner.volumes.drivers import driver_behind, driver_of
 from provisioner.volumes.parameters import PROVISIONER, secret_template
+
+_IF_DRIVER = {Feature.TOPOLOGY: "reports topology", Feature.ATTACHING: "attaches its volumes"}
 
 
 def permission_findings(state: ClusterState, sidecar: InstalledSidecar) -> list[Finding] | None:
-    """None if the snapshot cannot tell."""
+    """None if the roles that were read cannot tell."""
     if state.unread.intersection(RBAC):
         return None
     account = Account(state, sidecar.namespace, sidecar.service_account)
@@ -32,63 +34,66 @@ def permission_findings(state: ClusterState, sidecar: InstalledSidecar) -> list[
         remedy = "Bind the provisioner's roles to it. If the files leave their namespace out, give -n."
         return [Finding(check="permissions", objects=[sidecar.title], message=message, remedy=remedy)]
     findings = []
-    for need in _needs(state, sidecar):
+    for need in _needs(state, sidecar, account):
         denied = [verb for verb in need.verbs if not account.may(verb, need.resource, need.namespace, need.name)]
         if not denied:
             continue
-        where = f" in namespace {need.namespace}" if need.namespace else ""
         findings.append(
             Finding(
                 check="permissions",
                 severity=need.severity,
                 objects=[sidecar.title],
-                message=f"Service account {who} may not {', '.join(denied)} {need.resource.qualified}{where}, "
-                f"so {need.cost}.",
+                message=f"Service account {who} {need.lacking(denied)}.",
                 remedy=f"Grant that in its {'Role' if need.namespace else 'ClusterRole'}.",
             )
         )
     return findings
 
 
-def _needs(state: ClusterState, sidecar: InstalledSidecar) -> Iterator[Need]:
-    yield from permissions.ALWAYS
-    yield from _for_topology(state, sidecar)
-    yield from _for_attachments(state, sidecar.drivers)
-    yield from permissions.for_leases(sidecar.settings, sidecar.lease_namespace)
-    yield from permissions.for_capacity(sidecar.settings, sidecar.namespace, in_deployment=sidecar.kind == "Deployment")
-    yield from permissions.for_sources(sidecar.settings)
-    if any(found.driver_name in sidecar.drivers for found in state.attribute_classes.values()):
-        yield permissions.FOR_ATTRIBUTES
+def _needs(state: ClusterState, sidecar: InstalledSidecar, account: Account) -> Iterator[Need]:
+    """Only the driver knows what it can do. Where the cluster does not show that, lacking a permission is a warning."""
+    driver_has = {
+        Feature.TOPOLOGY: _has_topology(state, sidecar.drivers),
+        Feature.ATTACHING: _attaches(state, sidecar.drivers),
+        Feature.SNAPSHOTS: _uses_snapshots(state, sidecar, account),
+        Feature.ATTRIBUTE_CLASSES: any(one.driver_name in sidecar.drivers for one in state.attribute_classes.values()),
+    }
+    in_deployment = sidecar.kind == "Deployment"
+    for need in permissions.needs(
+        sidecar.settings, sidecar.lease_namespace, sidecar.namespace, in_deployment=in_deployment
+    ):
+        if need.only_for is None or driver_has[need.only_for]:
+            yield need
+        elif driver_has[need.only_for] is None:
+            yield need._replace(cost=f"{need.cost} if its driver {_IF_DRIVER[need.only_for]}", severity="warning")
     yield from _for_secrets(state, sidecar.drivers)
 
 
-def _severity(needing: int, drivers: Sequence[str]) -> Severity:
-    """It is a problem only if every driver that the sidecar may be running is known to need the permission."""
-    return "problem" if drivers and needing == len(drivers) else "warning"
-
-
-def _for_topology(state: ClusterState, sidecar: InstalledSidecar) -> Iterator[Need]:
-    """Only the driver knows whether it has topology. Its nodes' keys, a preset or its PVs' affinity show that."""
-    if not sidecar.settings.gates["Topology"] or sidecar.settings.node_deployment:
-        return
+def _has_topology(state: ClusterState, drivers: Sequence[str]) -> bool | None:
+    """Its nodes' keys, a preset or its PVs' affinity show it. None if nothing does."""
     entries = [entry for node in state.csi_nodes.values() for entry in node.spec.drivers or ()]
     with_keys = {entry.name for entry in entries if entry.topology_keys}
     without_keys = {entry.name for entry in entries} - with_keys
-    if sidecar.drivers and without_keys.issuperset(sidecar.drivers):
-        return
-    with_affinity = {pv.spec.csi.driver for pv in state.volumes.values() if pv.spec.csi and pv.spec.node_affinity}
-    with_topology = {*with_keys, *with_affinity, *PRESETS}.intersection(sidecar.drivers)
-    severity = _severity(len(with_topology), sidecar.drivers)
-    cost = "it makes no volume" if severity == "problem" else "it makes no volume if its driver reports topology"
-    for need in permissions.FOR_TOPOLOGY:
-        yield need._replace(cost=cost, severity=severity)
+    if drivers and without_keys.issuperset(drivers):
+        return False
+    with_affinity = {driver_behind(volume) for volume in state.volumes.values() if volume.spec.node_affinity}
+    return True if drivers and {*with_keys, *with_affinity, *PRESETS}.issuperset(drivers) else None
 
 
-def _for_attachments(state: ClusterState, drivers: Sequence[str]) -> Iterator[Need]:
-    attaching = sum(name not in state.drivers or state.drivers[name].spec.attach_required for name in drivers)
-    if attaching or not drivers:
-        cost = "it serves no driver that attaches its volumes"
-        yield permissions.FOR_ATTACHMENTS._replace(cost=cost, severity=_severity(attaching, drivers))
+def _attaches(state: ClusterState, drivers: Sequence[str]) -> bool | None:
+    """None unless all the drivers that the sidecar may be running agree."""
+    answers = {name not in state.drivers or state.drivers[name].spec.attach_required for name in drivers}
+    return answers.pop() if len(answers) == 1 else None
+
+
+def _uses_snapshots(state: ClusterState, sidecar: InstalledSidecar, account: Account) -> bool:
+    """A chart that has no snapshotter, no snapshot and no permission for them has left the feature out."""
+    containers = sidecar.workload.spec.template.spec.containers
+    return (
+        any("snapshotter" in container.image for container in containers)
+        or any(content.spec.driver in sidecar.drivers for content in state.tables["VolumeSnapshotContent"].values())
+        or any(account.may("get", resource) for resource in (api.SNAPSHOTS, api.SNAPSHOT_CONTENTS))
+    )
 
 
 def _for_secrets(state: ClusterState, drivers: Sequence[str]) -> Iterator[Need]:
@@ -104,4 +109,4 @@ def _for_secrets(state: ClusterState, drivers: Sequence[str]) -> Iterator[Need]:
             namespace = "" if "$" in secret.namespace else secret.namespace
             name = "" if "$" in secret.name else secret.name
             cost = f"claims of class {class_name} get no volume"
-            yield Need(api.SECRETS, ("get",), cost, _severity(1, drivers), namespace, name)
+            yield Need(api.SECRETS, ("get",), cost, "problem" if len(drivers) == 1 else "warning", namespace, name)

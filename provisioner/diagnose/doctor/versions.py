@@ -15,6 +15,8 @@ from provisioner.sidecar.settings import Settings
 # Rebuilds keep the name and add a suffix, as in csi-provisioner:v4.0.1-eks-1-30-2. OpenShift's ose-* images are
 # numbered after OpenShift.
 _IMAGE = re.compile(r"(?!ose-)[^:@]*(?:csi|external)-provisioner[^:@]*:v?(\d{1,3})(?!\w)")
+# A mirror usually keeps the last part of the path. k8scsi is where the releases before v2 were published.
+_UPSTREAM_IMAGE = re.compile(r"(?:.*/)?(?:sig-storage|k8scsi)/csi-provisioner(?::v\d+\.\d+\.\d+)?(?:@.*)?")
 _OUR_MAJOR_VERSION = 0
 _FIRST_WITH_TOPOLOGY_ON = 5
 _FIRST_TO_HONOR_RECLAIM_POLICY = 5
@@ -67,13 +69,19 @@ def major_version(image: str) -> int | None:
 
 def version_findings(state: ClusterState, sidecar: InstalledSidecar, parse: ParseFlags) -> Iterator[Finding]:
     version = major_version(sidecar.container.image)
+    if version == _OUR_MAJOR_VERSION:
+        return
+    if not _UPSTREAM_IMAGE.fullmatch(sidecar.container.image):
+        state.note_gap(
+            f"The image of {sidecar.title}, {sidecar.container.image}, is not upstream's. If it is a fork, it may send "
+            "the driver more, or write other PVs, and doctor cannot know that. Before the swap, ask its vendor, and "
+            "run `csi-provisioner compare`."
+        )
     if version is None:
         state.note_gap(
             f"The image of {sidecar.title} does not tell its version, so changed defaults are not checked. If it is "
             f"a Go sidecar older than v{_FIRST_WITH_TOPOLOGY_ON}, it ran as with {_TOPOLOGY.old_flag}."
         )
-        return
-    if version == _OUR_MAJOR_VERSION:
         return
     for change in CHANGED_DEFAULTS:
         if version < change.since and _relies_on_default(sidecar, change, parse) and _matters(state, change):

@@ -9,7 +9,7 @@ from provisioner.kube.client import ACCESS_REVIEWS, Client, Json
 from provisioner.kube.errors import ApiError
 from provisioner.sidecar import permissions
 from provisioner.sidecar.dry_run.metrics import MISSING_PERMISSIONS
-from provisioner.sidecar.permissions import Need
+from provisioner.sidecar.permissions import Feature, Need
 from provisioner.sidecar.process import Process
 from provisioner.sidecar.settings import Settings
 from provisioner.volumes.options import RequestOptions
@@ -19,19 +19,17 @@ log = logging.getLogger(__name__)
 
 def needs(settings: Settings, options: RequestOptions, process: Process) -> Iterator[Need]:
     """Secrets are left out: the dry run reads each one that a claim needs."""
-    yield from permissions.ALWAYS
-    if options.topology and not settings.node_deployment:
-        yield from permissions.FOR_TOPOLOGY
-    if "PUBLISH_UNPUBLISH_VOLUME" in options.capabilities:
-        yield permissions.FOR_ATTACHMENTS
-    if options.attributes_classes and "MODIFY_VOLUME" in options.capabilities:
-        yield permissions.FOR_ATTRIBUTES
-    if options.capabilities & {"CREATE_DELETE_SNAPSHOT", "CLONE_VOLUME"}:
-        yield from permissions.for_sources(settings)
+    driver_has = {
+        Feature.TOPOLOGY: options.topology,
+        Feature.ATTACHING: "PUBLISH_UNPUBLISH_VOLUME" in options.capabilities,
+        Feature.SNAPSHOTS: "CREATE_DELETE_SNAPSHOT" in options.capabilities,
+        Feature.ATTRIBUTE_CLASSES: "MODIFY_VOLUME" in options.capabilities,
+    }
     # A leader's journal falls back on the Lease's namespace, so that one is all that it must be allowed.
     lease_namespace = process.lease_namespace if settings.leader_election else process.journal_namespace
-    yield from permissions.for_leases(settings, lease_namespace)
-    yield from permissions.for_capacity(settings, process.capacity_namespace, in_deployment=True)
+    for need in permissions.needs(settings, lease_namespace, process.capacity_namespace, in_deployment=True):
+        if need.only_for is None or driver_has[need.only_for]:
+            yield need
 
 
 async def check_permissions(client: Client, wanted: list[Need]) -> None:
@@ -41,14 +39,7 @@ async def check_permissions(client: Client, wanted: list[Need]) -> None:
         denied = [verb for verb in need.verbs if not await _is_allowed(client, verb, need)]
         if denied:
             missing[need.severity] += len(denied)
-            where = f" in namespace {need.namespace}" if need.namespace else ""
-            log.warning(
-                "The sidecar may not %s %s%s, so %s. Grant that in its role.",
-                ", ".join(denied),
-                need.resource.qualified,
-                where,
-                need.cost,
-            )
+            log.warning("The sidecar %s. Grant that in its role.", need.lacking(denied))
     for severity, count in missing.items():
         MISSING_PERMISSIONS.labels(severity).set(count)
     log.info("Checked %d permissions: %d missing", sum(len(need.verbs) for need in wanted), sum(missing.values()))

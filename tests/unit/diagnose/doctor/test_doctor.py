@@ -88,6 +88,9 @@ SECRET = {"csi.storage.k8s.io/provisioner-secret-name": "s", "csi.storage.k8s.io
         (("secrets", "get"), [], [], []),
         (("secrets", "get"), [], [storage_class("locked", EBS, parameters=SECRET)], ["problem"]),
         (("volumesnapshots", "get"), [], [], ["warning"]),
+        (("volumesnapshots", "update"), [], [], ["warning"]),
+        (("volumesnapshots", "list"), [], [], ["warning"]),
+        (("storageclasses", "get"), [], [], ["warning"]),
         (("csistoragecapacities", "create"), [], [], []),
         (("csistoragecapacities", "create"), ["--enable-capacity"], [], ["problem"]),
         (("replicasets", "get"), ["--enable-capacity"], [], []),
@@ -100,6 +103,14 @@ def test_a_permission_is_asked_for_only_where_it_is_needed(ask, withheld, args, 
     assert [one["severity"] for one in ran.json["findings"]] == severities
     assert all(f"may not {withheld[1]} {withheld[0]}" in one["message"] for one in ran.json["findings"])
     assert ran.status == ("problem" in severities)
+
+
+def test_a_chart_that_leaves_snapshots_out_is_not_asked_for_them(ask):
+    withheld = [(kind, verb) for kind in ("volumesnapshots", "volumesnapshotcontents") for verb in ("get", "update")]
+    workload, roles = controller(), permissions.stock(ACCOUNT, withheld)
+    assert findings(ask([*ON_EBS, workload, *roles], "doctor")) == []
+    workload["spec"]["template"]["spec"]["containers"].append({"name": "snap", "image": "csi-snapshotter:v8"})
+    assert len(findings(ask([*ON_EBS, workload, *roles], "doctor"))) == 3
 
 
 @pytest.mark.parametrize("words", ["deployment/good", "deploy good", "deployments.apps/good", "good"])

@@ -46,6 +46,22 @@ def test_an_image_that_does_not_tell_its_version_gets_a_note(ask, image):
     assert not ran.json["findings"] and any("does not tell its version" in note for note in ran.json["notes"])
 
 
+@pytest.mark.parametrize(
+    ("image", "may_be_fork"),
+    [
+        ("sig-storage/csi-provisioner:v6.0.0", False),
+        (f"mirror/sig-storage/csi-provisioner:v6.0.0@sha256:{'0' * 64}", False),
+        ("csi-provisioner:0.1.0", False),
+        ("acs/csi-provisioner:v6.0.0", True),
+        ("sig-storage/csi-provisioner:v6.0.0-e7da67e52-aliyun", True),
+    ],
+)
+def test_an_image_that_may_be_a_fork_gets_no_tick(ask, image, may_be_fork):
+    ran = ask([sidecar(image=image), *permissions.stock(f"system:serviceaccount:{CSI}:provisioner")], "doctor")
+    assert any("is not upstream's" in note for note in ran.json["notes"]) == may_be_fork
+    assert (ran.status, ran.json["confirmed"]) == (0, not may_be_fork)
+
+
 def test_vsphere_without_zones_fails_until_the_gate_is_turned_off(ask):
     old = sidecar(image="csi-provisioner:v4.0.1")
     flat = objects.node("n", {}, [], VSPHERE)
