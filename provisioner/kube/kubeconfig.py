@@ -182,6 +182,9 @@ def _exec_plugin(settings: Section, cluster: Section, tls: ClientTls) -> ExecPlu
             raise CredentialError(f"cannot run the credential plugin {command}: {error.strerror}{hint}") from None
         except ConfigException as error:
             raise CredentialError(f"the credential plugin {command} failed: {error}") from None
+        except AttributeError:
+            # The library trips while it quotes a failed plugin's standard error, if that went to the terminal.
+            raise CredentialError(f"the credential plugin {command} failed; its own message is above") from None
         except (TypeError, ValueError, LookupError):
             raise CredentialError(f"the credential plugin {command} printed no ExecCredential") from None
         return status

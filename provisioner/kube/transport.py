@@ -15,6 +15,9 @@ JSON = "application/json"
 CONNECT_SECONDS = 10
 # Load balancers drop an idle connection, often without a word, after a minute or more.
 IDLE_SECONDS = 45
+# Far above aiohttp's defaults. A proxy may set a long cookie, and each admission policy may add a Warning header.
+_LONGEST_HEADER = 1 << 20
+_MOST_HEADERS = 10_000
 
 
 class Request(NamedTuple):
@@ -84,6 +87,8 @@ class Transport:
             timeout=timeout,
             headers=[*headers, *self._config.impersonation],
             cookie_jar=aiohttp.DummyCookieJar(),
+            max_field_size=_LONGEST_HEADER,
+            max_headers=_MOST_HEADERS,
         )
 
     async def close(self) -> None:
@@ -114,17 +119,31 @@ class Transport:
             headers["Authorization"] = authorization
         if request.body is not None:
             headers["Content-Type"] = request.content_type
-        return await session.request(
+        # aiohttp follows redirects, and leaves the Authorization header out of one to another origin.
+        response = await session.request(
             request.method,
             URL(self._prefix + request.target, encoded=True),
             data=request.body,
             headers=headers,
-            allow_redirects=False,
             proxy=self._config.proxy,
             ssl=self._config.credentials.tls.context,
             server_hostname=self._config.server_name,
             middlewares=(_send_only_once,) if request.method in ("PUT", "DELETE") else (),
         )
+        if response.history:
+            self._check_redirected(request, response)
+        return response
+
+    def _check_redirected(self, request: Request, response: aiohttp.ClientResponse) -> None:
+        """Some redirects turn a write into a GET, whose success must not pass for that of the write."""
+        if response.method != request.method:
+            reason = f"a redirect turned the {request.method} into a {response.method}"
+        elif self._server.scheme == "https" and response.url.scheme != "https":
+            reason = "a redirect led to an address without TLS"
+        else:
+            return
+        response.close()
+        raise ConnectionError(f"{reason}; check the server's address")
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -144,6 +163,8 @@ class Transport:
             raise ConnectionError(self._no_connection("no answer in time")) from None
         except TimeoutError:
             raise ConnectionError("no answer in time") from None
+        except aiohttp.TooManyRedirects:
+            raise ConnectionError("the server's redirects do not end; check the server's address") from None
         except aiohttp.ClientResponseError:
             raise ConnectionError("the answer is not HTTP; check the server's address") from None
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError):

@@ -14,11 +14,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
+from provisioner.devcluster.certificates import Authority
 from provisioner.kube.api.resources import LEASES, VOLUMES
 from provisioner.kube.client import ACCESS_REVIEWS, Client, Json, ReadOnlyClient
 from provisioner.kube.config import Config
 from provisioner.kube.credentials import Credentials
-from provisioner.kube.errors import Forbidden, NoAnswer, Rejected, ServerError, TooManyRequests, Untrusted
+from provisioner.kube.errors import Forbidden, NoAnswer, ServerError, TooManyRequests, Untrusted
 from provisioner.kube.fairness import CURRENT_SHARE, Share
 from provisioner.kube.tls import ClientTls, load_certificate
 
@@ -111,9 +112,48 @@ async def test_a_cut_or_foreign_reply_is_an_error_and_never_a_short_body(serve, 
         await ask(await connect(await serve(saying(said))))
 
 
-async def test_a_redirect_is_not_followed(serve, connect):
-    with pytest.raises(Rejected, match="302"):
-        await ask(await connect(await serve(saying(answer(b"", "Location: /", status=302), answer()))))
+@pytest.mark.parametrize(
+    "headers", [["Set-Cookie: " + "x" * 9000], ['Warning: 299 - "no"'] * 130], ids=["long", "many"]
+)
+async def test_a_reply_may_have_headers_as_proxies_and_policies_add_them(serve, connect, headers):
+    assert await ask(await connect(await serve(saying(answer(b'{"a": 1}', *headers))))) == {"a": 1}
+
+
+def redirecting(location, status=307):
+    return saying(answer(b"", f"Location: {location}", "Connection: close", status=status))
+
+
+async def test_a_redirect_is_followed_and_the_token_goes_to_no_other_server(serve, stack):
+    async def head_after_redirect_to(location):
+        port = await serve(redirecting(location), echo)
+        config = Config(f"http://127.0.0.1:{port}", Credentials(ClientTls(verify=False), "Bearer s3cret"))
+        client = await stack.enter_async_context(Client(config))
+        return (await client.update(LEASES, Json, LEASE))["head"]
+
+    here = await head_after_redirect_to("/moved")
+    assert here.startswith("PUT /moved ") and "s3cret" in here and "Content-Length: 0" not in here
+    elsewhere = await head_after_redirect_to(f"http://127.0.0.1:{await serve(echo)}/moved")
+    assert elsewhere.startswith("PUT /moved ") and "s3cret" not in elsewhere
+
+
+async def test_a_write_that_a_redirect_turns_into_a_read_is_no_success(serve, connect):
+    client = await connect(await serve(redirecting("/login", 302), echo))
+    with pytest.raises(NoAnswer, match="turned the POST into a GET"):
+        await client.create(LEASES, Json, LEASE, "b")
+
+
+async def test_redirects_without_end_are_named(serve, connect):
+    with pytest.raises(NoAnswer, match="redirects do not end"):
+        await ask(await connect(await serve(redirecting("/again"))))
+
+
+async def test_an_answer_from_a_server_without_tls_is_not_taken_for_the_api_servers(serve, connect, tmp_path):
+    authority = Authority(tmp_path)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(*authority.server())
+    port = await serve(redirecting(f"http://127.0.0.1:{await serve(echo)}/"), tls=tls)
+    with pytest.raises(NoAnswer, match="without TLS"):
+        await ask(await connect(port, ClientTls(authority.certificate)))
 
 
 async def test_only_a_read_is_repeated_when_a_kept_connection_dies_under_it(serve, connect):

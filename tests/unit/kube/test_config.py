@@ -6,6 +6,7 @@ import ssl
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -224,6 +225,15 @@ async def test_a_failing_plugin_is_an_error_that_never_quotes_its_output(load, u
     with pytest.raises(CredentialError, match=text) as raised:
         await load(user=user).credentials.authorization()
     assert "s3cret" not in str(raised.value)
+
+
+async def test_a_plugin_that_fails_on_a_terminal_shows_its_own_message(load, monkeypatch, capfd):
+    with open(os.devnull) as nothing, monkeypatch.context() as terminal:
+        terminal.setattr(sys, "stdin", nothing)
+        terminal.setattr(sys, "stdout", SimpleNamespace(isatty=lambda: True))
+        with pytest.raises(CredentialError, match="failed; its own message is above"):
+            await load(user=plugin("raise SystemExit('log in first')")).credentials.authorization()
+    assert "log in first" in capfd.readouterr().err
 
 
 async def test_a_slow_plugin_fails_the_request_and_is_not_started_twice():
