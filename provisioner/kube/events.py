@@ -5,10 +5,15 @@ intervals. An object has at most MAX_MESSAGES series for each reason, and furthe
 So an error with a request id in it costs no more than one that stays the same.
 
 First Warnings are sent before Normal events, and those before repeats.
+
+Memory is bounded in two parts. A series holds its text only until it is written, and all such texts together stay
+within MAX_WAITING_BYTES. What is remembered afterwards has a fixed size, for at most MAX_SERIES series. Together that
+is about 25 MiB.
 """
 
 import asyncio
 import logging
+import sys
 import time
 from collections import OrderedDict, deque
 
@@ -21,11 +26,13 @@ from provisioner.kube.client import Client
 from provisioner.kube.errors import ApiError, Conflict, NotFound
 
 log = logging.getLogger(__name__)
-MAX_WAITING = 25_000
 MAX_MESSAGE = 1024
 MAX_MESSAGES = 5
-_REMEMBERED_WITH_WARNINGS = 25_000
-_REMEMBERED_OTHERS = 1024
+MAX_WAITING_BYTES = 6 << 20
+MAX_SERIES = 52_000  # A Normal event and a Warning for each of 25,000 failing claims, and some for the others.
+_CROWDED_SERIES = 10_000  # With more, an object's messages of one reason all take turns in one series.
+_MAX_OBJECTS_WITHOUT_WARNINGS = 1024
+_BYTES_BESIDE_A_TEXT = 400  # For the series that waits, and its timer.
 _WRITES_AT_ONCE = 8
 _TRIES = 60
 _COMPLAINT_SECONDS = 60
@@ -41,20 +48,24 @@ class EventTiming(Struct, frozen=True):
     retry: float = 1
 
 
-class _Series(Struct, eq=False):
+class _Series(Struct, eq=False, gc=False):
     about: Reference
     type: str
     reason: str
-    message: str
+    message_hash: int | None  # None once several messages take turns in it.
     first_seen: float
     last_seen: float
+    due: float  # On the loop's clock: no repeat is written before this, and no Normal event waits beyond it.
+    message: str | None = None  # Only while it waits for a write, or is being written.
     count: int = 1
-    name: str = ""
+    serial: int = 0  # Makes the Event's name unique.
     stored: bool = False
     writes: int = 0
     failures: int = 0
-    unsent: bool = True  # It waits for a write, or is being written.
-    due: float = 0  # On the loop's clock: no repeat is written before this, and no Normal event waits beyond it.
+
+
+def _waiting_bytes(message: str | None) -> int:
+    return 0 if message is None else sys.getsizeof(message) + _BYTES_BESIDE_A_TEXT
 
 
 def _timestamp(moment: float) -> str:
@@ -68,11 +79,13 @@ class Recorder:
         self._timing = timing or EventTiming()
         self._clock = asyncio.get_running_loop().time
         self._with_warnings: OrderedDict[Reference, list[_Series]] = OrderedDict()
-        self._others: OrderedDict[Reference, list[_Series]] = OrderedDict()
+        self._without_warnings: OrderedDict[Reference, list[_Series]] = OrderedDict()
         self._warnings: deque[_Series] = deque()
         self._normals: deque[_Series] = deque()
         self._repeats: deque[_Series] = deque()
-        self._delayed: dict[_Series, asyncio.TimerHandle] = {}
+        self._delayed: OrderedDict[_Series, asyncio.TimerHandle] = OrderedDict()
+        self._series_remembered = 0
+        self._bytes_waiting = 0
         self._writing = 0
         self._wake = asyncio.Event()
         self._idle = asyncio.Event()
@@ -97,7 +110,7 @@ class Recorder:
                 while self._writing < _WRITES_AT_ONCE and (series := self._next()):
                     self._writing += 1
                     tasks.create_task(self._send_while_due(series))
-                if not self._writing and not self._waiting():
+                if not self._writing and not (self._warnings or self._normals or self._repeats):
                     self._idle.set()
                 if self._normals and self._writing < _WRITES_AT_ONCE:
                     await asyncio.sleep(min(self._timing.quiet, self._normals_due() - self._clock()))
@@ -115,35 +128,66 @@ class Recorder:
         now = time.time()
         history = self._history(about, kind)
         similar = [series for series in history if series.type == kind and series.reason == reason]
-        series = next((series for series in similar if series.message == message), None)
-        if series is None and len(similar) < MAX_MESSAGES:
-            series = _Series(about, kind, reason, message, now, now, due=self._clock() + self._timing.longest_wait)
+        series = next((series for series in similar if series.message_hash == hash(message)), None)
+        most_messages = MAX_MESSAGES if self._series_remembered < _CROWDED_SERIES else 1
+        if series is None and len(similar) < most_messages:
+            about = history[0].about if history else about  # One copy serves all of the object's series.
+            series = _Series(about, kind, reason, hash(message), now, now, self._clock() + self._timing.longest_wait)
             history.append(series)
+            self._series_remembered += 1
             self._enqueue(series)
-            return
-        if series is None:
-            series = similar[-1]
-            series.message = _COMBINED + message
-        series.count += 1
-        series.last_seen = now
-        if not series.unsent:
-            self._delay(series)
+        else:
+            if series is None:
+                series = similar[-1]
+                series.message_hash = None
+                message = _COMBINED + message
+            series.count += 1
+            series.last_seen = now
+            if series.message is None:
+                self._enqueue_when_due(series)
+        self._set_message(series, message)
+        self._keep_within_bounds()
 
     def _history(self, about: Reference, kind: str) -> list[_Series]:
         """Objects that have had a Warning are likely to have more events, so far more of them are remembered."""
-        if kind == "Warning" or about in self._with_warnings:
-            histories, most = self._with_warnings, _REMEMBERED_WITH_WARNINGS
-        else:
-            histories, most = self._others, _REMEMBERED_OTHERS
-        history = histories.pop(about, None) or self._others.pop(about, [])
-        histories[about] = history
-        if len(histories) > most:
-            histories.popitem(last=False)
-        return history
+        has_warnings = kind == "Warning" or about in self._with_warnings
+        histories = self._with_warnings if has_warnings else self._without_warnings
+        if about not in histories:
+            history = self._without_warnings.pop(about, [])
+            histories[history[0].about if history else about] = history
+        histories.move_to_end(about)
+        return histories[about]
 
-    def _delay(self, series: _Series) -> None:
-        series.unsent = True
-        self._delayed[series] = asyncio.get_running_loop().call_at(series.due, self._end_delay, series)
+    def _set_message(self, series: _Series, message: str | None) -> None:
+        self._bytes_waiting += _waiting_bytes(message) - _waiting_bytes(series.message)
+        series.message = message
+
+    def _keep_within_bounds(self) -> None:
+        if len(self._without_warnings) > _MAX_OBJECTS_WITHOUT_WARNINGS:
+            self._forget_oldest(self._without_warnings)
+        while self._series_remembered > MAX_SERIES:
+            self._forget_oldest(self._with_warnings or self._without_warnings)
+        while self._bytes_waiting > MAX_WAITING_BYTES and (series := self._take_least_urgent()):
+            self._drop(series)
+
+    def _forget_oldest(self, histories: OrderedDict[Reference, list[_Series]]) -> None:
+        _, history = histories.popitem(last=False)
+        self._series_remembered -= len(history)
+
+    def _take_least_urgent(self) -> _Series | None:
+        """A repeat that is dropped costs little: the next one brings the count up to date."""
+        if self._delayed:
+            series, timer = self._delayed.popitem(last=False)
+            timer.cancel()
+            return series
+        queue = self._repeats or self._normals or self._warnings
+        return queue.popleft() if queue else None
+
+    def _enqueue_when_due(self, series: _Series) -> None:
+        if series.due <= self._clock():
+            self._enqueue(series)
+        else:
+            self._delayed[series] = asyncio.get_running_loop().call_at(series.due, self._end_delay, series)
 
     def _end_delay(self, series: _Series) -> None:
         self._delayed.pop(series).cancel()
@@ -156,22 +200,17 @@ class Recorder:
             self._warnings.append(series)
         else:
             self._normals.append(series)
-        if self._waiting() > MAX_WAITING:
-            self._drop((self._repeats or self._normals or self._warnings).popleft())
         self._idle.clear()
         self._wake.set()
 
     def _drop(self, series: _Series) -> None:
-        series.unsent = False
+        self._set_message(series, None)
         series.failures = 0
-        series.due = self._clock() + self._timing.repeats[0]
+        series.due = max(series.due, self._clock() + self._timing.repeats[0])
         metrics.EVENTS_DROPPED.inc()
 
-    def _waiting(self) -> int:
-        return len(self._warnings) + len(self._normals) + len(self._repeats)
-
     def _normals_due(self) -> float:
-        if len(self._normals) > MAX_WAITING // 4:
+        if self._bytes_waiting > MAX_WAITING_BYTES // 2:
             return 0
         return min(self._quiet_at, self._normals[0].due)
 
@@ -201,9 +240,10 @@ class Recorder:
             series.due = self._clock() + intervals[min(series.writes, len(intervals) - 1)]
             series.writes += 1
             series.failures = 0
-            series.unsent = False
             if series.count > count:
-                self._delay(series)
+                self._enqueue_when_due(series)
+            else:
+                self._set_message(series, None)
 
     async def _failed(self, series: _Series, error: ApiError) -> None:
         if self._clock() - self._complained_at > _COMPLAINT_SECONDS:
@@ -222,17 +262,17 @@ class Recorder:
         namespace = about.namespace or "default"
         count = series.count
         changing = {"count": count, "lastTimestamp": _timestamp(series.last_seen), "message": series.message}
+        if not series.serial:
+            series.serial = self._serial = max(self._serial + 1, time.time_ns())
+        name = f"{about.name[:230].rstrip('.-')}.{series.serial:x}"
         if series.stored:
             try:
-                await self._client.patch(EVENTS, series.name, changing, namespace)
+                await self._client.patch(EVENTS, name, changing, namespace)
                 return count
             except NotFound:  # Events expire after an hour.
                 series.stored = False
-        if not series.name:
-            self._serial = max(self._serial + 1, time.time_ns())
-            series.name = f"{about.name[:230].rstrip('.-')}.{self._serial:x}"
         event = {
-            "metadata": {"name": series.name},
+            "metadata": {"name": name},
             "involvedObject": about,
             "type": series.type,
             "reason": series.reason,

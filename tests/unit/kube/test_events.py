@@ -1,9 +1,13 @@
 import asyncio
+import tracemalloc
 from contextlib import asynccontextmanager
 
+from provisioner.kube import events as module
 from provisioner.kube.api.types import Reference
 from provisioner.kube.events import MAX_MESSAGES, Recorder
 from tests.unit.kube.virtual_time import now, on_virtual_time
+
+SCALE = 10
 
 
 class Events:
@@ -86,3 +90,41 @@ async def test_normal_events_wait_while_work_goes_on_but_not_for_ever_and_a_warn
     (warned_at, first), (followed_at, second) = events.writes[:2]
     assert (first, second) == ("Warning", "Normal")
     assert warned_at <= 5.2 and followed_at == 10 and len(events.writes) == 121
+
+
+class Sink:
+    """Stands in for a client that is held to 50 requests a second, and keeps nothing but the number of Warnings."""
+
+    warnings = 0
+
+    async def create(self, resource, shape, body, namespace):
+        self.warnings += body["type"] == "Warning"
+        await self.patch()
+
+    async def patch(self, *_):
+        await asyncio.sleep(8 / 50)
+
+
+@on_virtual_time
+async def test_25000_claims_with_five_long_errors_each_stay_within_the_bound_and_each_gets_one_warning(monkeypatch):
+    # A tenth of the claims and of the bounds, to be quick.
+    for bound in ("MAX_WAITING_BYTES", "MAX_SERIES", "_CROWDED_SERIES", "_MAX_OBJECTS_WITHOUT_WARNINGS"):
+        monkeypatch.setattr(module, bound, getattr(module, bound) // SCALE)
+    monkeypatch.setattr(module.log, "disabled", True)
+    claims = [about(f"claim-{number}") for number in range(25_000 // SCALE)]
+    sink = Sink()
+    recorder = Recorder(sink, "test")
+    task = asyncio.create_task(recorder.run())
+    tracemalloc.start()
+    for attempt in range(6):
+        for claim in claims:
+            recorder.normal(claim, "Provisioning", f"Asking for {claim.name}")
+            recorder.warning(claim, "ProvisioningFailed", f"{claim.name} {attempt % 5} " + "long " * 400)
+            await asyncio.sleep(1 / 500)
+        await asyncio.sleep(300 / SCALE)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    task.cancel()
+    await asyncio.wait([task])
+    assert peak < (25 << 20) / SCALE
+    assert sink.warnings == len(claims)
