@@ -1,5 +1,8 @@
 # Without the Prometheus Operator, save what is under `spec` as a rule file.
 # Each runbook_url is relative to the repository. Put the address of your copy in front.
+#
+# increase() misses what a process counted before its first scrape, which is when it recovers the journal. So each alert
+# on a counter also looks for a count in a new pod, and for one in a container that has restarted.
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
@@ -56,7 +59,13 @@ spec:
 
         - alert: CSIProvisionerCallsUnprotected
           expr: |
-            sum by (driver) (increase(csi_provisioner_journal_unprotected_calls_total{job="csi-provisioner"}[30m])) > 0
+            sum by (driver) (
+              increase(csi_provisioner_journal_unprotected_calls_total{job="csi-provisioner"}[30m]) > 0
+              or max_over_time(csi_provisioner_journal_unprotected_calls_total{job="csi-provisioner"}[30m]) > 0
+                unless max_over_time(csi_provisioner_journal_unprotected_calls_total{job="csi-provisioner"}[30m] offset 30m)
+              or csi_provisioner_journal_unprotected_calls_total{job="csi-provisioner"} > 0
+                and changes(process_start_time_seconds{job="csi-provisioner"}[30m]) > 0
+            )
           labels: {severity: warning}
           annotations:
             summary: CreateVolume calls of {{ $labels.driver }} were sent without a stored journal entry.
@@ -82,7 +91,13 @@ spec:
 
         - alert: CSIProvisionerDiskAbandoned
           expr: |
-            sum by (driver) (increase(csi_provisioner_journal_abandoned_total{job="csi-provisioner"}[6h])) > 0
+            sum by (driver) (
+              increase(csi_provisioner_journal_abandoned_total{job="csi-provisioner"}[6h]) > 0
+              or max_over_time(csi_provisioner_journal_abandoned_total{job="csi-provisioner"}[6h]) > 0
+                unless max_over_time(csi_provisioner_journal_abandoned_total{job="csi-provisioner"}[6h] offset 6h)
+              or csi_provisioner_journal_abandoned_total{job="csi-provisioner"} > 0
+                and changes(process_start_time_seconds{job="csi-provisioner"}[6h]) > 0
+            )
           labels: {severity: warning}
           annotations:
             summary: A disk of {{ $labels.driver }} may exist without a PV.
@@ -102,7 +117,13 @@ spec:
 
         - alert: CSIProvisionerVolumesUntranslated
           expr: |
-            sum by (driver) (increase(csi_provisioner_volumes_untranslated_total{job="csi-provisioner"}[6h])) > 0
+            sum by (driver) (
+              increase(csi_provisioner_volumes_untranslated_total{job="csi-provisioner"}[6h]) > 0
+              or max_over_time(csi_provisioner_volumes_untranslated_total{job="csi-provisioner"}[6h]) > 0
+                unless max_over_time(csi_provisioner_volumes_untranslated_total{job="csi-provisioner"}[6h] offset 6h)
+              or csi_provisioner_volumes_untranslated_total{job="csi-provisioner"} > 0
+                and changes(process_start_time_seconds{job="csi-provisioner"}[6h]) > 0
+            )
           labels: {severity: info}
           annotations:
             summary: New PVs of {{ $labels.driver }} kept the driver's topology keys.

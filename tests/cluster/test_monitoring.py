@@ -12,12 +12,12 @@ from tests.harness.manifests import ROOT
 from tests.harness.monitoring import ALERTS, dashboard_queries
 
 FROM_PROMETHEUS = {"up", "job", "driver", "pod"}
-OPERATORS = {"by", "unless", "or"}
+OPERATORS = {"by", "unless", "or", "and"}
 
 
 def names_in(query):
     """Its metrics and labels: every word that is not a function, an operator, a string or a duration."""
-    bare = re.sub(r'"[^"]*"|\[\w+\]|\w+ by\b|\w+\(', " ", query)
+    bare = re.sub(r'"[^"]*"|\[\w+\]|offset \w+|\w+ by\b|\w+\(', " ", query)
     return set(re.findall(r"[a-z]\w*", bare)) - OPERATORS
 
 

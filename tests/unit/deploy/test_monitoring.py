@@ -24,14 +24,14 @@ HEALTHY = {
     f"csi_provisioner_driver_connected{{{LEADER}}}": "1x20 0 0 1x40",
     f'csi_provisioner_claims_waiting_oldest_age_seconds{{{LEADER}, reason="driver_error"}}': "0+60x5 0x55",
     f'csi_provisioner_volumes_waiting_oldest_age_seconds{{{LEADER}, reason="attached"}}': "0+60x10 0x50",
-    f"csi_provisioner_journal_unprotected_calls_total{{{LEADER}}}": "7x20 0x40",
+    f"csi_provisioner_journal_unprotected_calls_total{{{LEADER}}}": "0x60",
     f"csi_provisioner_journal_oldest_entry_age_seconds{{{LEADER}}}": "0+60x60",
     f'csi_provisioner_journal_entries{{{LEADER}, state="open"}}': "3x60",
     f'csi_provisioner_journal_entries{{{LEADER}, state="unreadable"}}': "0x60",
     f"csi_provisioner_journal_abandoned_total{{{LEADER}}}": "0x60",
     f"csistoragecapacities_desired_goal{{{LEADER}}}": "4x20 6x40",
     f"csistoragecapacities_desired_current{{{LEADER}}}": "4x25 6x35",
-    f"csi_provisioner_volumes_untranslated_total{{{LEADER}}}": "2x60",
+    f"csi_provisioner_volumes_untranslated_total{{{LEADER}}}": "0x60",
 }
 # The alert, the start of the one healthy series that changes, and its values instead.
 TROUBLES = [
@@ -65,12 +65,12 @@ def promtool(tmp_path):
     return run
 
 
-def scenario(series, firing, minutes=(59,)):
+def scenario(series, firing, minutes=(59,), interval="1m"):
     """Exactly these alerts fire, each given by its labels."""
     expected = [{"labels": labels, "value": 1} for labels in firing]
     query = 'count by (alertname, driver) (ALERTS{alertstate="firing"})'
     return {
-        "interval": "1m",
+        "interval": interval,
         "input_series": [{"series": name, "values": values} for name, values in series.items()],
         "promql_expr_test": [{"expr": query, "eval_time": f"{at}m", "exp_samples": expected} for at in minutes],
     }
@@ -84,6 +84,34 @@ def test_each_alert_fires_for_its_own_trouble_and_none_for_a_healthy_cluster(pro
         labels = f'{{alertname="CSIProvisioner{alert}", driver="disks"}}'
         scenarios.append(scenario(HEALTHY | {changed: values}, [labels]))
     tests = {"rule_files": ["rules.yaml"], "evaluation_interval": "1m", "tests": scenarios}
+    promtool("test", "rules", "tests.yaml", rules=RULE_FILE, tests=tests)
+
+
+@pytest.mark.parametrize(
+    ("alert", "counter"),
+    [
+        ("CallsUnprotected", "journal_unprotected_calls"),
+        ("DiskAbandoned", "journal_abandoned"),
+        ("VolumesUntranslated", "volumes_untranslated"),
+    ],
+)
+def test_what_was_counted_before_the_first_scrape_fires_for_a_while(promtool, alert, counter):
+    def series(counts, start_times):
+        return {
+            f"up{{{LEADER}}}": "1x80",
+            f"csi_provisioner_{counter}_total{{{LEADER}}}": counts,
+            f"process_start_time_seconds{{{LEADER}}}": start_times,
+        }
+
+    new_pod = series("_x40 1x40", "_x40 24000x40")
+    short_lived_pod = series("_x40 1 stale", "_x40 24000 stale")
+    restarted_container = series("1x80", "0x39 24000x40")
+    firing = [f'{{alertname="CSIProvisioner{alert}", driver="disks"}}']
+    scenarios = []
+    for case in (new_pod, short_lived_pod, restarted_container):
+        scenarios.append(scenario(case, firing, minutes=[410], interval="10m"))
+        scenarios.append(scenario(case, [], minutes=[390, 790], interval="10m"))
+    tests = {"rule_files": ["rules.yaml"], "evaluation_interval": "10m", "tests": scenarios}
     promtool("test", "rules", "tests.yaml", rules=RULE_FILE, tests=tests)
 
 
