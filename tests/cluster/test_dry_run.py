@@ -54,7 +54,8 @@ def test_a_dry_run_says_what_it_would_do_compares_what_the_other_does_and_change
     assert preferred == places(sent.accessibility_requirements.preferred)
     different = wait_for_volume(api, api.create(handed_claim("later", "plain", "a-1")))
     dry.wait_for_log(f"PV {same['metadata']['name']}: we would have written the same")
-    dry.wait_for_log(f"PV {different['metadata']['name']}: spec.csi.fsType is None, and ours would be 'xfs'")
+    name = different["metadata"]["name"]
+    dry.wait_for_log(f'PV {name}: spec.csi.fsType is not set, and ours would be "xfs"')
     release(api, waiting, same)
     dry.wait_for_log(f"would delete it and its disk {same['spec']['csi']['volumeHandle']}")
 

@@ -11,6 +11,7 @@ import time
 from collections import OrderedDict
 from typing import NamedTuple
 
+import msgspec
 from google.protobuf.json_format import MessageToDict
 
 from provisioner.errors import Refusal
@@ -169,13 +170,17 @@ def _report(name: str, difference: Difference) -> None:
     DIFFERENCES.labels(difference.field, str(difference.intended).lower()).inc()
     log.log(
         logging.INFO if difference.intended else logging.WARNING,
-        "PV %s: %s is %r, and ours would be %r. %s",
+        "PV %s: %s is %s, and ours would be %s. %s",
         name,
         difference.field,
-        difference.theirs,
-        difference.ours,
+        _spelled(difference.theirs),
+        _spelled(difference.ours),
         difference.intention or "This difference is not intended.",
     )
+
+
+def _spelled(value: object) -> str:
+    return "not set" if value is None else msgspec.json.encode(value).decode()
 
 
 def _described(call: PreparedCall) -> str:
