@@ -51,7 +51,7 @@ mutants: $(DEV)/installed-mutmut
 
 # The import compiles the sidecar and its libraries, so that the first start that is timed does not.
 bench: $(DEV)/installed
-	@$(DEV)/bin/python -c 'import provisioner.cli.main, provisioner.cli.sidecar.start, provisioner.sidecar.lifecycle'
+	@$(DEV)/bin/python -c 'import provisioner.cli.main, provisioner.cli.sidecar.start, provisioner.sidecar.run'
 	$(DEV)/bin/python -m hack.bench $(ARGS)
 
 image:

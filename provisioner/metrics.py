@@ -22,7 +22,7 @@ DELETE_FAILED = Counter(f"{_VOLUME}_failed_total", "Failed tries to delete.", ["
 DELETE_SECONDS = Histogram(
     f"{_VOLUME}_duration_seconds", "Length of tries that deleted.", ["class"], buckets=_GO_BUCKETS
 )
-DRIVER_CONNECTED = Gauge("csi_provisioner_driver_connected", "1 while the driver is connected and ready.")
+DRIVER_CONNECTED = Gauge("csi_provisioner_driver_connected", "1 while the driver is connected and answers.")
 LEADER = Gauge("leader_election_master_status", "1 on the leader, 0 on a replica that waits.", ["name"])
 
 EVENTS_DROPPED = Counter("csi_provisioner_events_dropped_total", "Events that could not be sent.")

@@ -41,7 +41,8 @@ class Channel:
     async def open(self) -> None:
         """Raises NotReady if there is no connection after a second."""
         try:
-            await asyncio.wait_for(self._grpc.channel_ready(), 1)
+            async with asyncio.timeout(1):
+                await self._grpc.channel_ready()
         except TimeoutError:
             if denial := why_denied(self._address):
                 raise Denied(denial) from None

@@ -144,7 +144,8 @@ class Driver:
         if self.present:
             return False
         try:
-            return await asyncio.wait_for(self._present.wait(), self._timeout)
+            async with asyncio.timeout(self._timeout):
+                return await self._present.wait()
         except TimeoutError:
             raise self._not_sent(method) from None
 
@@ -152,7 +153,8 @@ class Driver:
         with suppress(TimeoutError):
             while True:
                 await self._gone.wait()
-                await asyncio.wait_for(self._present.wait(), seconds)
+                async with asyncio.timeout(seconds):
+                    await self._present.wait()
 
     async def answers_probe(self) -> bool:
         """Asks now, for a caller who has a reason to doubt `present`."""

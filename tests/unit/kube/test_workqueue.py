@@ -182,3 +182,24 @@ async def test_a_round_reaches_its_last_key_though_new_rounds_and_urgent_keys_ke
                 queue.add(key, Priority.ROUTINE)
             await asyncio.sleep(0.99)
     assert 19 in begun and "urgent-150" in begun
+
+
+@on_virtual_time
+async def test_ending_the_backoffs_retries_failures_at_once_with_short_delays_and_leaves_planned_waits():
+    tries = []
+
+    async def reconcile(key):
+        tries.append((now(), key))
+        return Requeue() if key == "failing" else Requeue(1000)
+
+    queue = WorkQueue("test", reconcile, 2)
+    queue.add("failing")
+    queue.add("planned")
+    task = asyncio.create_task(queue.run())
+    await asyncio.sleep(100)
+    tries.clear()
+    queue.end_backoffs()
+    await asyncio.sleep(2)
+    task.cancel()
+    await asyncio.wait([task])
+    assert tries == [(100, "failing"), (101, "failing")]

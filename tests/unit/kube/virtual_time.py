@@ -22,6 +22,10 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
     def time(self):
         return self._clock.now
 
+    def skip(self, seconds):
+        """As when the process is paused: the time passes, and nothing runs."""
+        self._clock.now += seconds
+
 
 def now():
     return round(asyncio.get_running_loop().time(), 6)

@@ -1,0 +1,77 @@
+"""Who may lead, and where the journal then is, against the API server in memory."""
+
+import asyncio
+import time
+
+from provisioner.cli.sidecar import flags
+from provisioner.csi.connection import Driver
+from provisioner.devcluster.objects import CSI, DRIVER
+from provisioner.kube.api.names import lease_name
+from provisioner.kube.clock import Clock
+from provisioner.sidecar.candidate import Candidate
+from provisioner.sidecar.leadership import Leadership
+from tests.simulation.history import play
+from tests.simulation.rest import StoreTransport, client_of
+from tests.simulation.store import Refused
+from tests.unit.csi.scripted_channel import ScriptedChannel
+
+
+async def replica(world, name):
+    channel = ScriptedChannel()
+    driver = Driver("socket", channel=channel)
+    await driver.connect()
+    channel.supervising = asyncio.create_task(driver.supervise())
+    client = client_of(StoreTransport(world.store))
+    clock = Clock(time.monotonic, time.time)
+    return Leadership(client, flags.parse([]), CSI, Candidate(name, name), driver, clock), channel
+
+
+def holder(world):
+    return world.store.get("leases", lease_name(DRIVER), CSI)["spec"]["holderIdentity"]
+
+
+def test_a_leader_outlasts_a_restart_of_its_driver_and_releases_the_lease_when_it_stays_away():
+    async def plot(world):
+        leader, channel = await replica(world, "first")
+        await leader.acquire()
+        holding = asyncio.create_task(leader.hold())
+        channel.stop()
+        await asyncio.sleep(10)
+        channel.start()
+        await asyncio.sleep(100)
+        assert leader.election.leading and not holding.done()
+        channel.stop()
+        await asyncio.wait_for(holding, 16)
+        await leader.step_down()
+        assert holder(world) == ""
+
+    assert play(plot) is None
+
+
+def test_a_standby_takes_a_free_lease_only_when_its_driver_is_back():
+    async def plot(world):
+        standby, channel = await replica(world, "second")
+        channel.stop()
+        await asyncio.sleep(1)
+        acquiring = asyncio.create_task(standby.acquire())
+        await asyncio.sleep(100)
+        assert not world.store.all("leases")
+        channel.start()
+        await asyncio.wait_for(acquiring, 6)
+        assert holder(world) == "second"
+
+    assert play(plot) is None
+
+
+def test_the_journal_is_beside_the_lease_only_where_its_own_namespace_refuses_leases():
+    def admit(plural, _, new):
+        if new["metadata"].get("namespace") == "closed":
+            raise Refused(403, "no Leases here")
+
+    async def plot(world):
+        world.store.admission.append(admit)
+        leadership, _ = await replica(world, "only")
+        assert [await leadership.check_access(namespace) for namespace in ("open", "closed")] == ["open", CSI]
+        assert not leadership.trouble and not world.store.all("leases")
+
+    assert play(plot) is None
