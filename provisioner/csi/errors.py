@@ -6,7 +6,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
-_STILL_RUNNING = frozenset({"CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "ABORTED"})
+_NON_FINAL_CODES = frozenset({"CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "ABORTED"})
 # gRPC reports its own failures as statuses too, and only their text tells them from a driver's. These are the texts of
 # our gRPC library, and those of a Go driver's when it cannot send a reply that its handler has already made. They are
 # matched from the start, because a driver may quote the same words from a call to its own back end.
@@ -55,7 +55,7 @@ class CallFailed(Exception):
     @property
     def final(self) -> bool:
         """Whether the driver itself said that it has finished with this call. If not, it may yet make the volume."""
-        return self.answered and self.code not in _STILL_RUNNING
+        return self.answered and self.code not in _NON_FINAL_CODES
 
 
 def made_by_grpc(detail: str) -> bool:

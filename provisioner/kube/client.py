@@ -42,7 +42,7 @@ _VERSION = Resource("v1", "Version", "/version")
 _SPARE_CONNECTIONS = 64
 _TRIES = 5
 _LONGEST_RETRY_AFTER = 60
-_LENIENT = "?fieldValidation=Ignore"  # Spares the server a search for warnings that nobody would read.
+_NO_FIELD_VALIDATION = "?fieldValidation=Ignore"  # Spares the server a search for warnings that nobody would read.
 
 
 def _last_reply(state: RetryCallState) -> Reply:
@@ -51,19 +51,19 @@ def _last_reply(state: RetryCallState) -> Reply:
     return reply
 
 
-def _asks_for_repeat(reply: Reply) -> bool:
+def _asks_for_retry(reply: Reply) -> bool:
     return reply.status == 429 or (reply.status >= 500 and bool(reply.retry_after))
 
 
-def _seconds_asked(reply: Reply) -> float:
+def _retry_after_seconds(reply: Reply) -> float:
     return min(int(reply.retry_after), _LONGEST_RETRY_AFTER) if reply.retry_after.isdecimal() else 1
 
 
 def _write_options(dry_run: bool) -> str:
-    return f"{_LENIENT}&dryRun=All" if dry_run else _LENIENT
+    return f"{_NO_FIELD_VALIDATION}&dryRun=All" if dry_run else _NO_FIELD_VALIDATION
 
 
-def _accept(shape: type, suffix: str = "") -> str:
+def _accept_header(shape: type, suffix: str = "") -> str:
     """The server can leave out all but the metadata, and so most of a Node."""
     if getattr(shape, "__struct_fields__", ()) != ("metadata",):
         return JSON
@@ -191,7 +191,7 @@ class Client:
     ) -> ListPage[T]:
         target = f"{resource.path('', namespace)}?{urlencode({**parameters, 'limit': limit})}"
         most_bytes = self._page_bytes if limit > 1 else None
-        request = Request("GET", target, accept=_accept(shape, "List"), most_bytes=most_bytes)
+        request = Request("GET", target, accept=_accept_header(shape, "List"), most_bytes=most_bytes)
         return decode_page(resource, shape, await self._call("list", resource, namespace, request))
 
     async def list_all(
@@ -222,7 +222,9 @@ class Client:
             "timeoutSeconds": random.randint(300, 600),
             "resourceVersion": version,
         }
-        request = Request("GET", f"{resource.path('', namespace)}?{urlencode(parameters)}", accept=_accept(shape))
+        request = Request(
+            "GET", f"{resource.path('', namespace)}?{urlencode(parameters)}", accept=_accept_header(shape)
+        )
         try:
             authorization = await self._credentials.authorization()
             async with self._transport.stream(request, authorization) as response:
@@ -241,19 +243,19 @@ class Client:
             reply = await self._exchange(request)
             if reply.status == 401:  # The token is read again for this second try.
                 reply = await self._exchange(request)
-            if _asks_for_repeat(reply):
-                reply = await self._repeat(request, reply)
+            if _asks_for_retry(reply):
+                reply = await self._retry(request, reply)
         except (ConnectionError, CredentialError) as error:
             raise _no_answer(verb, resource, error, namespace) from None
         if reply.status >= 300:
             raise decode_refusal(verb, resource, reply.status, reply.body, namespace)
         return reply.body
 
-    async def _repeat(self, request: Request, first_reply: Reply) -> Reply:
-        await asyncio.sleep(_seconds_asked(first_reply))
+    async def _retry(self, request: Request, first_reply: Reply) -> Reply:
+        await asyncio.sleep(_retry_after_seconds(first_reply))
         retrying = AsyncRetrying(
-            retry=retry_if_result(_asks_for_repeat),
-            wait=lambda state: _seconds_asked(_last_reply(state)),
+            retry=retry_if_result(_asks_for_retry),
+            wait=lambda state: _retry_after_seconds(_last_reply(state)),
             stop=stop_after_attempt(_TRIES - 1),
             retry_error_callback=_last_reply,
         )
@@ -281,5 +283,5 @@ class ReadOnlyClient(Client):
 
     def _before_write(self, request: Request) -> None:
         # An access review is a question in the form of a POST. The server stores nothing of it.
-        if request.target != ACCESS_REVIEWS.path() + _LENIENT:
+        if request.target != ACCESS_REVIEWS.path() + _NO_FIELD_VALIDATION:
             raise RuntimeError(f"{request.method} {request.target} cannot be sent by a read-only client")

@@ -52,7 +52,7 @@ class ElectionConfig:
     instance: str = ""
 
     @property
-    def longest_lead(self) -> float:
+    def validity(self) -> float:
         """How long one write lets us lead. The margin is for stopping, and for clocks that run at different rates."""
         margin = (self.duration - self.renew_deadline) / 5
         return self.duration - margin
@@ -60,7 +60,7 @@ class ElectionConfig:
     @property
     def renew_period(self) -> float:
         """A renewal starts early enough to have the whole renew deadline."""
-        return min(self.retry_period, self.longest_lead - self.renew_deadline)
+        return min(self.retry_period, self.validity - self.renew_deadline)
 
 
 def micro_time(moment: float) -> str:
@@ -76,14 +76,14 @@ def _without_own_annotations(lease: Json) -> Json:
     return lease | {"metadata": lease["metadata"] | {"annotations": others}}
 
 
-def _write_mark(spec: Json) -> str:
+def _last_write_of(spec: Json) -> str:
     return f"{spec.get('leaseTransitions', 0)}/{spec.get('renewTime')}"
 
 
 def _written_by_another_in_our_term(lease: Json) -> bool:
     spec = lease["spec"]
     mark = _annotations(lease).get(LAST_WRITE, "")
-    return mark.startswith(f"{spec.get('leaseTransitions', 0)}/") and mark != _write_mark(spec)
+    return mark.startswith(f"{spec.get('leaseTransitions', 0)}/") and mark != _last_write_of(spec)
 
 
 class Election:
@@ -98,7 +98,7 @@ class Election:
         self._client = client
         self._clock = clock
         self._lease: Json | None = None
-        self._seen_at = 0.0
+        self._observed_at = 0.0
         self._acquire_time = ""
         self._renewed: float | None = None  # When the last write that succeeded was sent.
         self._deadline = -math.inf
@@ -126,9 +126,9 @@ class Election:
             self._lost.set()
         self.guard()
 
-    async def rehearse(self) -> None:
+    async def try_as_dry_run(self) -> None:
         """Sends the write that would take the Lease, as a dry run. Raises ApiError."""
-        lease, _ = self._successor_of(await self._read() or self._blank_lease())
+        lease, _ = self._next_version_of(await self._read() or self._blank_lease())
         with suppress(Conflict):
             await self._store(lease, dry_run=True)
 
@@ -137,7 +137,7 @@ class Election:
         config = self.config
         log.info("Waiting to lead, on Lease %s/%s", config.namespace, config.name)
         pause = wait_random(config.retry_period / 2, config.retry_period)
-        await AsyncRetrying(retry=retry_if_not_result(bool), wait=pause)(self._bid, eligible)
+        await AsyncRetrying(retry=retry_if_not_result(bool), wait=pause)(self._try_to_acquire, eligible)
         log.info("Became the leader, as %s", config.identity)
 
     async def hold(self) -> None:
@@ -148,18 +148,18 @@ class Election:
             renewing.cancel()
 
     async def release(self) -> None:
-        def let_go(lease: Json) -> bool:
+        def clear_holder(lease: Json) -> bool:
             if not self._is_ours(lease):
                 return False
             now = micro_time(self._clock.unix())
             lease["spec"] |= {"holderIdentity": "", "leaseDurationSeconds": 1, "renewTime": now}
             if LAST_WRITE in _annotations(lease):
-                lease["metadata"]["annotations"][LAST_WRITE] = _write_mark(lease["spec"])
+                lease["metadata"]["annotations"][LAST_WRITE] = _last_write_of(lease["spec"])
             return True
 
         self._renewed = None
         self._deadline = -math.inf
-        await self._client.edit(LEASES, self.config.name, self.config.namespace, let_go)
+        await self._client.edit(LEASES, self.config.name, self.config.namespace, clear_holder)
 
     def _is_ours(self, lease: Json) -> bool:
         """Whether this process holds it, or the one that this process has replaced."""
@@ -183,7 +183,7 @@ class Election:
         async def renew_after(delay: float) -> None:
             await asyncio.sleep(delay)
             pause = wait_fixed(min(self.config.retry_period, _PAUSE_AFTER_FAILURE))
-            await AsyncRetrying(retry=retry_if_not_result(bool), wait=pause)(self._try)
+            await AsyncRetrying(retry=retry_if_not_result(bool), wait=pause)(self._acquire_or_renew)
 
         async with asyncio.TaskGroup() as group:
             tries = [group.create_task(renew_after(delay)) for delay in (0, seconds / 2)]
@@ -194,17 +194,17 @@ class Election:
             log.warning("Lease %s could not be renewed in %.1f s", self.config.name, seconds)
         return bool(done)
 
-    async def _bid(self, eligible: Callable[[], bool]) -> bool:
+    async def _try_to_acquire(self, eligible: Callable[[], bool]) -> bool:
         if not eligible():
             return False
         try:
             async with asyncio.timeout(self.config.renew_deadline):
-                return await self._try()
+                return await self._acquire_or_renew()
         except TimeoutError:
             log.warning("No answer in time for Lease %s", self.config.name)
             return False
 
-    async def _try(self) -> bool:
+    async def _acquire_or_renew(self) -> bool:
         """Acquires or renews the Lease, if it may."""
         try:
             if self._lease and self._renewed is not None and self._is_ours(self._lease):
@@ -232,20 +232,20 @@ class Election:
         spec = lease["spec"]
         # Other machines' clocks prove nothing: a Lease ages from when we saw it change.
         if self._lease is None or self._lease["spec"] != spec:
-            self._seen_at = self._clock.monotonic()
+            self._observed_at = self._clock.monotonic()
         self._lease = lease
         if self._is_ours(lease):
             return await self._write(lease)
         if self._renewed is not None:
             self._lost.set()
             return False
-        expires = self._seen_at + spec.get("leaseDurationSeconds", 0)
+        expires = self._observed_at + spec.get("leaseDurationSeconds", 0)
         held = spec.get("holderIdentity") and self._clock.monotonic() < expires
         return not held and await self._write(lease)
 
     async def _write(self, old: Json) -> bool:
         config = self.config
-        lease, since = self._successor_of(old)
+        lease, since = self._next_version_of(old)
         sent = self._clock.monotonic()
         stored = await self._store(lease)
         self._lease = stored
@@ -256,7 +256,7 @@ class Election:
         self.lease_uid = stored["metadata"]["uid"]
         self._renewed = sent
         next_renewal = max(self._clock.monotonic(), sent + config.renew_period)
-        self._deadline = min(next_renewal + config.renew_deadline, sent + config.longest_lead)
+        self._deadline = min(next_renewal + config.renew_deadline, sent + config.validity)
         return True
 
     async def _store(self, lease: Json, *, dry_run: bool = False) -> Json:
@@ -274,7 +274,7 @@ class Election:
                 raise
         return await send(_without_own_annotations(lease))
 
-    def _successor_of(self, old: Json) -> tuple[Json, int]:
+    def _next_version_of(self, old: Json) -> tuple[Json, int]:
         """The Lease as we write it next, and the first term of our unbroken run."""
         config = self.config
         now = micro_time(self._clock.unix())
@@ -289,7 +289,7 @@ class Election:
         since = term if since is None else since
         annotations = _annotations(old) | {
             TERMS: f"{since}-{term}",
-            LAST_WRITE: _write_mark(spec),
+            LAST_WRITE: _last_write_of(spec),
             INSTANCE: config.instance,
         }
         labels = {**old["metadata"].get("labels", {}), **config.labels}

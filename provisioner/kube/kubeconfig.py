@@ -49,7 +49,7 @@ class _Document(msgspec.Struct, rename="kebab"):
     contexts: list[_NamedSection] | None = None
 
 
-class _Fields(msgspec.Struct, rename="kebab"):
+class _TypedFields(msgspec.Struct, rename="kebab"):
     """What we read ourselves from a context, its cluster and its user."""
 
     namespace: str = ""
@@ -96,7 +96,7 @@ def choose(paths: list[Path], context_name: str | None) -> Chosen:
     cluster = find("cluster", context.get("cluster", ""))
     user = find("user", context["user"]) if "user" in context else {}
     try:
-        fields = msgspec.convert(user | context | cluster, _Fields)
+        fields = msgspec.convert(user | context | cluster, _TypedFields)
     except msgspec.ValidationError as error:
         raise UsageError(f"The {source} is not valid: {error}.") from None
     return Chosen(
@@ -145,7 +145,7 @@ def _load(cluster: Section, user: Section) -> Credentials:
         load_kube_config_from_dict(one_context, "chosen", loaded, persist_config=False, temp_file_path=folder)
         files = (loaded.ssl_ca_cert, loaded.cert_file, loaded.key_file)
         verify = not _is_true(cluster.get("insecure-skip-tls-verify"))
-        tls = ClientTls(*(_lasting(file, Path(folder)) for file in files), verify=verify)
+        tls = ClientTls(*(_path_or_content(file, Path(folder)) for file in files), verify=verify)
     authorization = bearer(user["token"]) if "token" in user else loaded.api_key.get("BearerToken", "")
     if "tokenFile" in user:
         return TokenFile(tls, Path(user["tokenFile"]), authorization)
@@ -154,7 +154,7 @@ def _load(cluster: Section, user: Section) -> Credentials:
     return Credentials(tls, authorization)
 
 
-def _lasting(file: str | None, temporary_folder: Path) -> Pem:
+def _path_or_content(file: str | None, temporary_folder: Path) -> Pem:
     """A file of the user's stays a path, so that it can be read again. A temporary one is read before it goes."""
     if not file:
         return b""
@@ -192,7 +192,7 @@ def _exec_plugin(settings: Section, cluster: Section, tls: ClientTls) -> ExecPlu
     return ExecPlugin(tls, command, run)
 
 
-def _impersonation(fields: _Fields) -> tuple[tuple[str, str], ...]:
+def _impersonation(fields: _TypedFields) -> tuple[tuple[str, str], ...]:
     headers = [("Impersonate-User", fields.as_user), ("Impersonate-Uid", fields.as_uid)]
     headers += [("Impersonate-Group", group) for group in fields.as_groups]
     for key, values in fields.as_user_extra.items():

@@ -40,7 +40,7 @@ def client_context(authority: bytes, certificate: bytes, key: bytes, *, verify: 
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
     elif authority:
-        _trust(context, authority)
+        _add_trust_anchors(context, authority)
     else:
         context.load_default_certs()
     if certificate:
@@ -48,7 +48,7 @@ def client_context(authority: bytes, certificate: bytes, key: bytes, *, verify: 
     return context
 
 
-def _trust(context: ssl.SSLContext, authority: bytes) -> None:
+def _add_trust_anchors(context: ssl.SSLContext, authority: bytes) -> None:
     """As in Go, comments and damaged certificates in a bundle are passed over."""
     for certificate in _CERTIFICATE.findall(authority):
         with suppress(ssl.SSLError):

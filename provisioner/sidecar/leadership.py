@@ -59,7 +59,7 @@ class Leadership:
         @retry(retry=retry_if_exception_type(ApiError), wait=wait_fixed(self._config.retry_period))
         async def check() -> str:
             try:
-                await self.election.rehearse()
+                await self.election.try_as_dry_run()
                 return await self._usable_for_the_journal(journal_namespace)
             except ApiError as error:
                 self.trouble = str(error)
@@ -110,7 +110,7 @@ class Leadership:
         if namespace == self._config.namespace:
             return namespace
         try:
-            await Election(self._client, replace(self._config, namespace=namespace), self._clock).rehearse()
+            await Election(self._client, replace(self._config, namespace=namespace), self._clock).try_as_dry_run()
         except ApiError as error:
             if error.transient:
                 raise

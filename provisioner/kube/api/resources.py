@@ -4,7 +4,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 
-def _step(text: str) -> str:
+def _path_segment(text: str) -> str:
     """Users' text as exactly one step of a path."""
     return quote(text, safe="") if text.strip(".") else text.replace(".", "%2E")
 
@@ -22,8 +22,8 @@ class Resource(NamedTuple):
 
     def path(self, name: str = "", namespace: str = "") -> str:
         root = "/api/v1" if self.api_version == "v1" else f"/apis/{self.api_version}"
-        scope = f"/namespaces/{_step(namespace)}" if namespace else ""
-        return f"{root}{scope}/{self.plural}/{_step(name)}" if name else f"{root}{scope}/{self.plural}"
+        scope = f"/namespaces/{_path_segment(namespace)}" if namespace else ""
+        return f"{root}{scope}/{self.plural}/{_path_segment(name)}" if name else f"{root}{scope}/{self.plural}"
 
 
 ATTACHMENTS = Resource("storage.k8s.io/v1", "VolumeAttachment", "volumeattachments")
