@@ -4,13 +4,13 @@ One that can end in a deleted disk begins with setting Retain. None clears a cla
 any waiting claim, in any namespace, could then take that PV.
 """
 
-import shlex
 from collections.abc import Iterable
 
-from provisioner.diagnose.state.cluster_state import ClusterState, Key
+from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
 from provisioner.diagnose.wording import kubectl, listed
 from provisioner.kube.api.pods import Pod
-from provisioner.kube.api.types import Claim, Volume
+from provisioner.kube.api.types import Attachment, Claim, Volume
+from provisioner.volumes import repairs
 
 _RETAIN_FIRST = "To keep the data, first set the reclaim policy"
 _RETAIN_PATCH = '{"spec":{"persistentVolumeReclaimPolicy":"Retain"}}'
@@ -25,24 +25,34 @@ FENCE_NODE = (
 
 def retain_first(volumes: Iterable[Volume | None], remedy: str) -> str:
     """For a remedy that can end with these PVs or their claims deleted."""
-    names = sorted({volume.metadata.name for volume in volumes if volume and volume.spec.reclaim_policy != "Retain"})
+    return _after_retaining(
+        (one.metadata.name for one in volumes if one and one.spec.reclaim_policy != "Retain"), remedy
+    )
+
+
+def _after_retaining(volume_names: Iterable[str], remedy: str) -> str:
+    names = sorted(set(volume_names))
     if not names:
         return remedy
     command = kubectl("patch", "pv", *names, "-p", _RETAIN_PATCH)
-    step = f"{_RETAIN_FIRST} of {listed('PV', names)} to Retain: {command}."
-    return remedy if remedy.startswith(step) else f"{step} {remedy}"
+    step = f"{_RETAIN_FIRST} of {listed('PV', names)} to Retain: {command}. "
+    return step + remedy.replace(step, "")
 
 
 def has_retain_step(remedy: str) -> bool:
     return _RETAIN_FIRST in remedy
 
 
+def joined(remedies: Iterable[str]) -> str:
+    """Each once, and those with a step that sets Retain first."""
+    return " ".join(sorted(dict.fromkeys(remedies), key=lambda remedy: not has_retain_step(remedy)))
+
+
 def retain_before_claim_goes(state: ClusterState, claim: Claim, remedy: str) -> str:
     """For a remedy that can end with this claim deleted. A PV that cannot be seen may have any policy."""
     name = claim.spec.volume_name
     if name and name not in state.volumes and not state.knows("PersistentVolume"):
-        command = kubectl("patch", "pv", name, "-p", _RETAIN_PATCH)
-        return f"{_RETAIN_FIRST} of PV {name} to Retain: {command}. {remedy}"
+        return _after_retaining([name], remedy)
     return retain_first([state.volumes.get(name)], remedy)
 
 
@@ -65,10 +75,11 @@ def _is_owned_by(claim: Claim, pod: Pod) -> bool:
 
 def create_again(volume: Volume, change: str) -> str:
     """A PV's source and node affinity cannot be edited. `change` follows the words `create it again with`."""
+    removal = "stop its workload, and delete it and its claim" if volume.status.phase == "Bound" else "and delete it"
     return retain_first(
         [volume],
-        f"Save the manifest of PV {volume.metadata.name}, stop its pods, and delete it and its claim. Then create it "
-        f"again with {change}, the policy Retain, and {RESERVED_FOR_CLAIM}. Create the claim last.",
+        f"Save the manifest of PV {volume.metadata.name}, {removal}. Before any new claim, create it again with "
+        f"{change}, the policy Retain, and {RESERVED_FOR_CLAIM}.",
     )
 
 
@@ -77,22 +88,46 @@ def outlast_deletion(volume: Volume) -> str:
     return f"{create_again(volume, 'the same disk')} A deletion cannot be taken back."
 
 
+def outlast_claim(state: ClusterState, claim: Claim) -> str:
+    """For a claim that is being deleted, and is still wanted."""
+    if not claim.spec.volume_name:
+        return "Create the claim again once it has gone."
+    return retain_before_claim_goes(state, claim, give_to_next_claim(claim))
+
+
+def give_to_next_claim(claim: Claim) -> str:
+    command = rebind_command(key_of(claim), claim.spec.volume_name)
+    return f"Once the claim has gone, {command} gives its data to the next claim of that name."
+
+
 def replace_removed_plugin(volume: Volume) -> str:
     return create_again(volume, "a csi source for the same disk") + " The storage system's CSI driver must run by then."
 
 
+def detach_from_lost_node(attachment: Attachment) -> str:
+    command = kubectl("delete", "volumeattachment", attachment.metadata.name)
+    return (
+        f"Make sure that the machine of node {attachment.spec.node_name} is off, and then have the attacher detach the "
+        f"disk with {command}. Remove that object's finalizer only once the disk is really detached."
+    )
+
+
+def start_empty(volume: Volume) -> str:
+    """For a disk inside a node that is gone."""
+    return retain_first(
+        [volume],
+        "The data is on that node alone, so bring the node back under its name. If it is gone for good, and the "
+        "application can start without this data, delete the claim and then its pod. A StatefulSet makes both again, "
+        "with an empty volume.",
+    )
+
+
 def move_command(claim: Key, zone: str = "") -> str:
-    namespace, name = claim
-    return own_command("move", f"pvc/{name}", "-n", namespace, *(["--to-zone", zone] if zone else []))
+    return f"`{repairs.move_command(*claim, zone)}`"
 
 
 def rebind_command(claim: Key, volume_name: str) -> str:
-    namespace, name = claim
-    return own_command("rebind", f"pvc/{name}", f"pv/{volume_name}", "-n", namespace)
-
-
-def own_command(*words: str) -> str:
-    return f"`{shlex.join(['csi-provisioner', *words])}`"
+    return f"`{repairs.rebind_command(*claim, volume_name)}`"
 
 
 def hand_over(volume: Volume, claim: Key) -> str:

@@ -10,7 +10,16 @@ from provisioner.cli.parser import Parser
 from provisioner.diagnose.explain.claims import explain_claim
 from provisioner.diagnose.explain.pods import explain_pod
 from provisioner.diagnose.explain.render import show_claim, show_pod, show_triage, show_volume
-from provisioner.diagnose.explain.triage import CLAIM, POD, STATEFUL_SET, VOLUME, Subject, explain_named, triage
+from provisioner.diagnose.explain.triage import (
+    CLAIM,
+    POD,
+    STATEFUL_SET,
+    VOLUME,
+    Subject,
+    explain_named,
+    scope_of,
+    triage,
+)
 from provisioner.diagnose.explain.volumes import explain_volume
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.kinds import Wanted
@@ -74,7 +83,13 @@ def _answer_for_all(args: argparse.Namespace, state: ClusterState) -> int:
     if all(kind in state.unread and not state.tables[kind] for kind in (CLAIM, VOLUME, POD)):
         raise UsageError("No permission to list claims, PVs or pods, so nothing can be judged. Check -n and --as.")
     everywhere = args.all_namespaces or not (args.namespace or state.live)
-    report = triage(common.cluster_with_sidecars(state, args), None if everywhere else state.namespace)
+    namespace = None if everywhere else state.namespace
+    if not (state.live or state.knows(CLAIM, namespace or "") or any(scope_of(state, namespace))):
+        raise UsageError(
+            f"The files hold no claim, PV or pod with volumes{f' in namespace {namespace}' if namespace else ''}, so "
+            "nothing can be judged. Check -n, or add the output of `kubectl get pvc,pv,pods -A -o json` with -f."
+        )
+    report = triage(common.cluster_with_sidecars(state, args), namespace)
     heading = "All namespaces" if everywhere else f"Namespace {state.namespace}"
     return common.answer(args, report, state.notes, partial(show_triage, heading))
 

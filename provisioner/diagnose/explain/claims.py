@@ -1,69 +1,57 @@
-"""Where a claim stands. One that waits for a pod is as stuck as all of its pods are."""
+"""Where a claim stands, through its whole life. One that waits for a pod is as stuck as all of its pods are."""
 
-from provisioner.diagnose.explain.pods import PodDiagnosis, stuck_user_warnings
+from provisioner.diagnose import remedies
+from provisioner.diagnose.explain import doubts
+from provisioner.diagnose.explain.changes import change_problem
+from provisioner.diagnose.explain.holders import deletion_problem
+from provisioner.diagnose.explain.pods import PodDiagnosis, user_warnings
 from provisioner.diagnose.explain.prediction import predict_claim, source_warnings
-from provisioner.diagnose.explain.progress import weigh
+from provisioner.diagnose.explain.progress import judge_binding
+from provisioner.diagnose.explain.repairs import repair_problem
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.explain.volumes import volume_problem
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.verdict import Verdict
-from provisioner.diagnose.wording import listed
 from provisioner.kube.api.pods import ClaimSource, Pod, PodSpec, PodVolume, Toleration
 from provisioner.kube.api.types import BriefMeta, Claim
-from provisioner.volumes.sources import FINALIZERS
-from provisioner.volumes.volume_request import CLAIM
 
 
 def explain_claim(cluster: Cluster, claim: Claim) -> ClaimReport:
     """The claim's own state, and for a bound one also what is wrong with its PV or its pods."""
     report = claim_report(cluster, claim)
-    volume = cluster.state.volumes.get(report.volume)
     if report.state != "Bound":
         return report
+    volume = cluster.state.volumes.get(report.volume)
     if volume and not volume.metadata.deletion_timestamp and (problem := volume_problem(cluster, volume)):
-        report.warnings.append(f"Its PV is stuck. {problem.summary}")
-    else:
-        report.warnings += stuck_user_warnings(cluster, claim)
-    return report
+        return report.doubted([f"Its PV is stuck. {problem.summary} {problem.remedy}"])
+    report.doubted(doubts.of_volume(cluster, volume) if volume else [])
+    return report.doubted([*user_warnings(cluster, claim), *doubts.of_input(cluster.state, claim.metadata.namespace)])
 
 
 def claim_report(cluster: Cluster, claim: Claim) -> ClaimReport:
-    report = predict_claim(cluster, claim, claim.selected_node).report
-    if claim.metadata.deletion_timestamp:
-        return _being_deleted(cluster, claim, report)
-    if report.state != "WaitingForPod":
-        if report.request and report.node:
-            report.warnings += source_warnings(cluster, claim, cluster.nodes.named([report.node]))
-        return weigh(cluster, claim, report)
+    report = judge_binding(cluster, claim)
+    volume = cluster.state.volumes.get(claim.spec.volume_name)
+    if claim.metadata.deletion_timestamp and not repair_problem(claim, volume):
+        if problem := deletion_problem(cluster, claim):
+            return report.stuck(problem)
+    elif report.state == "Bound":
+        if volume and (problem := change_problem(cluster, claim, volume)):
+            report.stuck(problem)
+    elif report.state == "WaitingForPod":
+        report = _waiting(cluster, claim, report)
+    elif report.request and report.node:
+        report.doubted(source_warnings(cluster, claim, cluster.nodes.named([report.node])))
+    return report.doubted(doubts.of_claim(cluster, claim) if report.ok else [])
+
+
+def _waiting(cluster: Cluster, claim: Claim, report: ClaimReport) -> ClaimReport:
     users = [pod for pod in cluster.users(claim) if not pod.finished and not pod.metadata.deletion_timestamp]
     if users:
         return _waiting_for(cluster, claim, users, report)
     if "Node" in cluster.state.unread or not cluster.state.nodes:
         return report
     return _without_pod(cluster, claim, report)
-
-
-def _being_deleted(cluster: Cluster, claim: Claim, report: ClaimReport) -> ClaimReport:
-    """A pod that has a node keeps the claim for as long as the pod exists, even after it has ended."""
-    meta = claim.metadata
-    if users := [pod.metadata.name for pod in cluster.users(claim) if pod.spec.node_name or not pod.finished]:
-        summary = f"It is being deleted, but is still in use by {listed('pod', users)}."
-        cause = "The claim is being deleted, but is still in use by a pod."
-        return report.stuck(Problem(summary, "Delete its pods, and the claim will go.", cause))
-    overdue = cluster.evidence.long_wait(meta.deleted_at)
-    if not overdue:
-        report.confirmed = False
-        report.warnings.append(f"Claim {meta.name} is being deleted.")
-        return report
-    held = f"it has the {listed('finalizer', meta.finalizers)}" if meta.finalizers else "it has not gone"
-    if FINALIZERS[CLAIM] in meta.finalizers:
-        remedy = "The sidecar keeps it while a clone of it is Pending. Let that clone finish, or delete it."
-    else:
-        remedy = "Check the controller that owns the finalizer. If that is gone for good, remove the finalizer."
-    return report.stuck(
-        Problem(f"It was deleted {overdue} ago, but {held}.", remedy, f"The claim was deleted, but {held}.")
-    )
 
 
 def _waiting_for(cluster: Cluster, claim: Claim, users: list[Pod], report: ClaimReport) -> ClaimReport:
@@ -97,11 +85,12 @@ def _without_pod(cluster: Cluster, claim: Claim, report: ClaimReport) -> ClaimRe
     verdict = Verdict(cluster, Pod(BriefMeta(namespace=report.namespace), spec))
     if rules := verdict.conflict():
         head = "No node could take a pod that uses"
+        shared = next((rule.cause for rule, _ in rules if rule.cause), "")
         return report.stuck(
             Problem(
                 f"{head} it: {'; '.join(clause for _, clause in rules)}.",
-                " ".join(dict.fromkeys(rule.remedy for rule, _ in rules)),
-                f"{head} the claim: {'; '.join(rule.gist for rule, _ in rules)}.",
+                remedies.joined(rule.remedy for rule, _ in rules),
+                shared or f"{head} the claim: {'; '.join(rule.gist for rule, _ in rules)}.",
             )
         )
     node = verdict.best_node

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from provisioner.diagnose import remedies
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.reports import Cause
 from provisioner.diagnose.scheduler.cluster import Cluster
@@ -14,7 +15,7 @@ from provisioner.kube.api.pods import Pod
 
 # No further node lifts these rules.
 _BEYOND_NEW_NODES = {
-    *("claim", "request", "nodeName", "selectedNode", "staticVolume", "removedPlugin"),
+    *("claim", "request", "nodeName", "selectedNode", "staticVolume", "removedPlugin", "lifecycleMode"),
     *("readWriteOnce", "sameVolume", "volumeDeleted"),
 }
 VOLUME_BEING_DELETED = "The PV is being deleted, but is still bound to its claim."
@@ -32,7 +33,7 @@ class RuleConflict(NamedTuple):
 
     @property
     def remedy(self) -> str:
-        return " ".join(dict.fromkeys(cause.remedy for cause in self.causes))
+        return remedies.joined(cause.remedy for cause in self.causes)
 
 
 def conflict_of(pod: Pod, verdict: Verdict, claims: Mapping[str, ClaimReport]) -> RuleConflict | None:
@@ -52,9 +53,11 @@ def conflict_of(pod: Pod, verdict: Verdict, claims: Mapping[str, ClaimReport]) -
             general = VOLUME_BEING_DELETED
         elif problem := claims[rule.claim].problem if rule.claim in claims else None:
             general = problem.cause
-            if rule.awaits_volume:
+            if rule.awaits_volume or (rule.kind == "request" and problem.summary != problem.cause):
                 cause.message = f"its claim {rule.claim} gets no volume: {problem.summary.rstrip('.')}"
                 cause.remedy = problem.remedy
+        elif rule.cause:
+            general = rule.cause
         causes.append(cause)
     return RuleConflict(causes, general)
 

@@ -5,32 +5,33 @@ reports against the pod still makes it stuck.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 
-from provisioner.diagnose.explain import reported
-from provisioner.diagnose.explain.attachments import attachment_error
+from provisioner.diagnose import remedies
+from provisioner.diagnose.explain import doubts, reported
+from provisioner.diagnose.explain.attachments import attachment_problem
+from provisioner.diagnose.explain.changes import change_problem
 from provisioner.diagnose.explain.placement import RuleConflict, autoscaler_hint, conflict_of, danger_warning
-from provisioner.diagnose.explain.prediction import predict_claim
-from provisioner.diagnose.explain.progress import weigh
+from provisioner.diagnose.explain.progress import judge_binding
+from provisioner.diagnose.explain.repairs import repair_problem
 from provisioner.diagnose.explain.reports import ClaimReport, Exclusion, NodeGroup, PodReport, Rank
+from provisioner.diagnose.explain.secrets import with_secret
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.conflict import members, signatures
 from provisioner.diagnose.scheduler.rules import Rule
 from provisioner.diagnose.scheduler.verdict import NOT_JUDGED, Verdict
+from provisioner.diagnose.scheduler.volumes.risks import READ_WRITE_ONCE
+from provisioner.diagnose.state.cluster_state import key_of
 from provisioner.diagnose.wording import counted, listed
 from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
-from provisioner.kube.api.types import Claim, Event
+from provisioner.kube.api.types import Claim, Event, NodeWithStatus
 
 _UNREACHABLE = "node.kubernetes.io/unreachable"
-_NOT_READY = "node.kubernetes.io/not-ready"
-_SICK_VOLUME = "VolumeConditionAbnormal"
 _STARTING = ("", "ContainerCreating", "PodInitializing")
 _LONG_TERMINATION = 60  # Seconds after the end of the grace period.
 _SEE_NODE_LOGS = "See the logs of the kubelet and of the driver's node plugin on its node."
-_NODE_DOWN = (
-    "If the node is down for good, give it the taint node.kubernetes.io/out-of-service, which frees its volumes."
-)
 
 
 class PodDiagnosis:
@@ -58,7 +59,7 @@ class PodDiagnosis:
             return None
         if self._container_fault():  # Then the kubelet has mounted the volumes, whatever our model says.
             return None
-        if not state.knows("Node") and (self._node or self.complaint):
+        if self._repair or (not state.knows("Node") and (self._node or self.complaint)):
             return None
         return conflict_of(self._pod, self.verdict, self.claims)
 
@@ -75,6 +76,13 @@ class PodDiagnosis:
 
     @cached_property
     def problem(self) -> Problem | None:
+        """Many a remedy ends the pod, and with it a claim that only the pod still keeps."""
+        found = self._problem()
+        if found is None:
+            return None
+        return found._replace(remedy=remedies.retain_before_pods_go(self._cluster.state, [self._pod], found.remedy))
+
+    def _problem(self) -> Problem | None:
         pod = self._pod
         if pod.metadata.deletion_timestamp:
             return self._hanging_deletion()
@@ -82,31 +90,18 @@ class PodDiagnosis:
             return None
         if self._node and pod.started:
             return self._lost_node() or self._not_restarting()
-        if problem := self._container_fault() or self._no_node() or self._stuck_claim():
+        if problem := self._container_fault() or self._repair or self._no_node() or self._stuck_claim():
             return problem
         return self._not_starting() if self._node else self._not_scheduled()
 
     @cached_property
-    def concerns(self) -> list[str]:
-        """What speaks against a pod that has started, short of making it stuck. Each follows the pod's name."""
-        pod, state = self._pod, self._cluster.state
-        if pod.finished or not pod.started:
-            return []
-        found = [f"has container {name} in {state.reason}" for name, state in pod.waiting_containers.items()]
-        if not found and any(one.type == "Ready" and one.status != "True" for one in pod.status.conditions):
-            found.append("is not ready")
-        if pod.status.phase == "Unknown":
-            found.append("is in the phase Unknown")
-        if self._node_has_taint(_NOT_READY):
-            found.append(f"is on node {self._node}, which is not ready")
-        for name in pod.claim_names:
-            claim = state.claims.get((pod.metadata.namespace, name))
-            if claim and claim.metadata.deletion_timestamp:
-                found.append(f"uses claim {name}, which is being deleted")
-        # Other warnings may be from before it started.
-        sick = [event for event in self._evidence.warnings_of("Pod", pod.metadata) if event.reason == _SICK_VOLUME]
-        found += [f"has the warning {event.reason}: {reported.quoted(event.message)}" for event in sick[:1]]
-        return found
+    def _repair(self) -> Problem | None:
+        state = self._cluster.state
+        for name in self._pod.claim_names:
+            claim = state.claims.get((self._pod.metadata.namespace, name))
+            if claim and (problem := repair_problem(claim, state.volumes.get(claim.spec.volume_name))):
+                return problem
+        return None
 
     @cached_property
     def _node_warning(self) -> Event | None:
@@ -123,14 +118,28 @@ class PodDiagnosis:
     def _claim_report(self, claim: Claim) -> ClaimReport:
         best = self.verdict.best_node
         free_volume = self.verdict.storage.free_volume(claim.metadata.name, best)
-        report = predict_claim(self._cluster, claim, claim.selected_node or best, free_volume).report
-        return report if report.state == "WaitingForPod" else weigh(self._cluster, claim, report)
+        return judge_binding(self._cluster, claim, best, free_volume)
 
     def _no_node(self) -> Problem | None:
         if self.conflict is None:
             return None
         head = f"It cannot run on node {self._node}" if self._node else "No node can take it"
-        return Problem(f"{head}: {self.conflict.because}.", self.conflict.remedy, self.conflict.general)
+        summary = f"{head}: {self.conflict.because}."
+        is_held_elsewhere = any(cause.rule == READ_WRITE_ONCE for cause in self.conflict.causes)
+        if is_held_elsewhere and (behind := self._not_let_go()):
+            return behind._replace(summary=f"{summary} {behind.summary}")
+        return Problem(summary, self.conflict.remedy, self.conflict.general)
+
+    def _not_let_go(self) -> Problem | None:
+        """Why another node keeps a volume: it cannot be detached, or the pod that has it is stuck."""
+        for name, volume in self.verdict.storage.bound.items():
+            if problem := attachment_problem(self._cluster, volume):
+                return problem
+            for other in self._cluster.users_of((self._pod.metadata.namespace, name)):
+                is_holder = other.started and other.spec.node_name and key_of(other) != key_of(self._pod)
+                if is_holder and (problem := PodDiagnosis(self._cluster, other).problem):
+                    return problem._replace(summary=f"Pod {other.metadata.name} is stuck. {problem.summary}")
+        return None
 
     def _stuck_claim(self) -> Problem | None:
         for name, report in self.claims.items():
@@ -166,10 +175,10 @@ class PodDiagnosis:
     def _not_starting(self) -> Problem | None:
         pod = self._pod
         for volume in self.verdict.storage.bound.values():
-            if problem := attachment_error(self._cluster, volume, self._node):
+            if problem := attachment_problem(self._cluster, volume, self._node):
                 return problem
         if self._node_warning:
-            return reported.from_event(self._node_warning, self._own_names, _SEE_NODE_LOGS)
+            return self._failed_on_node(self._node_warning)
         if problem := self._lost_node():
             return problem
         assigned = pod.status.start_time.timestamp() if pod.status.start_time else None
@@ -183,23 +192,27 @@ class PodDiagnosis:
         """After its node has restarted, a pod is still Running while the kubelet fails to mount its volumes again."""
         is_creating = any(state.reason == "ContainerCreating" for state in self._pod.waiting_containers.values())
         if is_creating and self._node_warning:
-            return reported.from_event(self._node_warning, self._own_names, _SEE_NODE_LOGS)
+            return self._failed_on_node(self._node_warning)
         return None
 
-    def _node_has_taint(self, key: str) -> bool:
-        node = self._cluster.state.nodes.get(self._node)
-        return node is not None and any(taint.key == key for taint in node.spec.taints)
+    def _failed_on_node(self, event: Event) -> Problem:
+        problem = reported.from_event(event, self._own_names, _SEE_NODE_LOGS)
+        for volume in self.verdict.storage.bound.values():
+            source = volume.spec.csi
+            if source and event.reason == "FailedMount" and volume.metadata.name in event.message:
+                secret = source.node_stage_secret_ref or source.node_publish_secret_ref
+                return with_secret(self._cluster.state, problem, secret)
+        return problem
 
     def _lost_node(self) -> Problem | None:
         state = self._cluster.state
         node = state.nodes.get(self._node)
-        if self._node_has_taint(_UNREACHABLE):
-            situation = "is unreachable"
+        if node and _is_unreachable(node):
+            situation, remedy = "is unreachable", f"Bring the node back. {remedies.FENCE_NODE}"
         elif node is None and state.live and state.knows("Node"):
-            situation = "does not exist"
+            situation, remedy = "does not exist", "Delete the pod, so that it is made again elsewhere."
         else:
             return None
-        remedy = f"Bring the node back. {_NODE_DOWN}" if node else "Delete the pod, so that it is made again elsewhere."
         return Problem(f"Its node {self._node} {situation}.", remedy, f"The pod's node {self._node} {situation}.")
 
     def _hanging_deletion(self) -> Problem | None:
@@ -209,12 +222,12 @@ class PodDiagnosis:
             return None
         if meta.finalizers:
             reason = f"it has the {listed('finalizer', meta.finalizers)}"
-            remedy = "Check the controller that owns the finalizer. If that is gone for good, remove the finalizer."
+            remedy = remedies.ASK_FINALIZER_OWNER
         elif problem := self._lost_node():
             return problem._replace(summary=f"Its deletion is {overdue} overdue. {problem.summary}")
         else:
             reason = "the kubelet has not confirmed that its containers are stopped and its volumes unmounted"
-            remedy = f"{_SEE_NODE_LOGS} {_NODE_DOWN}"
+            remedy = f"{_SEE_NODE_LOGS} {remedies.FENCE_NODE}"
         return Problem(
             f"Its deletion hangs, and is {overdue} overdue: {reason}.", remedy, f"The pod's deletion hangs: {reason}."
         )
@@ -238,10 +251,12 @@ class PodDiagnosis:
             claims=list(self.claims.values()),
             scheduler_message=self.complaint,
             warnings=self._warnings(),
-            not_judged=NOT_JUDGED,
+            not_judged=[] if self._node else NOT_JUDGED,
         )
         self._add_notes()
-        return report.stuck(self.problem) if self.problem else self._not_stuck(report)
+        if self.problem:
+            return report.stuck(self.problem)
+        return self._not_stuck(report).doubted(warning for claim in report.claims for warning in claim.warnings)
 
     def _not_stuck(self, report: PodReport) -> PodReport:
         """Only the kubelet can confirm that a pod is well. For a manifest, the question is just whether it fits."""
@@ -262,15 +277,38 @@ class PodDiagnosis:
         return report.well(f"{summary}.", confirmed=not state.has_gaps)
 
     def _warnings(self) -> list[str]:
+        cluster, pod = self._cluster, self._pod
         if self.conflict:
-            hint = autoscaler_hint(self._cluster, self.conflict.causes)
-            last_warning = reported.from_event(self._node_warning, ()).summary if self._node_warning else ""
-            return [warning for warning in (last_warning, hint) if warning]
-        warnings = [danger_warning(rule, nodes) for rule, nodes in self.verdict.dangers()]
-        warnings += [f"It has started, but {concern}." for concern in self.concerns]
-        if self._pod.started and not self._pod.finished:
-            warnings += [f"Claim {name} is stuck. {one.summary}" for name, one in self.claims.items() if not one.ok]
-        return warnings
+            found = [autoscaler_hint(cluster, self.conflict.causes)]
+        else:
+            found = [danger_warning(rule, nodes) for rule, nodes in self.verdict.dangers()]
+        if self.problem:
+            last = reported.from_event(self._node_warning, ()).summary if self._node_warning else ""
+            found.append("" if last in self.problem.summary else last)
+        elif pod.started:
+            found += doubts.of_pod(cluster, pod)
+        if not pod.finished and not self.problem:
+            found += self._storage_warnings()
+        return [warning for warning in found if warning]
+
+    def _storage_warnings(self) -> Iterator[str]:
+        """A pod goes on running beside a claim or a PV that is in trouble."""
+        cluster = self._cluster
+        for name, claim in self.verdict.storage.claims.items():
+            if claim is None:
+                continue
+            volume = cluster.state.volumes.get(claim.spec.volume_name)
+            problem = self.claims[name].problem
+            if volume and problem is None:
+                problem = change_problem(cluster, claim, volume) or attachment_problem(cluster, volume)
+            if problem:
+                yield f"Claim {name} is stuck. {problem.summary}"
+            else:
+                yield from doubts.of_claim(cluster, claim)
+                yield from doubts.of_volume(cluster, volume) if volume else ()
+        if self._pod.started:
+            needed = doubts.FOR_VOLUMES if self._pod.claim_names else ("Node",)
+            yield from doubts.of_input(cluster.state, self._pod.metadata.namespace, needed)
 
     def _add_notes(self) -> None:
         state, spec = self._cluster.state, self._pod.spec
@@ -296,12 +334,19 @@ def explain_pod(cluster: Cluster, pod: Pod) -> PodReport:
     return PodDiagnosis(cluster, pod).report()
 
 
-def stuck_user_warnings(cluster: Cluster, claim: Claim) -> list[str]:
-    """A claim can be bound while its pod gets nowhere. The first such pod stands for all."""
+def user_warnings(cluster: Cluster, claim: Claim) -> list[str]:
+    """A claim can be bound while its pod gets nowhere, or fails to use it. The first such pod stands for all."""
     for pod in cluster.users(claim):
         if problem := PodDiagnosis(cluster, pod).problem:
             return [f"Pod {pod.metadata.name}, which uses claim {claim.metadata.name}, is stuck. {problem.summary}"]
+        if found := doubts.of_use(cluster, pod):
+            return found
     return []
+
+
+def _is_unreachable(node: NodeWithStatus) -> bool:
+    is_silent = any(one.type == "Ready" and one.status == "Unknown" for one in node.status.conditions)
+    return is_silent or any(taint.key == _UNREACHABLE for taint in node.spec.taints)
 
 
 def _exclusion(rule: Rule) -> Exclusion:

@@ -2,22 +2,27 @@
 
 from typing import NamedTuple
 
+from provisioner.diagnose import remedies
 from provisioner.diagnose.explain.placement import danger_warning
+from provisioner.diagnose.explain.repairs import repair_problem
 from provisioner.diagnose.explain.reports import ClaimReport
+from provisioner.diagnose.explain.snapshots import snapshot_problem
 from provisioner.diagnose.reports import Json, Problem
 from provisioner.diagnose.scheduler.cluster import Cluster, required_of
 from provisioner.diagnose.scheduler.forecast.sidecar_model import NO_PROVISIONER
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.scheduler.volumes.capacity import Demand
 from provisioner.diagnose.scheduler.volumes.copies import source_rules
-from provisioner.diagnose.scheduler.volumes.obstacles import obstacle, overridden_class
-from provisioner.diagnose.scheduler.volumes.rules import unreachable
+from provisioner.diagnose.scheduler.volumes.obstacles import cannot_tell, obstacle, overridden_class
+from provisioner.diagnose.scheduler.volumes.reach import missing_driver, unreachable
 from provisioner.errors import Refusal
 from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.selectors import node_selector_json
 from provisioner.kube.api.types import Claim, StorageClass, Volume
-from provisioner.volumes.builder import belongs_to_populator
+from provisioner.topology.requirement import NodeTrouble
+from provisioner.volumes.builder import belongs_to_populator, source_of
 from provisioner.volumes.drivers import driver_behind, driver_of
+from provisioner.volumes.volume_request import SNAPSHOT
 
 
 class Prediction(NamedTuple):
@@ -34,6 +39,9 @@ def predict_claim(cluster: Cluster, claim: Claim, node: str = "", free_volume: V
     report.driver = driver_of(storage_class) if storage_class else ""
     if overridden := overridden_class(claim):
         report.warnings.append(f"Claim {meta.name} is of class {report.storage_class}, because {overridden}.")
+    if problem := repair_problem(claim, state.volumes.get(claim.spec.volume_name)):
+        report.volume = claim.spec.volume_name
+        return Prediction(report.stuck(problem))
     if found := obstacle(cluster, claim):
         return Prediction(report.stuck(Problem(f"It {found.clause}.", found.remedy, f"The claim {found.gist}.")))
     if claim.spec.volume_name:
@@ -43,9 +51,12 @@ def predict_claim(cluster: Cluster, claim: Claim, node: str = "", free_volume: V
     volume = free_volume if waits_for_pod else cluster.free_volumes.offers(claim).best
     if volume:
         report.volume = volume.metadata.name
+        if (source := source_of(claim)) and volume.spec.claim_ref is None:
+            report.warnings.append(f"Claim {meta.name} gets the free PV {report.volume}, and so no copy of {source}.")
         return _with_volume(cluster, report.in_state("Binding", f"It binds to PV {report.volume}."), volume)
     if storage_class is None:
-        return Prediction(report.in_state("Unknown", "It has no volume yet, and its class cannot be read."))
+        state.note_lack("StorageClass", "claims without a volume are not judged")
+        return Prediction(report.in_state("Unknown", "It has no volume yet, and its class is not known."))
     if waits_for_pod and not node:
         return Prediction(report.in_state("WaitingForPod", "It waits for a pod that uses it to be placed."))
     return _with_new_volume(cluster, claim, storage_class, report)
@@ -73,6 +84,8 @@ def without_driver(cluster: Cluster, volume: Volume) -> Problem | None:
     driver = driver_behind(volume)
     if not driver or not cluster.state.knows("CSINode"):
         return None
+    if problem := missing_driver(cluster, driver):
+        return problem._replace(summary=f"{problem.summary} So no pod can mount PV {volume.metadata.name}.")
     reaching = cluster.reaching(volume)
     if not reaching or not reaching.isdisjoint(cluster.with_driver(driver)):
         return None
@@ -91,6 +104,8 @@ def source_warnings(cluster: Cluster, claim: Claim, users: NodeSet) -> list[str]
 def _with_named_volume(cluster: Cluster, claim: Claim, report: ClaimReport) -> Prediction:
     name = report.volume = claim.spec.volume_name
     volume = cluster.state.volumes.get(name)
+    if claim.status.phase not in ("", "Pending", "Bound"):
+        report.warnings.append(f"Claim {report.name} is in the phase {claim.status.phase}.")
     if volume is None:
         report.in_state("Bound", f"It is bound to PV {name}, which {cluster.state.absent('PersistentVolume')}.")
         report.confirmed = False
@@ -110,9 +125,14 @@ def _with_named_volume(cluster: Cluster, claim: Claim, report: ClaimReport) -> P
 def _with_new_volume(cluster: Cluster, claim: Claim, storage_class: StorageClass, report: ClaimReport) -> Prediction:
     state = cluster.state
     if storage_class.provisioner in NO_PROVISIONER:
-        return Prediction(_without_provisioner(cluster, report))
+        return Prediction(_without_provisioner(cluster, claim, report))
     if not report.driver:
         state.note_gap(f"Whether {storage_class.provisioner} runs, and would make the volume, is not checked.")
+        if source := source_of(claim):
+            report.warnings.append(
+                f"Claim {report.name} is to be a copy of {source}, but class {report.storage_class} is of no CSI "
+                "driver, so its volume may be empty. Name a class of the source's driver."
+            )
         summary = f"Its volume comes from {storage_class.provisioner}, which is not a CSI driver."
         return Prediction(report.in_state("Provisioning", summary))
     if belongs_to_populator(claim):
@@ -122,7 +142,7 @@ def _with_new_volume(cluster: Cluster, claim: Claim, storage_class: StorageClass
     try:
         forecast = cluster.sidecar.forecast(claim, storage_class, report.node, with_topology=keys_known)
     except Refusal as refusal:
-        return Prediction(report.stuck(Problem(refusal.cause, refusal.remedy, refusal.cause)))
+        return Prediction(report.stuck(_refused(cluster, claim, report.driver, refusal)))
     report.request = forecast.request
     report.warnings += forecast.objections
     if not (claim.spec.access_modes and claim.size):
@@ -136,6 +156,19 @@ def _with_new_volume(cluster: Cluster, claim: Claim, storage_class: StorageClass
     return _with_volume(cluster, report, forecast.volume)
 
 
+def _refused(cluster: Cluster, claim: Claim, driver: str, refusal: Refusal) -> Problem:
+    """The sidecar's refusal, with the fault of another object if that is behind it."""
+    source = source_of(claim)
+    snapshots = cluster.state.tables[SNAPSHOT]
+    snapshot = snapshots.get((source.namespace, source.name)) if source and source.kind == SNAPSHOT else None
+    behind = snapshot_problem(cluster, snapshot) if snapshot else None
+    if behind is None and isinstance(refusal, NodeTrouble):
+        behind = missing_driver(cluster, driver)
+    if behind:
+        return behind._replace(summary=f"{refusal.cause} {behind.summary}")
+    return Problem(refusal.cause, refusal.remedy, refusal.cause)
+
+
 def _capacity_warnings(cluster: Cluster, claim: Claim, storage_class: StorageClass) -> list[str]:
     """Nothing holds a claim that binds immediately against the published capacity, so only the driver would refuse."""
     name, capacities = storage_class.metadata.name, cluster.capacities
@@ -144,12 +177,12 @@ def _capacity_warnings(cluster: Cluster, claim: Claim, storage_class: StorageCla
     return [f"No CSIStorageCapacity of class {name} has room for {format_bytes(claim.size)}."]
 
 
-def _without_provisioner(cluster: Cluster, report: ClaimReport) -> ClaimReport:
+def _without_provisioner(cluster: Cluster, claim: Claim, report: ClaimReport) -> ClaimReport:
     subject = f"Class {report.storage_class} makes no volumes"
-    if "PersistentVolume" in cluster.state.unread:
-        return report.in_state("Unknown", f"{subject}, and PVs cannot be read.")
+    if cannot_tell(cluster.state, "PersistentVolume", claim):
+        return report.in_state("Unknown", f"{subject}, and the PVs are not known.")
     summary = f"{subject}, and no free PV fits the claim on its node."
-    return report.stuck(Problem(summary, "Create a PV of that class, size and access mode.", summary))
+    return report.stuck(Problem(summary, remedies.CREATE_VOLUME, summary))
 
 
 def _with_volume(cluster: Cluster, report: ClaimReport, volume: Volume) -> Prediction:

@@ -7,6 +7,7 @@ import msgspec
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from provisioner.diagnose import remedies
 from provisioner.diagnose.explain.reports import ClaimReport, NodeGroup, ObjectReport, PodReport, Triage, VolumeReport
 from provisioner.diagnose.explain.triage import CLAIM, POD, VOLUME, title
 from provisioner.diagnose.reports import Cause, Json
@@ -35,6 +36,7 @@ _TITLES = {
     "topologySpread": "spread",
     "volumeLimit": "limit",
     "removedPlugin": "plugin",
+    "lifecycleMode": "mode",
     "readWriteOnce": "in use",
     "volumeDeleted": "PV",
     "sameVolume": "volumes",
@@ -42,8 +44,8 @@ _TITLES = {
 }
 
 
-def _headline(page: Terminal, subject: str, report: ObjectReport, warnings: list[str]) -> None:
-    page.headline(subject, report.ok, report.summary, confirmed=report.confirmed and not warnings)
+def _headline(page: Terminal, subject: str, report: ObjectReport) -> None:
+    page.headline(subject, report.ok, report.summary, confirmed=report.confirmed)
 
 
 def _remedy(page: Terminal, report: ObjectReport) -> None:
@@ -77,12 +79,12 @@ def show_triage(subject: str, page: Terminal, report: Triage, notes: list[str]) 
 
 
 def _object_row(page: Terminal, name: str, report: ObjectReport) -> Row:
-    style = verdict_style(ok=report.ok, confirmed=report.confirmed and not report.warnings)
+    style = verdict_style(ok=report.ok, confirmed=report.confirmed)
     return Text.assemble(page.mark(style), " ", text(name)), report.summary
 
 
 def show_volume(page: Terminal, report: VolumeReport, notes: list[str]) -> None:
-    _headline(page, f"PV {report.name}", report, report.warnings)
+    _headline(page, f"PV {report.name}", report)
     _remedy(page, report)
     page.heading("Where it stands")
     facts = {
@@ -99,7 +101,7 @@ def show_volume(page: Terminal, report: VolumeReport, notes: list[str]) -> None:
 
 
 def show_claim(page: Terminal, report: ClaimReport, notes: list[str]) -> None:
-    _headline(page, f"Claim {report.namespace}/{report.name}", report, report.warnings)
+    _headline(page, f"Claim {report.namespace}/{report.name}", report)
     _remedy(page, report)
     page.heading("Where it stands")
     facts = {"State": report.state, "Class": report.storage_class, "Driver": report.driver, "Node": report.node}
@@ -153,9 +155,10 @@ def _request_rows(page: Terminal, request: Json) -> Iterator[Row]:
 
 
 def show_pod(page: Terminal, report: PodReport, notes: list[str]) -> None:
-    warnings = [*report.warnings, *dict.fromkeys(warning for claim in report.claims for warning in claim.warnings)]
-    _headline(page, f"Pod {report.namespace}/{report.name}", report, warnings)
-    if report.conflict:
+    warnings = dict.fromkeys([*report.warnings, *(warning for claim in report.claims for warning in claim.warnings)])
+    _headline(page, f"Pod {report.namespace}/{report.name}", report)
+    # The pod's own remedy says more than its rules' if another object is behind them, or if data is at stake.
+    if report.conflict and report.remedy == remedies.joined(cause.remedy for cause in report.conflict):
         page.heading("Remedies (lift any one of the rules that conflict)" if len(report.conflict) > 1 else "Remedy")
         page.pairs((_TITLES.get(cause.rule, cause.rule), cause.remedy) for cause in report.conflict)
     else:

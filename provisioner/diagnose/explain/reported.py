@@ -14,6 +14,7 @@ _OUR_POINTER = re.compile(r" ?See: csi-provisioner explain .*")
 _IDENTIFIER = re.compile(r"[\w-]*(?:[0-9a-f]{8}-[0-9a-f]{4}|(?=[a-f]*[0-9])[0-9a-f]{12})[\w-]*", re.IGNORECASE)
 _WORD = re.compile(r"[\w.-]*\w")
 _NODE_COUNTS = re.compile(r"\d+/\d+ nodes are available: |\b\d+ | preemption: .*")
+_MOUNT_OPTIONS = re.compile(r"(?<=\s-o )\S+")
 _MAX_MESSAGE = 1024
 _SEE_LOGS = "See the logs of the sidecar and the driver."
 # The first pattern that is found in a message gives its remedy.
@@ -21,6 +22,11 @@ _REMEDIES = {
     r"secret.*(not found|does not exist)": "Create that Secret, or correct its name and namespace where it is named.",
     r"secret.*forbidden": "Give the service account that is named there permission to get that Secret.",
     r"multi-attach": "Stop the pod that uses the volume on another node, or wait until it is detached there.",
+    r"(exceeded|failed) quota": "Raise the limit in the ResourceQuota that is named there, or ask for less.",
+    r"(maximum|minimum) \S+ usage per": "Ask for an amount that the namespace's LimitRange allows, or change that.",
+    r"admission webhook|admissionpolicy|violates podsecurity": "Meet the admission policy that is named there.",
+    r"snapshot class": "Create that VolumeSnapshotClass, or take the snapshot again with a class that exists.",
+    r"offline expansion": "Stop the pods that use the claim until the volume has grown.",
     r"quota|resource_?exhausted|(out of|not enough|insufficient) (space|capacity)": (
         "Free space or quota in the storage system, or ask for less."
     ),
@@ -40,8 +46,9 @@ _REMEDIES = {
 
 
 def quoted(message: str) -> str:
-    """On one line, and without our own sidecar's advice to run `explain`."""
-    return _OUR_POINTER.sub("", " ".join(message[:_MAX_MESSAGE].split())).rstrip(".")
+    """On one line, without the options of a failed mount command, and without our sidecar's advice to run `explain`."""
+    line = _OUR_POINTER.sub("", " ".join(message[:_MAX_MESSAGE].split()))
+    return _MOUNT_OPTIONS.sub("…", line).rstrip(".")
 
 
 def remedy_for(message: str, otherwise: str = _SEE_LOGS) -> str:

@@ -3,6 +3,7 @@
 # msgspec gives each object its own copy of an empty default.
 # ruff: noqa: RUF012
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 from msgspec import field
@@ -36,7 +37,13 @@ class ObjectReport(Report, kw_only=True):
 
     def well(self, summary: str, *, confirmed: bool) -> Self:
         self.summary = summary
-        self.confirmed = confirmed
+        self.confirmed = confirmed and not self.warnings
+        return self
+
+    def doubted(self, warnings: Iterable[str]) -> Self:
+        """Any warning withholds the tick."""
+        self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
+        self.confirmed = self.confirmed and not self.warnings
         return self
 
 

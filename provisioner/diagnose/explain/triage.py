@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from provisioner.diagnose.explain import reported
+from provisioner.diagnose import remedies
+from provisioner.diagnose.explain import doubts, reported
 from provisioner.diagnose.explain.claims import claim_report, explain_claim
 from provisioner.diagnose.explain.pods import PodDiagnosis, explain_pod
 from provisioner.diagnose.explain.reports import CauseGroup, Triage
@@ -19,8 +20,8 @@ from provisioner.diagnose.scheduler.verdict import NOT_JUDGED
 from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
 from provisioner.diagnose.state.manifests import Workload
 from provisioner.diagnose.wording import counted
-from provisioner.kube.api.pods import Pod
-from provisioner.kube.api.types import Claim
+from provisioner.kube.api.pods import Pod, PodVolume
+from provisioner.kube.api.types import Claim, Volume
 from provisioner.volumes.drivers import driver_for
 
 POD, CLAIM, VOLUME, STATEFUL_SET = "Pod", "PersistentVolumeClaim", "PersistentVolume", "StatefulSet"
@@ -48,38 +49,55 @@ def title(kind: str, key: Key) -> str:
     return "/".join([_SHORT_NAMES[kind], name] if kind == VOLUME else [_SHORT_NAMES[kind], namespace, name])
 
 
-def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
-    """Every claim, PV, and pod with volumes. A namespace has the PVs whose claim is or was in it."""
-    state = cluster.state
-    claims = [claim for claim in state.claims.values() if namespace in (None, claim.metadata.namespace)]
+class Scope(NamedTuple):
+    claims: list[Claim]
+    volumes: list[Volume]
+    pods: list[Pod]
+    stateful_sets: list[Workload]
+
+
+def scope_of(state: ClusterState, namespace: str | None) -> Scope:
+    """Every claim and PV, and all that has volumes. A namespace has the PVs whose claim is or was in it."""
+
+    def within(kind: str) -> Iterator[Any]:
+        return (obj for obj in state.tables[kind].values() if namespace in (None, obj.metadata.namespace))
+
     volumes = [
         volume
         for volume in state.volumes.values()
         if namespace in (None, volume.spec.claim_ref.namespace if volume.spec.claim_ref else "")
     ]
-    pods = [pod for pod in state.pods.values() if namespace in (None, pod.metadata.namespace) and _has_volumes(pod)]
+    stateful_sets = [workload for workload in within(STATEFUL_SET) if workload.spec.volume_claim_templates]
+    return Scope(list(within(CLAIM)), volumes, list(filter(_has_volumes, within(POD))), stateful_sets)
+
+
+def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
+    state = cluster.state
+    claims, volumes, pods, workloads = scope_of(state, namespace)
     judged = [
         *(_judge_claim(cluster, claim) for claim in claims),
-        *(_Judged(Subject(VOLUME, volume), volume_problem(cluster, volume)) for volume in volumes),
+        *(_judge_volume(cluster, volume) for volume in volumes),
         *(_judge_pod(cluster, pod) for pod in pods),
-        *_refused_stateful_sets(cluster, namespace),
+        *(_judge_stateful_set(cluster, workload) for workload in workloads),
     ]
     groups = _grouped((one.subject.title, one.problem) for one in judged if one.problem)
     warnings = [f"{one.subject.title}: {text}" for one in judged if not one.problem for text in one.warnings]
     if not groups:
+        warnings += [text for workload in workloads for text in doubts.of_stateful_set(cluster, workload)]
         warnings += [problem.summary for problem in cluster.evidence.dead_sidecars().values()]
     scope = (
         f"{counted(len(claims), 'claim')}, {counted(len(volumes), 'PV')} and {counted(len(pods), 'pod')} with volumes"
     )
     summary = _summary(groups, scope)
-    pending = sum(claim.status.phase == "Pending" for claim in claims) + sum(not pod.started for pod in pods)
+    pending = sum(claim.status.phase in ("", "Pending") for claim in claims) + sum(not pod.started for pod in pods)
     if pending and not groups:
         summary += f" But {pending:,} of them {'is' if pending == 1 else 'are'} still Pending."
-    if unseen := [kind for kind in (CLAIM, VOLUME, POD) if not state.knows(kind)]:
-        summary += f" Not seen, or not all: {', '.join(f'{kind}s' for kind in unseen)}."
-    confirmed = bool(judged) and not (groups or pending or unseen or warnings)
+    unseen = doubts.of_input(state, namespace or "", (CLAIM, VOLUME, POD, "Node", "CSINode"))
+    summary = " ".join([summary, *unseen])
+    not_judged = NOT_JUDGED if any(not pod.spec.node_name for pod in pods) else []
+    confirmed = bool(claims or volumes or pods) and not (groups or pending or unseen or warnings)
     return Triage(
-        ok=not groups, confirmed=confirmed, summary=summary, groups=groups, warnings=warnings, not_judged=NOT_JUDGED
+        ok=not groups, confirmed=confirmed, summary=summary, groups=groups, warnings=warnings, not_judged=not_judged
     )
 
 
@@ -88,23 +106,25 @@ def _judge_claim(cluster: Cluster, claim: Claim) -> _Judged:
     return _Judged(Subject(CLAIM, claim), report.problem, report.warnings)
 
 
+def _judge_volume(cluster: Cluster, volume: Volume) -> _Judged:
+    return _Judged(Subject(VOLUME, volume), volume_problem(cluster, volume), doubts.of_volume(cluster, volume))
+
+
 def _judge_pod(cluster: Cluster, pod: Pod) -> _Judged:
-    diagnosis = PodDiagnosis(cluster, pod)
-    return _Judged(Subject(POD, pod), diagnosis.problem, [f"It {concern}." for concern in diagnosis.concerns])
+    warnings = doubts.of_pod(cluster, pod) if pod.started else []
+    return _Judged(Subject(POD, pod), PodDiagnosis(cluster, pod).problem, warnings)
 
 
-def _refused_stateful_sets(cluster: Cluster, namespace: str | None) -> Iterator[_Judged]:
+def _judge_stateful_set(cluster: Cluster, workload: Workload) -> _Judged:
     """If a quota or a policy refuses a StatefulSet's claim, neither the claim nor the pod is there to be judged."""
-    for workload in cluster.state.tables[STATEFUL_SET].values():
-        has_warning = cluster.evidence.warnings_of(STATEFUL_SET, workload.metadata)
-        if has_warning and workload.spec.volume_claim_templates and namespace in (None, workload.metadata.namespace):
-            yield _Judged(Subject(STATEFUL_SET, workload), _missing_pod(cluster, workload))
+    has_warning = cluster.evidence.warnings_of(STATEFUL_SET, workload.metadata)
+    return _Judged(Subject(STATEFUL_SET, workload), _missing_pod(cluster, workload) if has_warning else None)
 
 
 def explain_named(cluster: Cluster, subjects: Sequence[Subject]) -> Triage:
     """A StatefulSet stands for its pods and claims, and is itself stuck if it lacks a pod."""
     parts = {part.title: part for subject in subjects for part in _parts_of(cluster.state, subject)}
-    report = Triage(ok=True, confirmed=False, summary="", groups=[], not_judged=NOT_JUDGED)
+    report = Triage(ok=True, confirmed=False, summary="", groups=[])
     problems: dict[str, Problem | None] = {}
     for name, (kind, obj) in parts.items():
         if kind == POD:
@@ -118,17 +138,25 @@ def explain_named(cluster: Cluster, subjects: Sequence[Subject]) -> Triage:
             problems[name] = report.volumes[-1].problem
         else:
             problems[name] = _missing_pod(cluster, obj)
+            report.warnings += [] if problems[name] else doubts.of_stateful_set(cluster, obj)
     report.groups = _grouped((name, problem) for name, problem in problems.items() if problem)
     report.ok = not report.groups
     each = [*report.pods, *report.claims, *report.volumes]
-    report.confirmed = report.ok and bool(each) and all(one.confirmed and not one.warnings for one in each)
-    report.warnings = list(dict.fromkeys(warning for one in each for warning in one.warnings))
+    report.warnings = list(dict.fromkeys([*report.warnings, *(warning for one in each for warning in one.warnings)]))
+    report.confirmed = report.ok and bool(each) and all(one.confirmed for one in each) and not report.warnings
+    report.not_judged = NOT_JUDGED if any(pod.not_judged for pod in report.pods) else []
     report.summary = _summary(report.groups, counted(len(parts), "object"))
     return report
 
 
 def _has_volumes(pod: Pod) -> bool:
-    return any(pod.claim_name(volume) or driver_for(volume) or volume.removed_plugin for volume in pod.spec.volumes)
+    for volume in pod.spec.volumes:
+        # Nearly all volumes are tokens and ConfigMaps, of which the model keeps only the name.
+        if volume != PodVolume(name=volume.name) and (
+            pod.claim_name(volume) or driver_for(volume) or volume.removed_plugin
+        ):
+            return True
+    return False
 
 
 def _grouped(problems: Iterable[tuple[str, Problem]]) -> list[CauseGroup]:
@@ -138,11 +166,16 @@ def _grouped(problems: Iterable[tuple[str, Problem]]) -> list[CauseGroup]:
         by_cause[problem.cause][name] = problem
     groups = []
     for cause, members in by_cause.items():
-        first, example = next(iter(members.items()))
+        # The remedy that is shown must be safe for all, so it is one that sets Retain, if any does.
+        first, example = max(members.items(), key=lambda member: remedies.has_retain_step(member[1].remedy))
         # A remedy that names an object holds for the others with their own names.
         is_shared = all(problem.remedy == example.remedy for problem in members.values())
-        remedy = example.remedy if is_shared else f"For {first}: {example.remedy}"
-        groups.append(CauseGroup(cause=cause, remedy=remedy, objects=list(members), example=example.summary))
+        remedy = example.remedy if is_shared else f"For {first}, and likewise for the others: {example.remedy}"
+        groups.append(
+            CauseGroup(
+                cause=cause, remedy=remedy, objects=list(dict.fromkeys([first, *members])), example=example.summary
+            )
+        )
     return sorted(groups, key=lambda group: (-len(group.objects), group.cause))
 
 
@@ -184,12 +217,14 @@ def _numbered(table: dict[Key, Any], workload: Workload, stem: str) -> dict[int,
 def _missing_pod(cluster: Cluster, workload: Workload) -> Problem | None:
     state = cluster.state
     stem = workload.metadata.name
-    pods = _numbered(state.pods, workload, stem)
-    missing = next((ordinal for ordinal in _ordinals(workload) if ordinal not in pods), None)
-    if missing is None or "Pod" in state.unread:
+    namespace = workload.metadata.namespace
+    missing = next(
+        (ordinal for ordinal in _ordinals(workload) if (namespace, f"{stem}-{ordinal}") not in state.pods), None
+    )
+    if missing is None or ("Pod" in state.unread and not state.knows("Pod", namespace)):
         return None
     subject = f"Its pod {stem}-{missing} {state.absent('Pod')}"
-    before = pods.get(missing - 1)
+    before = state.pods.get((namespace, f"{stem}-{missing - 1}"))
     if before and workload.spec.pod_management_policy == "OrderedReady":
         problem = PodDiagnosis(cluster, before).problem
         if problem:
@@ -197,7 +232,9 @@ def _missing_pod(cluster: Cluster, workload: Workload) -> Problem | None:
         if before.status.phase != "Running":
             return None
     for event in cluster.evidence.warnings_of(STATEFUL_SET, workload.metadata):
-        problem = reported.from_event(event, [stem], "Correct what that message names.")
+        claims = [f"{template.metadata.name}-{stem}-{missing}" for template in workload.spec.volume_claim_templates]
+        own_names = [stem, f"{stem}-{missing}", *claims]
+        problem = reported.from_event(event, own_names, "Correct what that message names.")
         return problem._replace(summary=f"{subject}. {problem.summary}")
     remedy = (
         "Under OrderedReady, check that the pod before it is ready. Otherwise see the StatefulSet's events. "

@@ -1,17 +1,20 @@
 """Where a PV stands, and why one that should be gone is still there."""
 
-from provisioner.diagnose.explain import reported
-from provisioner.diagnose.explain.attachments import attachment_error, stale_attachment_warnings, still_attached
+from provisioner.diagnose import remedies
+from provisioner.diagnose.explain import doubts, reported
+from provisioner.diagnose.explain.attachments import attachment_problem, still_attached
 from provisioner.diagnose.explain.placement import VOLUME_BEING_DELETED
-from provisioner.diagnose.explain.pods import stuck_user_warnings
+from provisioner.diagnose.explain.pods import user_warnings
 from provisioner.diagnose.explain.prediction import affinity_json, out_of_reach, without_driver
+from provisioner.diagnose.explain.repairs import repair_problem
 from provisioner.diagnose.explain.reports import VolumeReport
+from provisioner.diagnose.explain.secrets import deletion_secret, with_secret
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.volumes.binding import held_by_another
-from provisioner.diagnose.scheduler.volumes.obstacles import MOVE_TO_CSI
+from provisioner.diagnose.scheduler.volumes.reach import is_of_lost_node, unreachable
 from provisioner.diagnose.wording import listed
-from provisioner.kube.api.types import Volume
+from provisioner.kube.api.types import Claim, Volume
+from provisioner.volumes.disks import handle_if_readable
 from provisioner.volumes.drivers import driver_behind
 
 
@@ -31,45 +34,58 @@ def explain_volume(cluster: Cluster, volume: Volume) -> VolumeReport:
     )
     if problem := volume_problem(cluster, volume):
         return report.stuck(problem)
+    report.doubted(doubts.of_volume(cluster, volume))
     if _awaits_deletion(volume) or volume.metadata.deletion_timestamp:
         return report.well("It is about to be deleted.", confirmed=False)
-    report.warnings += stale_attachment_warnings(cluster, volume)
-    claim = cluster.state.claims.get((owner.namespace, owner.name)) if owner else None
+    claim = _claim_named_by(cluster, volume)
     if report.phase == "Released":
         if claim and claim.spec.volume_name in ("", report.name):
             report.warnings.append(f"A new claim {report.claim} exists, and cannot bind to this PV.")
-        summary = (
-            f"Its claim {report.claim} is gone, and it is kept, since its reclaim policy is {report.reclaim_policy}."
-        )
-        report.remedy = f"No claim can bind to it. {held_by_another(volume).remedy}"
+        elif claim:
+            report.warnings += doubts.left_behind(cluster, claim)
+        if owner:
+            report.remedy = f"No claim can bind to it. {remedies.hand_over(volume, (owner.namespace, owner.name))}"
+        summary = f"It was claim {report.claim}'s, and it is kept, since its reclaim policy is {report.reclaim_policy}."
         return report.well(summary, confirmed=True)
     if report.phase == "Bound":
         if claim:
-            report.warnings += stuck_user_warnings(cluster, claim)
-        elif cluster.state.knows("PersistentVolumeClaim"):
-            report.warnings.append(f"Claim {report.claim} {cluster.state.absent('PersistentVolumeClaim')}.")
+            report.doubted([*doubts.of_claim(cluster, claim), *user_warnings(cluster, claim)])
+        report.doubted(doubts.of_input(cluster.state, owner.namespace if owner else ""))
         return report.well(f"It is bound to claim {report.claim}.", confirmed=True)
+    report.doubted(doubts.of_input(cluster.state, "", ("Node", "CSINode")))
     summary = f"It is reserved for claim {report.claim}." if owner else "It is free for a claim."
     return report.well(summary, confirmed=report.phase == "Available")
 
 
 def volume_problem(cluster: Cluster, volume: Volume) -> Problem | None:
-    if volume.status.phase == "Failed":
-        return _failed(volume)
-    if _awaits_deletion(volume):
-        return _not_deleted(cluster, volume)
-    if volume.metadata.deletion_timestamp:
-        return _terminating(cluster, volume)
-    if volume.status.phase == "Released":
+    phase = volume.status.phase
+    if problem := repair_problem(volume, _claim_named_by(cluster, volume) if phase == "Bound" else None):
+        return problem
+    if phase == "Failed" or _awaits_deletion(volume) or volume.metadata.deletion_timestamp:
+        # Whatever lets such a PV go also deletes its disk.
+        problem = _not_gone(cluster, volume)
+        return problem._replace(remedy=remedies.retain_first([volume], problem.remedy)) if problem else None
+    if phase == "Released":
         return None
     if plugin := volume.spec.removed_plugin:
         fault = f"of the in-tree plugin {plugin}, which Kubernetes has removed."
         return Problem(
             f"It is {fault}",
-            MOVE_TO_CSI,
+            remedies.replace_removed_plugin(volume),
             f"The claim names a PV {fault}" if volume.spec.claim_ref else f"The PV is {fault}",
         )
-    return out_of_reach(cluster, volume) or without_driver(cluster, volume) or attachment_error(cluster, volume)
+    return out_of_reach(cluster, volume) or without_driver(cluster, volume) or attachment_problem(cluster, volume)
+
+
+def _claim_named_by(cluster: Cluster, volume: Volume) -> Claim | None:
+    owner = volume.spec.claim_ref
+    return cluster.state.claims.get((owner.namespace, owner.name)) if owner else None
+
+
+def _not_gone(cluster: Cluster, volume: Volume) -> Problem | None:
+    if volume.status.phase == "Failed":
+        return _failed(volume)
+    return _not_deleted(cluster, volume) if _awaits_deletion(volume) else _terminating(cluster, volume)
 
 
 def _awaits_deletion(volume: Volume) -> bool:
@@ -93,16 +109,27 @@ def _not_deleted(cluster: Cluster, volume: Volume) -> Problem | None:
     waited = evidence.long_wait(released.timestamp()) if released else "an unknown time"
     if waited and (problem := still_attached(cluster, volume)):
         return problem
+    handle = handle_if_readable(volume, driver)
+    if driver and (blocker := cluster.deletion_blocker(volume)) and not blocker.node:
+        return Problem(blocker.cause, blocker.remedy, reported.without_names(blocker.cause, [handle]) + ".")
     for event in evidence.warnings_of("PersistentVolume", volume.metadata):
-        return reported.from_event(event, [volume.metadata.name])
+        problem = reported.from_event(event, [volume.metadata.name, handle])
+        return with_secret(cluster.state, problem, deletion_secret(volume))
     if not waited:
         return None
+    if cluster.nodes.all and is_of_lost_node(cluster, volume):
+        return Problem(
+            f"It is Released, but its disk is inside a node that is gone: it {unreachable(cluster, volume)[0]}.",
+            "Bring the node back. If it is gone for good, delete the PV by hand.",
+            "The PV is Released, but its disk is inside a node that is gone.",
+        )
     deleter = f"the sidecar of {driver}" if driver else "its provisioner"
-    return Problem(
+    problem = Problem(
         f"It is Released, and has waited {waited} for {deleter} to delete it. No event says why.",
-        f"Check that {deleter} runs, and see its log. To keep the disk, set the PV's reclaim policy to Retain.",
+        f"Check that {deleter} runs, and see its log.",
         f"The PV is Released, and {deleter} has not deleted it. No event says why.",
     )
+    return with_secret(cluster.state, problem, deletion_secret(volume))
 
 
 def _terminating(cluster: Cluster, volume: Volume) -> Problem | None:
@@ -110,15 +137,14 @@ def _terminating(cluster: Cluster, volume: Volume) -> Problem | None:
     if owner and volume.status.phase == "Bound":
         return Problem(
             f"It is being deleted, but is still bound to claim {owner.namespace}/{owner.name}.",
-            "It goes once the claim is deleted. To keep the data, set the PV's reclaim policy to Retain first, and "
-            "create the PV again afterwards.",
+            remedies.outlast_deletion(volume),
             VOLUME_BEING_DELETED,
         )
     overdue = cluster.evidence.long_wait(meta.deleted_at)
     if not overdue:
         return None
     held = f"it has the {listed('finalizer', meta.finalizers)}" if meta.finalizers else "it has not gone"
-    remedy = "Check the controller that owns the finalizer. Removing a finalizer by hand can leave the disk behind."
+    remedy = f"{remedies.ASK_FINALIZER_OWNER} That can leave the disk behind."
     return still_attached(cluster, volume) or Problem(
         f"It was deleted {overdue} ago, but {held}.", remedy, f"The PV was deleted, but {held}."
     )

@@ -1,10 +1,11 @@
-"""A snapshot with the indexes that the analysis needs, each built when first used.
+"""A cluster's state with the indexes that the analysis needs, each built when first used.
 
 Only `plan` changes a cluster, and only through `place`, `evict` and `bind`, which keep the indexes right.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
+from difflib import get_close_matches
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -26,9 +27,15 @@ from provisioner.sidecar.settings import Settings
 from provisioner.topology.allowed import choices_of
 from provisioner.topology.segments import BETA_REGION, BETA_ZONE, REGION, ZONE
 from provisioner.topology.zone_labels import PLACE_LABELS, labels_admit
-from provisioner.volumes.drivers import plugin_of
+from provisioner.volumes.builder import source_of
+from provisioner.volumes.disks import handle_if_readable
+from provisioner.volumes.drivers import driver_behind, plugin_of
+from provisioner.volumes.index import Blocker, VolumeIndex
+from provisioner.volumes.sources import VolumeSnapshot
+from provisioner.volumes.volume_request import CLAIM, SNAPSHOT
 
 _MIGRATED = "storage.alpha.kubernetes.io/migrated-plugins"
+_ALIKE = 0.94  # efs.csi.aws.com, a driver of its own, scores 0.93 against ebs.csi.aws.com.
 
 
 def required_of(volume: Volume) -> NodeSelector | None:
@@ -60,6 +67,7 @@ class Cluster:
         self.capacities = Capacities(state, self.nodes)
         self.free_volumes = FreeVolumes(state, self.nodes)
         self._with_driver: dict[str, NodeSet] = {}
+        self._volume_indexes: dict[str, VolumeIndex] = {}
         self._migrated: dict[str, NodeSet] = {}
         self._admitted: dict[tuple[str | None, ...], NodeSet] = {}
 
@@ -72,8 +80,17 @@ class Cluster:
         return VolumeLimits(self.state, self.nodes)
 
     def users(self, claim: Claim) -> list[Pod]:
-        """The snapshot's pods that name the claim, whatever their state."""
-        return self._users.get(key_of(claim), [])
+        """The pods that name the claim, whatever their state."""
+        return self.users_of(key_of(claim))
+
+    def users_of(self, claim: Key) -> list[Pod]:
+        return self._users.get(claim, [])
+
+    def pending_clones_of(self, claim: Claim) -> list[Claim]:
+        return self._pending_clones.get(key_of(claim), [])
+
+    def snapshots_of(self, claim: Claim) -> list[VolumeSnapshot]:
+        return self._snapshots.get(key_of(claim), [])
 
     def place(self, pod: Pod) -> None:
         self.pod_index.add(pod)
@@ -131,6 +148,19 @@ class Cluster:
             self._with_driver[driver] = self.nodes.named(n for n in index.nodes if index.keys_of(n) is not None)
         return self._with_driver[driver]
 
+    def driver_like(self, name: str) -> str:
+        """The registered driver that this name misspells, or ""."""
+        return next(iter(get_close_matches(name[:100], self.registered_drivers, 1, _ALIKE)), "")
+
+    def deletion_blocker(self, volume: Volume) -> Blocker | None:
+        """Why the sidecar would not delete the disk of this CSI or in-tree PV."""
+        driver = driver_behind(volume)
+        if driver not in self._volume_indexes:
+            self._volume_indexes[driver] = VolumeIndex.of(
+                driver, self.state.volumes.values(), self.state.attachments.values()
+            )
+        return self._volume_indexes[driver].deletion_blocker(volume.metadata.name, handle_if_readable(volume, driver))
+
     def migrated_nodes(self, volume: Volume) -> NodeSet:
         """The nodes that leave the in-tree plugin of this PV to its CSI driver."""
         plugin = plugin_of(volume.spec)
@@ -145,12 +175,32 @@ class Cluster:
         return self._migrated[plugin.name]
 
     @cached_property
+    def registered_drivers(self) -> set[str]:
+        return {entry.name for csi_node in self.state.csi_nodes.values() for entry in csi_node.spec.drivers or ()}
+
+    @cached_property
     def _users(self) -> dict[Key, list[Pod]]:
         users = defaultdict(list)
         for pod in self.state.pods.values():
             for name in dict.fromkeys(pod.claim_names):
                 users[pod.metadata.namespace, name].append(pod)
         return users
+
+    @cached_property
+    def _pending_clones(self) -> dict[Key, list[Claim]]:
+        clones = defaultdict(list)
+        for claim in self.state.claims.values():
+            source = source_of(claim)
+            if source and source.kind == CLAIM and claim.status.phase != "Bound":
+                clones[source.namespace, source.name].append(claim)
+        return clones
+
+    @cached_property
+    def _snapshots(self) -> dict[Key, list[VolumeSnapshot]]:
+        snapshots = defaultdict(list)
+        for snapshot in self.state.tables[SNAPSHOT].values():
+            snapshots[snapshot.metadata.namespace, snapshot.spec.source.persistent_volume_claim_name].append(snapshot)
+        return snapshots
 
     @cached_property
     def _by_place(self) -> list[tuple[dict[str, str], NodeSet]]:

@@ -28,6 +28,8 @@ class Rule(NamedTuple):
     confines: bool = False  # Whether it says where the pod must go, rather than where it must not.
     claim: str = ""  # The claim whose own state is the reason, if any.
     awaits_volume: bool = False  # Whether the rule says only that this claim has no volume yet, and not why.
+    cause: str = ""  # A fault that other objects share, as the sentence by which they are grouped.
+    scheduler_checks: bool = True  # If not, the scheduler would choose a node that only this rule excludes.
     certain: bool = True  # Only a risk can be uncertain.
 
 

@@ -25,8 +25,6 @@ NOT_JUDGED = [
     "what the driver accepts",
     "defaults from admission or a scheduler's configuration",
 ]
-# The scheduler would choose a node that only these rules exclude.
-_UNKNOWN_TO_SCHEDULER = ("driver", "driverTopology")
 
 
 class Verdict:
@@ -81,8 +79,8 @@ class Verdict:
     def dangers(self) -> Iterator[tuple[Rule, NodeSet]]:
         """The rules and risks that the scheduler does not check, each with the nodes on which it may run into one."""
         nodes = self._cluster.nodes
-        unchecked = [rule for rule in self.rules if rule.kind in _UNKNOWN_TO_SCHEDULER]
-        choices = nodes.all - nodes.union(r.excluded for r in self.rules if r.kind not in _UNKNOWN_TO_SCHEDULER)
+        unchecked = [rule for rule in self.rules if not rule.scheduler_checks]
+        choices = nodes.all - nodes.union(rule.excluded for rule in self.rules if rule.scheduler_checks)
         for rule in (*unchecked, *self.risks):
             if met := rule.excluded & choices:
                 yield rule, met

@@ -3,9 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.kinds import WORKLOADS
+from provisioner.diagnose.state.manifests import Workload
 from provisioner.diagnose.state.sidecars import InstalledSidecar, known_drivers, sidecar_for
 from provisioner.diagnose.wording import duration, kubectl
 from provisioner.kube.api.names import lease_name
@@ -15,10 +18,13 @@ from provisioner.kube.api.types import Attachment, BriefMeta, Event, Lease, Volu
 
 # What takes seconds in a sound cluster counts as stuck after this many seconds.
 LONG_WAIT = 300
+# Whoever still has a complaint repeats its event more often than this.
+_RECENT = 1800
 # For clocks that differ, a change of leader, and the time that it takes to list a large cluster.
 _LEASE_TOLERANCE = 60
 _DEFAULT_LEASE_DURATION = 15
 _HEARTBEATS = "kube-node-lease"
+_OF_NO_NAMESPACE = ("PersistentVolume", "VolumeSnapshotContent")
 # For each: a part of the name of its pods and its Deployment, and its labels, taints and kinds.
 _AUTOSCALERS = {
     "Karpenter": ("karpenter", ("karpenter.sh/nodepool", "karpenter.sh/provisioner-name", "kind NodePool")),
@@ -27,6 +33,17 @@ _AUTOSCALERS = {
         ("DeletionCandidateOfClusterAutoscaler", "ToBeDeletedByClusterAutoscaler", "kind ClusterAutoscaler"),
     ),
 }
+
+
+class Companion(NamedTuple):
+    """Another sidecar of a driver, beside its provisioner."""
+
+    role: str
+    lease_prefix: str
+
+
+ATTACHER = Companion("attacher", "external-attacher-leader-")
+RESIZER = Companion("resizer", "external-resizer-")
 
 
 def _renewed_at(lease: Lease) -> float:
@@ -38,6 +55,7 @@ class Evidence:
         self._state = state
         self._installed = installed
         self._sidecar_problems: dict[str, Problem | None] = {}
+        self._companion_problems: dict[tuple[str, Companion], Problem | None] = {}
 
     def seconds_since(self, *moments: float | None) -> float | None:
         """Since the latest of the moments that are known, or None if none is."""
@@ -51,16 +69,22 @@ class Evidence:
 
     def warnings_of(self, kind: str, meta: BriefMeta) -> list[Event]:
         """The newest first. Those about an earlier object of the same name are left out."""
-        events = self._warnings.get((kind, meta.namespace, meta.name), ())
+        events = self._warnings.get((kind, meta.namespace, meta.name))
+        if not events:
+            return []
         own = (event for event in events if event.involved_object.uid in ("", meta.uid))
         return sorted(own, key=lambda event: -event.last_seen)
+
+    def is_recent(self, event: Event) -> bool:
+        """Files that do not tell their age are taken to be as old as their newest event, so that none goes unheeded."""
+        return not event.last_seen or event.last_seen > (self._saved_at or self._newest_event) - _RECENT
 
     def attachments_of(self, volume: Volume) -> list[Attachment]:
         return self._attachments.get(volume.metadata.name, [])
 
     @cached_property
     def autoscaler(self) -> str:
-        """The name of a node autoscaler of which the snapshot shows a trace, or ""."""
+        """The name of a node autoscaler of which the cluster shows a trace, or ""."""
         state = self._state
         traces = {f"kind {kind}" for kind in state.skipped}
         for node in state.nodes.values():
@@ -85,6 +109,38 @@ class Evidence:
         """By driver, whether or not a claim waits for it."""
         problems = {driver: self.sidecar_problem(driver) for driver in known_drivers(self._state)}
         return {driver: problem for driver, problem in problems.items() if problem}
+
+    def companion_problem(self, driver: str, companion: Companion) -> Problem | None:
+        """Why the driver's attacher or resizer does no work, if the cluster shows that."""
+        if (driver, companion) not in self._companion_problems:
+            self._companion_problems[driver, companion] = self._companion_problem(driver, companion)
+        return self._companion_problems[driver, companion]
+
+    def _companion_problem(self, driver: str, companion: Companion) -> Problem | None:
+        role, sidecar = companion.role, sidecar_for(self._installed, driver)
+        is_beside_sidecar = sidecar is not None and _runs(sidecar.workload, role)
+        if is_beside_sidecar and (problem := self.sidecar_problem(driver)):
+            return problem
+        if lease := self._newest_lease(lease_name(companion.lease_prefix + driver)):
+            if not self._silence_of(lease):
+                return None
+            summary = f"The {role} of {driver} does not run: its Lease {lease.metadata.name} has expired."
+            return Problem(summary, f"Check that the driver's csi-{role} container runs, and see its log.", summary)
+        if sidecar is None or not sidecar.identified or is_beside_sidecar:
+            return None
+        workloads = (workload for kind in WORKLOADS for workload in self._state.tables[kind].values())
+        if any(_runs(one, role) for one in workloads if one.metadata.namespace == sidecar.namespace):
+            return None
+        summary = f"The driver {driver} has no {role}: {sidecar.title} has no csi-{role} container."
+        return Problem(summary, f"Add the csi-{role} sidecar, if the driver supports it.", summary)
+
+    def _newest_lease(self, name: str) -> Lease | None:
+        leases = (lease for (_, other), lease in self._state.leases.items() if other == name)
+        return max(leases, key=_renewed_at, default=None)
+
+    def _silence_of(self, lease: Lease) -> str:
+        limit = (lease.spec.lease_duration_seconds or _DEFAULT_LEASE_DURATION) + _LEASE_TOLERANCE
+        return self.long_wait(_renewed_at(lease) or None, limit=limit)
 
     def _workload_problem(self, driver: str, sidecar: InstalledSidecar) -> Problem | None:
         workload = sidecar.workload
@@ -116,16 +172,14 @@ class Evidence:
             command = kubectl("logs", sidecar.title, "-c", sidecar.container.name, namespace=sidecar.namespace)
             remedy += f" See {command}."
         name = lease_name(driver)
-        leases = [lease for (_, other), lease in self._state.leases.items() if other == name]
-        if not leases:
+        lease = self._newest_lease(name)
+        if lease is None:
             if not (sidecar and sidecar.workload.metadata.uid and self._state.knows("Lease")):
                 return None
             absent = self._state.absent("Lease")
             summary = f"No sidecar of {driver} has become the leader: its Lease {name} {absent}."
             return Problem(summary, remedy, summary)
-        lease = max(leases, key=_renewed_at)
-        limit = (lease.spec.lease_duration_seconds or _DEFAULT_LEASE_DURATION) + _LEASE_TOLERANCE
-        if silence := self.long_wait(_renewed_at(lease) or None, limit=limit):
+        if silence := self._silence_of(lease):
             summary = (
                 f"No sidecar of {driver} is running: its leader's Lease {lease.metadata.namespace}/{name} has expired"
             )
@@ -133,18 +187,25 @@ class Evidence:
         return None
 
     @cached_property
-    def _now(self) -> float:
-        """Files may be old. The kubelets' Leases, if they hold any, tell when they were saved."""
+    def _saved_at(self) -> float:
+        """Files may be old. The kubelets' Leases, if they hold any, tell when they were saved. Otherwise this is 0."""
         state = self._state
         if state.live:
             return state.now
-        heartbeats = [_renewed_at(lease) for (namespace, _), lease in state.leases.items() if namespace == _HEARTBEATS]
-        if any(heartbeats):
-            return max(heartbeats)
-        state.note(
-            f"Ages count up to now, since the files hold no Lease of {_HEARTBEATS} to tell when they were saved."
-        )
-        return state.now
+        heartbeats = (_renewed_at(lease) for (namespace, _), lease in state.leases.items() if namespace == _HEARTBEATS)
+        return max(heartbeats, default=0)
+
+    @cached_property
+    def _newest_event(self) -> float:
+        return max(event.last_seen for event in self._state.events.values())
+
+    @cached_property
+    def _now(self) -> float:
+        if not self._saved_at:
+            self._state.note(
+                f"Ages count up to now, since the files hold no Lease of {_HEARTBEATS} to tell when they were saved."
+            )
+        return self._saved_at or self._state.now
 
     @cached_property
     def _warnings(self) -> dict[tuple[str, str, str], list[Event]]:
@@ -152,7 +213,7 @@ class Evidence:
         for event in self._state.events.values():
             about = event.involved_object
             if event.type == "Warning":
-                namespace = "" if about.kind == "PersistentVolume" else about.namespace or event.metadata.namespace
+                namespace = "" if about.kind in _OF_NO_NAMESPACE else about.namespace or event.metadata.namespace
                 found[about.kind, namespace, about.name].append(event)
         return found
 
@@ -162,6 +223,10 @@ class Evidence:
         for attachment in self._state.attachments.values():
             found[attachment.spec.source.persistent_volume_name].append(attachment)
         return found
+
+
+def _runs(workload: Workload, role: str) -> bool:
+    return any(role in one.name or role in one.image for one in workload.spec.template.spec.containers)
 
 
 def _fault_of(pod: Pod) -> str:

@@ -11,6 +11,8 @@ from provisioner.kube.api.types import Object, Slim
 class DriverSpec(Slim, frozen=True):
     storage_capacity: bool = False
     attach_required: bool = True
+    volume_lifecycle_modes: tuple[str, ...] = ()  # None at all means Persistent.
+    prevent_pod_scheduling_if_missing: bool = False
 
 
 class CSIDriver(Object, frozen=True):

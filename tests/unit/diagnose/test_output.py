@@ -22,7 +22,7 @@ def nodes(*names, keys=(EBS_ZONE,)):
 
 def example(page):
     text = (Path(__file__).parents[3] / "docs" / page).read_text()
-    return text.split("```\n\n```\n")[1].partition("```")[0].replace("shop/", "apps/")
+    return text.split("```\n\n```\n")[1].partition("```")[0].replace("shop/", "apps/").replace("-n shop", "-n apps")
 
 
 def test_the_example_of_explain_is_real_output(ask):

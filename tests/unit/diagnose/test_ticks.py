@@ -75,7 +75,7 @@ CASES = {
     "a resize that has failed": (
         [CLAIM | {"status": {"phase": "Bound", "conditions": [RESIZE_FAILED]}}],
         "explain pvc/data",
-        "!",
+        "✗",
         "too large",
     ),
     "an inline in-tree disk whose driver is missing": (

@@ -1,4 +1,4 @@
-"""Answers the sidecar's look-ups from a snapshot."""
+"""Answers the sidecar's look-ups from a cluster's state."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from provisioner.volumes.lookups import NotKnown
 
 
 class SnapshotLookups:
-    """Where the snapshot cannot tell, the check is left out, and a note says so."""
+    """Where the state cannot tell, the check is left out, and a note says so."""
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state

@@ -1,4 +1,4 @@
-"""What the sidecar would do for a claim, found by calling its own pure functions on a snapshot."""
+"""What the sidecar would do for a claim, found by calling its own pure functions on a cluster's state."""
 
 import uuid
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ from provisioner.volumes.preparation import ResolvedClaim, may_take_claim, requi
 from provisioner.volumes.volume_request import VolumeRequest
 
 NO_PROVISIONER = ("", "kubernetes.io/no-provisioner")
-# A snapshot does not say what a driver can do, so it is taken to do what a claim asks of it.
+# Nothing in a cluster says what a driver can do, so it is taken to do what a claim asks of it.
 CAPABILITIES = frozenset(
     {
         "CREATE_DELETE_VOLUME",
@@ -192,6 +192,8 @@ class SidecarModel:
 
     def _as_json(self, request: VolumeRequest, wanted: Requirement | None) -> Json:
         spelled = MessageToDict(pb.CreateVolumeRequest.FromString(wire.create_request(request, None, {})))
+        for capability in spelled.get("volumeCapabilities", ()):
+            capability.get("mount", {}).pop("mountFlags", None)  # They can hold a password.
         if wanted:
             if (places := self._spelled.get(wanted.requisite)) is None:
                 places = self._spelled[wanted.requisite] = [{"segments": dict(place)} for place in wanted.requisite]

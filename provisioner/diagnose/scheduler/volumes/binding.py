@@ -8,10 +8,11 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from provisioner.diagnose import remedies
 from provisioner.diagnose.scheduler.nodes.index import Nodes
 from provisioner.diagnose.scheduler.nodes.node_set import Coverage, NodeSet
 from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
-from provisioner.diagnose.wording import describe_selector, kubectl
+from provisioner.diagnose.wording import describe_selector
 from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.selectors import Selector, matches, without_fields
@@ -73,7 +74,7 @@ def differences(claim: Claim, class_name: str, volume: Volume) -> Iterator[Misma
     if offered != wanted:
         yield Mismatch(f'whose VolumeAttributesClass is "{offered}" and not "{wanted}"', remedy)
     if volume.metadata.deletion_timestamp:
-        yield Mismatch("which is being deleted", "Create the PV again once it has gone.")
+        yield Mismatch("which is being deleted", remedies.create_again(volume, "the same disk"))
 
 
 def lacking_modes(claim: Claim, volume: Volume) -> Iterator[Mismatch]:
@@ -83,22 +84,21 @@ def lacking_modes(claim: Claim, volume: Volume) -> Iterator[Mismatch]:
         yield Mismatch(f"which lacks the access mode {short_list(sorted(lacking))}", remedy)
 
 
-def held_by_another(volume: Volume) -> Mismatch:
-    """For a PV whose claimRef is not that of the claim in question."""
+def held_by_another(volume: Volume, claim: Claim) -> Mismatch:
+    """For a PV whose claimRef is not that of this claim."""
     owner = volume.spec.claim_ref
     who = f"claim {owner.namespace}/{owner.name}" if owner else "a claim"
     if volume.status.phase not in ("Released", "Failed"):
         return Mismatch(f"which belongs to {who}", "A PV serves one claim, as its claimRef says. Use another PV.")
-    command = kubectl("patch", "pv", volume.metadata.name, "-p", '{"spec":{"claimRef":null}}')
     return Mismatch(
         f"which is {volume.status.phase}: its claimRef still names the deleted {who}",
-        f"If its data may be handed over, remove the claimRef with {command}.",
+        remedies.hand_over(volume, key_of(claim)),
     )
 
 
 def _why_not_free(claim: Claim, class_name: str, selector: Selector | None, volume: Volume) -> Iterator[Mismatch]:
     if volume.spec.claim_ref:
-        yield held_by_another(volume)
+        yield held_by_another(volume, claim)
     elif volume.status.phase not in ("", "Available"):
         remedy = "See the PV's events, and check that kube-controller-manager runs."
         yield Mismatch(f"which is {volume.status.phase} and not Available", remedy)
@@ -187,7 +187,7 @@ class FreeVolumes:
         self._state = state
         self._nodes = nodes
         self._offers: dict[Hashable, Offers] = {}
-        self._near_misses: dict[Hashable, Mismatch | None] = {}
+        self._nearest: dict[Hashable, Volume | None] = {}
 
     def offers(self, claim: Claim) -> Offers:
         """A PV that is reserved for the claim is the only one, whatever its access modes and labels."""
@@ -208,17 +208,27 @@ class FreeVolumes:
         class_name = self._state.class_name_of(claim)
         if volumes := self._naming(claim):
             volume = volumes[0]
-            reasons = [] if is_reserved_for(volume, claim) else [held_by_another(volume)]
+            reasons = [] if is_reserved_for(volume, claim) else [held_by_another(volume, claim)]
             return _told(volume, [*reasons, *self._differences_if_reserved(claim, volume)])
         question = _question(claim, class_name)
-        if question not in self._near_misses:
-            selector = _selector_of(claim)
+        selector = _selector_of(claim)
+        if question not in self._nearest:
             judged = [(one, list(_why_not_free(claim, class_name, selector, one))) for one in self._reusable]
             near = [(volume, reasons) for volume, reasons in judged if len(reasons) <= _MOST_DIFFERENCES]
             # A PV that is in use is the least likely to have been meant.
             nearest = min(near, key=lambda one: (one[0].status.phase == "Bound", len(one[1])), default=None)
-            self._near_misses[question] = _told(*nearest) if nearest else None
-        return self._near_misses[question]
+            self._nearest[question] = nearest[0] if nearest else None
+        found = self._nearest[question]
+        return _told(found, list(_why_not_free(claim, class_name, selector, found))) if found else None
+
+    def left_behind(self, claim: Key) -> list[Volume]:
+        """The kept PVs of earlier claims of this name, the newest first."""
+        kept = [
+            volume
+            for volume in self._by_claim.get(claim, ())
+            if volume.status.phase == "Released" and volume.spec.reclaim_policy == "Retain"
+        ]
+        return sorted(kept, key=lambda volume: -(volume.metadata.created_at or 0))
 
     def take(self, name: str) -> None:
         if name in self._state.volumes:
@@ -240,11 +250,11 @@ class FreeVolumes:
     def _naming(self, claim: Claim) -> list[Volume]:
         """The PVs whose claimRef has this claim's name. It may be that of an earlier claim."""
         keys = (key_of(claim), ("", claim.metadata.name))
-        return [volume for key in keys for volume in self._by_claim.get(key, ())]
+        return sorted((volume for key in keys for volume in self._by_claim.get(key, ())), key=_size_and_name)
 
     @cached_property
     def _smallest_first(self) -> list[Volume]:
-        return sorted(self._state.volumes.values(), key=lambda volume: (volume.size, volume.metadata.name))
+        return sorted(self._state.volumes.values(), key=_size_and_name)
 
     @cached_property
     def _unclaimed(self) -> dict[str, list[str]]:
@@ -257,7 +267,7 @@ class FreeVolumes:
     @cached_property
     def _by_claim(self) -> dict[Key, list[Volume]]:
         found = defaultdict(list)
-        for volume in self._smallest_first:
+        for volume in self._state.volumes.values():
             if owner := volume.spec.claim_ref:
                 found[owner.namespace, owner.name].append(volume)
         return found
@@ -272,6 +282,10 @@ class FreeVolumes:
         ]
 
 
+def _size_and_name(volume: Volume) -> tuple[int, str]:
+    return volume.size, volume.metadata.name
+
+
 def _question(claim: Claim, class_name: str) -> Hashable:
     spec = claim.spec
     wanted = (claim.size, spec.access_modes, spec.volume_mode, spec.volume_attributes_class_name, repr(spec.selector))
@@ -282,4 +296,4 @@ def _told(volume: Volume, reasons: list[Mismatch]) -> Mismatch | None:
     if not reasons:
         return None
     clauses = ", and ".join(reason.clause for reason in reasons)
-    return Mismatch(f"PV {volume.metadata.name}, {clauses}", " ".join(dict.fromkeys(one.remedy for one in reasons)))
+    return Mismatch(f"PV {volume.metadata.name}, {clauses}", remedies.joined(one.remedy for one in reasons))

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from provisioner.diagnose.scheduler.cluster import Cluster, required_of
+from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.scheduler.rules import Rule
+from provisioner.diagnose.scheduler.volumes.reach import is_node_local
 from provisioner.kube.api.selectors import without_fields
 from provisioner.kube.api.types import Claim, Volume
-from provisioner.topology.segments import HOSTNAME
 from provisioner.volumes import sources
 from provisioner.volumes.builder import source_of
 from provisioner.volumes.volume_request import CLAIM, SNAPSHOT, Source
@@ -52,7 +52,7 @@ def _place_of(cluster: Cluster, source: Source) -> tuple[str, NodeSet]:
     # A cloud's snapshot can be restored in any zone, but that of a node's own disk stays on the node.
     claim_name = snapshot.spec.source.persistent_volume_claim_name
     volume = _volume_of(cluster, source.namespace, claim_name)
-    if volume and _is_node_local(cluster, volume):
+    if volume and is_node_local(cluster, volume):
         return f"{source} of claim {claim_name}", cluster.reaching(volume)
     return str(source), everywhere
 
@@ -60,12 +60,3 @@ def _place_of(cluster: Cluster, source: Source) -> tuple[str, NodeSet]:
 def _volume_of(cluster: Cluster, namespace: str, claim_name: str) -> Volume | None:
     claim = cluster.state.claims.get((namespace, claim_name))
     return cluster.state.volumes.get(claim.spec.volume_name) if claim else None
-
-
-def _is_node_local(cluster: Cluster, volume: Volume) -> bool:
-    required = required_of(volume)
-    expressions = [one for term in required.node_selector_terms for one in term.match_expressions] if required else []
-    return any(
-        one.operator == "In" and (one.key == HOSTNAME or not cluster.nodes.all.isdisjoint(one.values))
-        for one in expressions
-    )

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from provisioner.diagnose import remedies
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.scheduler.rules import Rule, confining
@@ -53,8 +54,7 @@ def _volume_deleted(cluster: Cluster, name: str, volume: Volume) -> Rule:
         "volumeDeleted",
         cluster.nodes.all - cluster.nodes.named(attached),
         f"the PV {volume.metadata.name} of claim {name} is being deleted, and such a PV is not attached to a node",
-        "A deletion cannot be taken back. To keep the data, set the PV's reclaim policy to Retain, save its manifest, "
-        "delete the claim, and create the PV and the claim again.",
+        remedies.outlast_deletion(volume),
         "its PV is being deleted",
     )
     return rule._replace(certain=_is_attached(cluster, volume))
@@ -77,6 +77,7 @@ def _attached_elsewhere(cluster: Cluster, pod: Pod, name: str, volume: Volume) -
             "Stop the other pod, keep both on one node, or use a ReadWriteMany volume. "
             "A Deployment with such a claim needs one replica and the strategy Recreate."
         )
+        remedy = remedies.retain_before_pods_go(cluster.state, holders, remedy)
         yield confining(READ_WRITE_ONCE, nodes.all - places, text, remedy, gist)
     elif attached and pod.spec.node_name:
         node = attached[0].spec.node_name
@@ -84,23 +85,30 @@ def _attached_elsewhere(cluster: Cluster, pod: Pod, name: str, volume: Volume) -
             f"its claim {name} is ReadWriteOnce, and VolumeAttachment {attached[0].metadata.name} "
             f"still holds it on node {node}"
         )
-        remedy = (
-            "Wait for the volume to be detached, and see the log of the driver's attacher if it is not. "
-            "If the other node is down for good, give it the taint node.kubernetes.io/out-of-service."
-        )
+        if node in nodes.all:
+            remedy = f"Wait for the volume to be detached, or see the attacher's log. {remedies.FENCE_NODE}"
+        else:
+            text += f", which {cluster.state.absent('Node')}"
+            gist = "its ReadWriteOnce volume is still attached to a node that is gone"
+            remedy = remedies.detach_from_lost_node(attached[0])
         yield confining(READ_WRITE_ONCE, nodes.all - {node}, text, remedy, gist)
 
 
 def _mounted_twice(cluster: Cluster, pod: Pod, storage: Storage) -> Iterator[Rule]:
     """The kubelet knows a volume by its driver and handle. It mounts one of two, and waits for the other for ever."""
-    by_disk: dict[DiskIdentity, list[str]] = defaultdict(list)
+    by_disk: dict[DiskIdentity, list[Volume]] = defaultdict(list)
     for volume in storage.bound.values():
         if volume.spec.csi and volume.spec.csi.volume_handle:
-            by_disk[disk_of(volume)].append(volume.metadata.name)
-    for disk, names in by_disk.items():
-        if len(names) > 1:
+            by_disk[disk_of(volume)].append(volume)
+    for disk, volumes in by_disk.items():
+        if len(volumes) > 1:
+            names = [volume.metadata.name for volume in volumes]
             text = f"its {listed('PV', names)} have the same volumeHandle, {disk.identity}, so only one is mounted"
-            remedy = "Create the PVs again, each with a volumeHandle of its own, or mount one claim at both paths."
+            remedy = remedies.retain_first(
+                volumes,
+                "Mount one claim at both paths. Or create the PVs again, each with a volumeHandle of its own and "
+                f"{remedies.RESERVED_FOR_CLAIM}.",
+            )
             yield confining("sameVolume", cluster.nodes.all, text, remedy, "two of its PVs have the same volumeHandle")
     for name, count in Counter(pod.claim_names).items():
         if count > 1:

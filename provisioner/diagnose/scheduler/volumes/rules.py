@@ -2,46 +2,24 @@
 
 from collections.abc import Iterator
 
-from provisioner.diagnose.scheduler.cluster import Cluster, required_of, translated_affinity
+from provisioner.diagnose import remedies
+from provisioner.diagnose.scheduler.cluster import Cluster, required_of
 from provisioner.diagnose.scheduler.forecast.sidecar_model import NO_PROVISIONER
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.scheduler.rules import Rule, confining
 from provisioner.diagnose.scheduler.volumes.binding import Offers, claims_of
 from provisioner.diagnose.scheduler.volumes.capacity import Demand
-from provisioner.diagnose.scheduler.volumes.obstacles import MOVE_TO_CSI, obstacle
+from provisioner.diagnose.scheduler.volumes.obstacles import cannot_tell, obstacle
+from provisioner.diagnose.scheduler.volumes.reach import labelled_places, missing_driver, unreachable, way_elsewhere
 from provisioner.diagnose.state.cluster_state import key_of
-from provisioner.diagnose.wording import describe_terms, domains, listed
+from provisioner.diagnose.wording import describe_terms, listed
 from provisioner.errors import Refusal
 from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
 from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.types import SELECTED_NODE, Claim, StorageClass, Volume
 from provisioner.topology.allowed import describe_allowed
-from provisioner.topology.zone_labels import enforced_labels
 from provisioner.volumes.builder import belongs_to_populator
 from provisioner.volumes.drivers import driver_behind, driver_for, driver_of
-
-_CANNOT_MOVE = "A volume cannot move: let the pod run where it is, or restore a snapshot of it elsewhere."
-
-
-def unreachable(cluster: Cluster, volume: Volume) -> tuple[str, str]:
-    """For a PV that no node can reach: a clause that says what it needs, and the remedy."""
-    remedy = "Bring back a node with those labels, or restore a snapshot elsewhere."
-    required = required_of(volume)
-    if required is None or cluster.by_affinity(volume):
-        return f"is labelled with {_places(volume)}", remedy
-    translated = translated_affinity(volume)
-    if translated is None or not cluster.migrated_nodes(volume):
-        return f"needs {describe_terms(required)}", remedy
-    driver = driver_behind(volume)
-    if cluster.nodes.selected(required) - cluster.with_driver(driver):
-        remedy = f"Install the driver {driver}. The kubelet labels each node when the node plugin registers there."
-    return f"is an in-tree volume that {driver} has taken over, so it needs {describe_terms(translated)}", remedy
-
-
-def _places(volume: Volume) -> str:
-    return " and ".join(
-        dict.fromkeys(domains(key, values) for key, values in enforced_labels(volume.metadata.labels).items())
-    )
 
 
 def _is_ephemeral(name: str, pod: Pod) -> bool:
@@ -94,16 +72,26 @@ class Storage:
         volumes = self._pod.spec.volumes
         for driver in sorted(set(map(driver_for, volumes)) - {""}):
             yield self._needing(driver, self._all)
+        for driver in sorted({volume.csi.driver for volume in volumes if volume.csi}):
+            yield from self._needing_mode(driver, "Ephemeral", "Give the pod a claim in place of the inline volume.")
         for volume in volumes:
             if plugin := volume.removed_plugin:
                 text = f"it has a volume of the in-tree plugin {plugin}, which Kubernetes has removed"
-                yield confining("removedPlugin", self._all, text, MOVE_TO_CSI)
+                remedy = (
+                    "Install the storage system's CSI driver, and give the pod a claim. For that, create a PV with a "
+                    f"csi source for the same disk, the policy Retain, and {remedies.RESERVED_FOR_CLAIM}."
+                )
+                yield confining("removedPlugin", self._all, text, remedy)
 
     def _for_claim(self, name: str, claim: Claim | None) -> Iterator[Rule]:
         state = self._cluster.state
         if claim is None:
-            if "PersistentVolumeClaim" not in state.unread:
-                yield self._blocked(name, state.absent("PersistentVolumeClaim"), "Create the claim.")
+            if cannot_tell(state, "PersistentVolumeClaim", self._pod):
+                state.note_lack(
+                    "PersistentVolumeClaim", "neither a pod's claims nor their PersistentVolumes are judged"
+                )
+            else:
+                yield self._blocked(name, state.absent("PersistentVolumeClaim"), self._remedy_for_absent(name))
             return
         yield from self._for_use(name, claim)
         storage_class = state.classes.get(state.class_name_of(claim))
@@ -115,28 +103,36 @@ class Storage:
             self.bound[name] = volume
             yield from self._for_bound(name, volume)
         elif claim.spec.volume_name:
-            if not state.live:
-                state.note_gap("The files hold no PersistentVolume, so the places of bound claims are not judged.")
+            state.note_lack("PersistentVolume", "the places of bound claims are not judged")
         elif storage_class and storage_class.waits_for_pod:
             self.waiting[name] = claim
             yield from self._for_waiting(name, claim, storage_class)
-        elif storage_class or "StorageClass" not in state.unread:
+        elif storage_class or not cannot_tell(state, "StorageClass", claim):
             remedy = "The pod is placed as soon as the claim is bound. A WaitForFirstConsumer class avoids the wait."
             rule = self._blocked(name, "binds immediately, and has no volume yet", remedy)
             yield rule._replace(claim=name, awaits_volume=True)
 
+    def _remedy_for_absent(self, name: str) -> str:
+        key = (self._pod.metadata.namespace, name)
+        for volume in self._cluster.free_volumes.left_behind(key):
+            return f"{remedies.hand_over(volume, key)} Then create the claim, which would otherwise start empty."
+        return "Create the claim."
+
     def _for_use(self, name: str, claim: Claim) -> Iterator[Rule]:
         """What keeps this pod from a claim that may be sound otherwise."""
+        state = self._cluster.state
         if claim.metadata.deletion_timestamp:
-            yield self._blocked(name, "is being deleted", "Create the claim again once it has gone.")
+            yield self._blocked(name, "is being deleted", remedies.outlast_claim(state, claim))
         if _is_foreign(claim, self._pod):
             clause = "was not made for this pod, so its ephemeral volume cannot use it"
-            yield self._blocked(name, clause, "Rename the pod or its volume, or delete that claim if nothing needs it.")
+            remedy = "Rename the pod or its volume, or delete that claim if nothing needs it."
+            yield self._blocked(name, clause, remedies.retain_before_claim_goes(state, claim, remedy))
         if "ReadWriteOncePod" in claim.spec.access_modes and not self._pod.spec.node_name:
             users = self._cluster.pod_index.users[key_of(claim)]
             if users:
                 clause = f"is ReadWriteOncePod, and in use by {listed('pod', (user for _, user in users))}"
                 remedy = "Delete the other pod, or give this one a claim of its own."
+                remedy = remedies.retain_before_pods_go(state, users.values(), remedy)
                 yield self._blocked(name, clause, remedy, "is ReadWriteOncePod, and in use by another pod")
 
     def _for_bound(self, name: str, volume: Volume) -> Iterator[Rule]:
@@ -150,10 +146,11 @@ class Storage:
             # The sidecar's PVs say the same in their labels as in their affinity, which needs no second rule.
             if excluded & reach:
                 remedy = f"Let the pod run there, or correct the labels of PV {volume.metadata.name} if they are wrong."
-                labelled = f"is labelled with {_places(volume)}"
+                labelled = f"is labelled with {labelled_places(volume)}"
                 yield confining("volumeZone", excluded, f"{subject} {labelled}", remedy, f"its volume {labelled}")
         if driver := driver_behind(volume):
             yield self._needing(driver, self._all)._replace(claim=name)
+            yield from self._needing_mode(driver, "Persistent", "Name the volume inline in the pod.")
 
     def _affinity_rule(self, name: str, subject: str, volume: Volume, reach: NodeSet) -> Rule:
         nodes = self._cluster.nodes
@@ -164,7 +161,7 @@ class Storage:
             return confining("volumeAffinity", self._all, text, remedy, "no node can reach its volume")._replace(
                 claim=name
             )
-        remedy = _CANNOT_MOVE
+        remedy = f"Let the pod run where its volume is. {way_elsewhere(self._cluster, volume)}"
         storage_class = self._cluster.state.classes.get(volume.class_name)
         if storage_class and not storage_class.waits_for_pod:
             remedy += (
@@ -181,17 +178,30 @@ class Storage:
     def _needing(self, driver: str, among: NodeSet) -> Rule:
         """Without any CSINode, nothing is known of where drivers run."""
         having = self._cluster.with_driver(driver) if self._cluster.state.csi_nodes else self._all
-        if having:
-            remedy = "Run the driver's node plugin there, or keep the pod off those nodes."
-        else:
-            remedy = f"No node has the driver {driver}. Install it, or correct its name in the class or PV."
+        missing = missing_driver(self._cluster, driver)
+        known = self._cluster.state.drivers.get(driver)
         return Rule(
             "driver",
             among - having,
             lambda names: f"the driver {driver} is not registered on {names.listed()}",
-            remedy,
+            missing.remedy if missing else "Run the driver's node plugin there, or keep the pod off those nodes.",
             f"nodes lack the driver {driver}",
+            cause=missing.cause if missing else "",
+            scheduler_checks=known is not None and known.spec.prevent_pod_scheduling_if_missing,
         )
+
+    def _needing_mode(self, driver: str, mode: str, remedy: str) -> Iterator[Rule]:
+        """The kubelet mounts only what the CSIDriver allows, and without one only PVs."""
+        state = self._cluster.state
+        if found := state.drivers.get(driver):
+            modes = found.spec.volume_lifecycle_modes or ("Persistent",)
+            fault = "" if mode in modes else f"the CSIDriver {driver} lacks {mode} in its volumeLifecycleModes"
+        else:
+            is_absent = state.knows("CSIDriver") and (state.live or bool(self._pod.metadata.uid))
+            fault = f"{driver} has no CSIDriver to allow the mode {mode}" if is_absent and mode != "Persistent" else ""
+        if fault:
+            remedy += f" Or, if the driver supports that, create its CSIDriver again with the mode {mode}."
+            yield confining("lifecycleMode", self._all, fault, remedy)
 
     def _for_waiting(self, name: str, claim: Claim, storage_class: StorageClass) -> Iterator[Rule]:
         with_free_volume = self._cluster.nodes.none
@@ -234,7 +244,7 @@ class Storage:
         cluster = self._cluster
         class_name = storage_class.metadata.name
         if storage_class.provisioner in NO_PROVISIONER:
-            if "PersistentVolume" not in cluster.state.unread:
+            if not cannot_tell(cluster.state, "PersistentVolume", claim):
                 yield self._static_volume_rule(name, claim, class_name, with_free)
             return
         allowed = cluster.allowed_by(storage_class)
@@ -250,14 +260,14 @@ class Storage:
 
     def _static_volume_rule(self, name: str, claim: Claim, class_name: str, with_free: NodeSet) -> Rule:
         fitting = self._cluster.free_volumes.offers(claim)
-        remedy = "Create a PV of that class, size and access mode."
+        remedy = remedies.CREATE_VOLUME
         if with_free:
             where = self._cluster.nodes.describe(with_free)
             situation = f"a free PV that fits claim {name} is on {where} ({listed('PV', fitting.names)})"
         elif fitting.best and not fitting.nodes:
             needs, _ = unreachable(self._cluster, fitting.best)
             situation = f"PV {fitting.best.metadata.name}, which fits claim {name}, {needs}, which no node has"
-            remedy = "Give a node those labels, or create the PV again with the right node affinity."
+            remedy = remedies.create_again(fitting.best, "the right node affinity") + " Or give a node those labels."
         else:
             situation = f"no free PV is left for claim {name}"
         text = f"class {class_name} makes no volumes, and {situation}"
@@ -306,4 +316,5 @@ class Storage:
                 lambda names: f"{gist} for {names.listed()}",
                 f"{example.cause} {example.remedy}",
                 f"{gist} for the nodes",
+                scheduler_checks=False,
             )

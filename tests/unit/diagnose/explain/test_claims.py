@@ -79,9 +79,13 @@ STUCK = {
         "events",
     ),
     "the driver refuses": ([NOW, claim("data", "fast"), FAILED], "quota is used up", "Free space or quota"),
-    "PV is gone": ([bound("data")[0], volume("other")], "PV pv-data, which is not in the files", "Create that PV"),
+    "PV is gone": ([bound("data")[0], volume("other")], "PV pv-data, which is not in the files", "create that PV"),
     "PV of another": ([claim("data", "", volumeName="pv-old"), *bound("old")], "belongs to claim apps/old", "claimRef"),
-    "PV out of reach": (bound("data", in_place(ZONE, "z")), f"needs {ZONE}=z", "Bring back"),
+    "PV out of reach": (
+        bound("data", in_place(ZONE, "z")),
+        f"needs {ZONE}=z",
+        "`csi-provisioner move pvc/data -n apps`",
+    ),
     "deleted but in use": (
         [FAST, claim("data", "fast", metadata=DELETED), pod("web", ["data"])],
         "in use by pod web",

@@ -135,7 +135,12 @@ def test_a_pv_says_why_it_is_still_there(ask, scene, status, words):
 def test_a_name_stays_one_word_in_a_command_to_copy(ask):
     name = "x$(touch y)"
     command = ask([released(policy="Retain", name=name)], "explain", f"pv/{name}").json["wayOut"].split("`")[1]
-    assert f"'{name}'" in command and shlex.split(command)[:4] == ["kubectl", "patch", "pv", name]
+    assert f"'pv/{name}'" in command and shlex.split(command)[:4] == [
+        "csi-provisioner",
+        "rebind",
+        "pvc/data",
+        f"pv/{name}",
+    ]
 
 
 def test_the_sidecars_flags_come_from_its_workload_and_the_command_line_wins(ask):

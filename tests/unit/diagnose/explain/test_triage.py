@@ -53,11 +53,17 @@ def test_a_namespace_has_its_own_objects_and_the_pvs_of_its_claims(tmp_path, wor
 
 @pytest.mark.parametrize(
     ("scene", "mark"),
-    [(HEALTHY, "✓"), ([], "!"), (bound("fine"), "!"), ([*HEALTHY, stored(claim("new", "now"), phase="Pending")], "!")],
+    [(HEALTHY, "✓"), (bound("fine"), "!"), ([*HEALTHY, stored(claim("new", "now"), phase="Pending")], "!")],
 )
 def test_a_triage_that_finds_nothing_gets_a_tick_only_if_it_saw_all_at_work(ask, scene, mark):
     ran = ask([*CLUSTER, *scene], "explain", "-A", output="text")
     assert ran.status == 0 and ran.out.splitlines()[1][0] == mark
+
+
+@pytest.mark.parametrize(("scene", "words"), [([], "-A"), (HEALTHY, "-n typo")])
+def test_files_with_nothing_to_judge_are_no_success(tmp_path, scene, words):
+    ran = run("explain", *words.split(), "-f", saved(tmp_path, [*CLUSTER, *scene]))
+    assert ran.status == 2 and "nothing can be judged" in ran.err
 
 
 @pytest.mark.parametrize("words", ["pod/web-0 pod/fine", "pod web-0 fine web-0", "pod/apps/web-0 po/fine"])
@@ -93,7 +99,7 @@ def test_a_stateful_set_stands_for_its_pods_and_claims_and_for_the_pods_that_it_
     [group] = ask([*CLUSTER, workload, *first, *second], "explain", "sts/db").json["groups"]
     assert group["objects"] == ["sts/apps/db", "pod/apps/db-1", "pvc/apps/data-db-1"]
 
-    workload["spec"]["replicas"] = 1
+    workload["spec"]["replicas"] = workload["status"]["readyReplicas"] = 1
     said = ask([*CLUSTER, workload, *first], "explain", "sts/db").json
     assert said["ok"] and said["confirmed"]
 
