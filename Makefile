@@ -44,9 +44,8 @@ test-image-python:
 test-oldest-kubernetes: $(DEV)/wheels/fetched
 	KUBE_VERSION=1.31 $(DEV)/bin/pytest tests/cluster $(ARGS)
 
-# ARGS names a module or a package. Old results are removed, since mutmut would trust them after a change elsewhere.
+# ARGS names a module or a package.
 mutants: $(DEV)/installed-mutmut
-	rm -rf build/mutants
 	$(DEV)/bin/python -m hack.mutants $(ARGS)
 
 # The import compiles the sidecar and its libraries, so that the first start that is timed does not.

@@ -5,14 +5,17 @@ mutmut does the work, with its settings in pyproject.toml. A mutant may survive 
 
 import argparse
 import json
-import subprocess
+import multiprocessing
+import shutil
 import sys
 import tomllib
-from collections import Counter
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from mutmut.__main__ import cli
+from mutmut.configuration import config
 from mutmut.mutation.data import SourceFileMutationData
 from mutmut.mutation.diff_apply import get_diff_for_mutant
 from mutmut.stats import status_by_exit_code
@@ -20,6 +23,8 @@ from mutmut.utils.file_utils import walk_mutatable_files
 from mutmut.utils.format_utils import orig_function_and_class_names_from_key
 
 REASONS = Path("tests/mutants.toml")
+# A package's mutants meet its unit tests, and these besides.
+MORE_TESTS = {"sidecar": ["tests/simulation/test_deletion.py", "tests/simulation/test_histories.py"]}
 # A mutant that makes a test run for ever is noticed too.
 NOTICED = ("killed", "timeout")
 
@@ -74,33 +79,44 @@ def _survivors(path: Path) -> Iterator[Survivor]:
             yield Survivor(function, _changed_text(diff, "-"), _changed_text(diff, "+"), status)
 
 
-def _report(path: Path, reasons: dict[str, str]) -> Counter[str]:
+def _report(path: Path, reasons: dict[str, str]) -> bool:
+    """Returns whether the reasons are those of the survivors. What it prints can be pasted among them."""
     survivors = list(_survivors(path))
     unexplained = [survivor for survivor in survivors if not reasons.get(survivor.key)]
     outdated = sorted(reasons.keys() - {survivor.key for survivor in survivors})
-    if unexplained or outdated:
-        print(f'\n["{_module_of(path)}"]')
+    print(f'\n["{_module_of(path)}"]  # {len(survivors)} of {len(_statuses(path))} mutants survive.')
     for survivor in unexplained:
         print(f"# {survivor.status.capitalize()}, in place of: {survivor.before}")
         print(f'{json.dumps(survivor.key)} = ""')
     for key in outdated:
         print(f"# This mutant is killed or gone, so remove its reason: {key}")
-    return Counter(mutants=len(_statuses(path)), survivors=len(survivors), open=len(unexplained) + len(outdated))
+    return not unexplained and not outdated
+
+
+def _try_package(package: str, files: list[Path]) -> None:
+    """mutmut keeps its state in its modules, so each package needs a process of its own."""
+    settings = config()
+    settings.only_mutate = [str(path) for path in files]
+    settings.pytest_add_cli_args_test_selection = [f"tests/unit/{package}", *MORE_TESTS.get(package, ())]
+    # mutmut would trust an old result, also after a change to the code that the mutant calls.
+    shutil.rmtree(settings.mutants_dir, ignore_errors=True)
+    cli.main(["run"], standalone_mode=False)
+    reasons = tomllib.loads(REASONS.read_text(encoding="utf-8"))
+    explained = [_report(path, reasons.get(_module_of(path), {})) for path in files]
+    if not all(explained):
+        sys.exit(f"\nWrite a test for each mutant above, or say in {REASONS} why it makes no difference.")
 
 
 def main() -> int:
-    files = _chosen_files()
-    # mutmut begins the name of each function with an x.
-    patterns = [f"{_module_of(path)}.x*" for path in files]
-    run = subprocess.run([Path(sys.executable).with_name("mutmut"), "run", *patterns], check=False)
-    if run.returncode:
-        return run.returncode
-    reasons = tomllib.loads(REASONS.read_text(encoding="utf-8"))
-    total = sum((_report(path, reasons.get(_module_of(path), {})) for path in files), Counter())
-    print(f"\n{total['survivors']} of {total['mutants']} mutants survive.")
-    if total["open"]:
-        print(f"Write a test for each mutant above, or say in {REASONS} why it makes no difference.")
-    return 1 if total["open"] else 0
+    failed = []
+    for package, files in groupby(_chosen_files(), key=lambda path: path.parts[1]):
+        process = multiprocessing.Process(target=_try_package, args=(package, list(files)))
+        process.start()
+        process.join()
+        if process.exitcode:
+            failed.append(package)
+    print(f"\nNot in order: {', '.join(failed)}." if failed else "\nEach mutant is killed, or has its reason.")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
