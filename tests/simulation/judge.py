@@ -86,8 +86,8 @@ class Judge:
     def made(self, backend, disk):
         if self._past_volumes[backend, disk.name]:
             self._world.fail(faults.SECOND_DISK, f"{disk} is made for a volume that has had a disk and a PV")
-        classes = self._classes_of(disk.name)
-        if classes and (wrong := promises.misplacement(disk, classes, self._selected_nodes[disk.name])):
+        classes, nodes = self._classes_of(disk.name), self._selected_nodes[disk.name]
+        if classes and (wrong := promises.misplacement(disk, classes, nodes, self._world.driver.zone_key)):
             self._world.fail(faults.WRONG_PLACE, wrong)
 
     def _volume_changed(self, change):

@@ -15,9 +15,10 @@ def secret_named_by(storage_class, use):
     return (name, namespace) if name else None
 
 
-def misplacement(disk, classes, selected_nodes):
+def misplacement(disk, classes, selected_nodes, zone_key):
     """`classes` are all that have had the name, and `selected_nodes` the labels of all that the claim has had."""
-    if not all(any(class_allows(each, place) for each in classes) for place in disk.places):
+    places = [{ZONE: place.get(zone_key), **place} for place in disk.places]
+    if not all(any(class_allows(each, place) for each in classes) for place in places):
         return f"{disk} is where its class does not allow it"
     if selected_nodes and not any(disk_reaches(disk, labels) for labels in selected_nodes):
         return f"{disk} is out of reach of the node that was selected for its claim"

@@ -14,8 +14,7 @@ from tests.simulation.regressions import REGRESSIONS
 
 # The faults that the sidecar still has, by the plot that shows them. A plot that holds must leave this table.
 KNOWN_FAILURES = {
-    "attachment_behind_a_late_watch": {faults.WRONG_DELETION},
-    "chaos": {faults.EXPOSED_SECRET, faults.LEAK, faults.WRONG_DELETION, faults.WRONG_PLACE},
+    "chaos": {faults.EXPOSED_SECRET, faults.LEAK},
     "claim_is_made_again_for_its_retained_disk": {faults.STARVATION},
     "claim_moves_to_a_node_with_other_ids": {faults.LEAK},
     "crash_during_a_call": {faults.EXPOSED_SECRET},
@@ -27,18 +26,13 @@ KNOWN_FAILURES = {
     "entry_holds_nonsense": {faults.EXCEPTION},
     "entry_names_another_secret": {faults.EXPOSED_SECRET},
     "error_after_making_the_disk": {faults.LEAK},
-    "key_has_a_preset": {faults.WRONG_PLACE},
     "larger_claim_is_offered_a_retained_disk": {faults.WRONG_DELETION},
     "namespace_is_restored": {faults.WRONG_DELETION},
     "nodes_are_replaced_while_a_claim_fails": {faults.WRONG_PLACE},
     "page_is_forged": {faults.EXPOSED_SECRET},
     "pages_cannot_be_listed": {faults.STARVATION},
-    "second_volume_behind_a_late_watch": {faults.WRONG_DELETION},
-    "second_volume_spells_the_id_otherwise": {faults.WRONG_PLACE, faults.WRONG_DELETION},
     "secret_is_away_during_recovery": {faults.EXPOSED_SECRET},
     "slow_copy_outlives_its_claim": {faults.LEAK},
-    "source_is_deleted_while_its_copy_waits": {faults.HELD_SOURCE},
-    "zonal_disk_outlives_its_nodes": {faults.WRONG_PLACE},
 }
 
 
