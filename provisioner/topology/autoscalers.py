@@ -16,6 +16,7 @@ WELL_KNOWN = frozenset({*PLACE_LABELS, HOSTNAME, "kubernetes.io/os", "kubernetes
 class Scaling(NamedTuple):
     blocked: bool  # Whether the key is known to block it where the standard label would not.
     effect: str  # A whole sentence.
+    certain: bool = True  # False for a key of which nothing is known.
 
 
 _BY_KEY = {
@@ -34,7 +35,9 @@ _BY_KEY = {
     ),
 }
 _NOT_KNOWN = Scaling(
-    blocked=False, effect="An autoscaler scales a group from zero for that key only if its node template has the label."
+    blocked=False,
+    certain=False,
+    effect="An autoscaler scales a group from zero for that key only if its node template has the label.",
 )
 
 

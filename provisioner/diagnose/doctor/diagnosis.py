@@ -1,17 +1,20 @@
-"""Runs all of doctor's checks on a snapshot, and sums them up."""
+"""Runs all of doctor's checks on a cluster's state, and sums them up."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from provisioner.diagnose import remedies
 from provisioner.diagnose.doctor import keys
+from provisioner.diagnose.doctor.affinity import AffinityAudit
 from provisioner.diagnose.doctor.classes import class_findings
 from provisioner.diagnose.doctor.journal import journal_findings
 from provisioner.diagnose.doctor.leaks import driver_disk_findings, ebs_disk_findings
 from provisioner.diagnose.doctor.reports import CHECKS, Diagnosis, DriverReport, Finding
+from provisioner.diagnose.doctor.shared_disks import shared_disk_findings
 from provisioner.diagnose.doctor.stuck import stuck_findings
 from provisioner.diagnose.doctor.swap import check_swap
-from provisioner.diagnose.doctor.volumes import VolumeAudit, shared_disk_findings
+from provisioner.diagnose.doctor.volumes import why_unusable
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.state.cluster_state import ClusterState, key_of
 from provisioner.diagnose.state.disks import DriverDisks, EbsDisks
@@ -19,6 +22,7 @@ from provisioner.diagnose.state.kinds import WORKLOADS
 from provisioner.diagnose.state.sidecars import InstalledSidecar, ParseFlags, known_drivers
 from provisioner.diagnose.wording import counted
 from provisioner.volumes.drivers import driver_behind
+from provisioner.volumes.repairs import repair_of
 
 _NOTHING_CHECKED = (
     "Nothing was checked: there is no csi-provisioner container and no Node to go by. "
@@ -65,7 +69,9 @@ def diagnose(
     compared_disks = (driver_disks or ebs_disks) and state.knows("PersistentVolume")
     checked_something = bool(sidecars or state.nodes or findings or compared_disks)
     findings = sorted(_merged(findings), key=lambda finding: (list(CHECKS).index(finding.check), finding.severity))
-    checked_whole = all(report.permissions_ok is not None for report in sidecar_reports) and not state.has_gaps
+    checked_whole = all(report.permissions_ok is not None for report in sidecar_reports) and not (
+        state.has_gaps or state.unread
+    )
     return Diagnosis(
         ok=checked_something and all(finding.severity != "problem" for finding in findings),
         confirmed=bool(sidecars) and checked_whole and not findings,
@@ -82,7 +88,8 @@ def _audit(
     """The empty driver name stands for classes and PVs that no CSI driver serves."""
     volumes_of = defaultdict(list)
     for _, volume in sorted(state.volumes.items()):
-        volumes_of[driver_behind(volume)].append(volume)
+        if not repair_of(volume):  # Its affinity and its twin are not what they seem, and `stuck` names the command.
+            volumes_of[driver_behind(volume)].append(volume)
     reports = []
     findings: list[Finding] = []
     for driver in sorted({"", *drivers, *volumes_of}):
@@ -92,7 +99,10 @@ def _audit(
             reports.append(report)
             findings += keys.driver_findings(cluster, report)
         findings += class_findings(cluster, driver)
-        findings += VolumeAudit(cluster, driver, report).findings(volumes_of[driver])
+        affinity = AffinityAudit(cluster, driver, report)
+        for volume in volumes_of[driver]:
+            unusable = why_unusable(cluster, volume, driver)
+            findings += [unusable] if unusable else affinity.findings(volume)
         findings += shared_disk_findings(driver, volumes_of[driver])
     return reports, findings
 
@@ -106,12 +116,18 @@ def _note_gaps(state: ClusterState, sidecars: Sequence[InstalledSidecar]) -> Non
 
 def _merged(findings: Iterable[Finding]) -> list[Finding]:
     """Objects of which the same is said share one finding."""
-    merged: dict[tuple[str, str, str], Finding] = {}
+    alike: dict[tuple[str, str, str], list[Finding]] = defaultdict(list)
     for finding in findings:
-        first = merged.setdefault((finding.check, finding.severity, finding.message), finding)
-        if first is not finding:
-            first.objects += finding.objects
-    return list(merged.values())
+        alike[finding.check, finding.severity, finding.message].append(finding)
+    merged = []
+    for group in alike.values():
+        # The remedy that is shown must be safe for all, so it is one that sets Retain, if any does.
+        shown = max(group, key=lambda finding: remedies.has_retain_step(finding.remedy))
+        if any(finding.remedy != shown.remedy for finding in group):
+            shown.remedy = f"For {', '.join(shown.objects)}, and likewise for the others: {shown.remedy}"
+        shown.objects = list(dict.fromkeys(name for finding in group for name in finding.objects))
+        merged.append(shown)
+    return merged
 
 
 def _summary(findings: Sequence[Finding], sidecars: Sequence[InstalledSidecar]) -> str:

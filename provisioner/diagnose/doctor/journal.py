@@ -57,7 +57,9 @@ def _open_entry(state: ClusterState, record: journal.Record, page: str, where: s
     if claim_is_gone:
         message += " The claim is gone."
     if is_stuck:
-        remedy = f"The sidecar's log says why. To give up, deal with the disk by hand and remove {where}."
+        remedy = f"The sidecar's log says why. To give up, remove {where}."
+        if not has_volume:
+            remedy += " Any disk of that name then stays. It holds data if it had a PV that someone removed by hand."
         return Finding(check="journal", objects=[page], message=message, remedy=remedy)
     remedy = "Let it finish before going back to a sidecar without a journal."
     return Finding(check="journal", severity="warning", objects=[page], message=message, remedy=remedy)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from provisioner.diagnose.doctor.reports import DriverReport, Finding, KeyReport, ValueReport
+from provisioner.diagnose.doctor.reports import DriverReport, Finding, KeyReport, Severity, ValueReport
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.errors import Refusal
 from provisioner.kube.api.selectors import all_hold, format_selector
@@ -85,10 +85,21 @@ def _suggested_label(cluster: Cluster, driver: str, key: str, values: Iterable[s
     return ""
 
 
+def vendor_key_harm(cluster: Cluster, key: str) -> Severity | None:
+    """A PV with a driver's own key works. The key matters only to an autoscaler that may not know it."""
+    scaling = scaling_from_zero(key)
+    if scaling.blocked:
+        return "problem"
+    return "warning" if not scaling.certain and cluster.evidence.autoscaler else None
+
+
 def _translation_findings(cluster: Cluster, driver: str, key: KeyReport) -> Iterator[Finding]:
-    """A PV that keeps the driver's key works. That is a problem only if it blocks something, or defeats a map."""
+    """A value that is not translated is a finding only if that does harm, or defeats a map."""
     rule = cluster.sidecar.policy.rules(driver).get(key.key)
     if rule is None:
+        return
+    severity: Severity | None = "problem" if rule.explicit or rule.values else vendor_key_harm(cluster, key.key)
+    if severity is None:
         return
     scaling = scaling_from_zero(key.key)
     for value in (report.value for report in key.values if report.value):
@@ -96,7 +107,7 @@ def _translation_findings(cluster: Cluster, driver: str, key: KeyReport) -> Iter
         if isinstance(verdict, Objection):
             yield Finding(
                 check="translation",
-                severity="problem" if scaling.blocked or rule.explicit or rule.values else "warning",
+                severity=severity,
                 objects=[f"node/{name}" for name in sorted(verdict.nodes)],
                 message=f"PVs in {key.key}={value} would keep that key, as {verdict.reason}. {scaling.effect}",
                 remedy=verdict.remedy,

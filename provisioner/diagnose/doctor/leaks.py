@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from provisioner.diagnose.doctor.reports import Finding
-from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.cluster_state import ClusterState, key_of
 from provisioner.diagnose.state.disks import DriverDisks, EbsDisks
-from provisioner.diagnose.wording import counted
+from provisioner.diagnose.wording import counted, listed
 from provisioner.errors import Refusal
 from provisioner.labelling.ec2 import ClusterDisk, Ec2Disks
 from provisioner.volumes.disks import VolumesByDisk, disk_named, handle_of
@@ -27,8 +27,7 @@ def driver_disk_findings(state: ClusterState, disks: DriverDisks) -> Iterator[Fi
             check="disk",
             objects=[f"disk/{disk}" for disk in leaked],
             message=f"No PV refers to {counted(len(leaked), 'disk')} of {disks.driver}.",
-            remedy="Such a disk may be in the making, or belong to a machine or another cluster. "
-            "Check each before you delete it by hand.",
+            remedy=_before_deleting(state),
         )
 
 
@@ -47,12 +46,13 @@ def ebs_disk_findings(state: ClusterState, disks: EbsDisks) -> Iterator[Finding]
     volumes = _volumes_by_disk(state, Ec2Disks.driver)
     if volumes is None:
         return
+    remedy = _before_deleting(state)
     for disk in made_for_claims:
         if not volumes.of(disk_named(disk.id, Ec2Disks.driver)):
-            yield _leaked_ebs_disk(state, disk)
+            yield _leaked_ebs_disk(state, disk, remedy)
 
 
-def _leaked_ebs_disk(state: ClusterState, disk: ClusterDisk) -> Finding:
+def _leaked_ebs_disk(state: ClusterState, disk: ClusterDisk, remedy: str) -> Finding:
     age = state.now - disk.created.timestamp()
     message = f"No PV refers to {disk.id}: {disk.size_gib:,} GiB in {disk.zone}, made {_rounded(age)} ago"
     message += f" for claim {disk.claim}." if disk.claim else "."
@@ -66,7 +66,18 @@ def _leaked_ebs_disk(state: ClusterState, disk: ClusterDisk) -> Finding:
         severity="warning" if is_new else "problem",
         objects=[f"disk/{disk.id}"],
         message=message,
-        remedy="A disk whose PV had the policy Retain was kept on purpose. Check each before you delete it by hand.",
+        remedy=remedy,
+    )
+
+
+def _before_deleting(state: ClusterState) -> str:
+    """A claim is without its PV after an accident, and also while `move` or `rebind` replaces that PV."""
+    bound = (claim for claim in state.claims.values() if claim.spec.volume_name)
+    if lost := ["/".join(key_of(claim)) for claim in bound if claim.spec.volume_name not in state.volumes]:
+        return f"Delete none yet: the PV of {listed('claim', lost)} is missing, and its data may be on such a disk."
+    return (
+        "Such a disk may be in the making, have been kept on purpose, or belong to a machine or another cluster. "
+        "Check each, and take a snapshot, before you delete it by hand."
     )
 
 

@@ -8,7 +8,7 @@ from provisioner.kube.api.types import Reference
 
 
 class Account:
-    """`missing_roles` are bound to it but not in the snapshot. `bound` is whether any binding names it at all."""
+    """`missing_roles` are bound to it but were not read. `bound` is whether any binding names it at all."""
 
     def __init__(self, state: ClusterState, namespace: str, name: str) -> None:
         self._namespace = namespace

@@ -6,7 +6,7 @@ from itertools import groupby
 from rich.text import Text
 
 from provisioner.diagnose.doctor.reports import CHECKS, Diagnosis, DriverReport, Finding, KeyReport, SidecarReport
-from provisioner.diagnose.terminal import BAD, FAINT, GOOD, ODD, Terminal, text
+from provisioner.diagnose.terminal import BAD, FAINT, GOOD, ODD, Terminal, text, verdict_style
 from provisioner.diagnose.wording import counted
 
 _MOST_FINDINGS = 10
@@ -17,7 +17,7 @@ def show_diagnosis(page: Terminal, report: Diagnosis, notes: list[str]) -> None:
     page.headline("Doctor", report.ok, report.summary, confirmed=report.confirmed)
     for sidecar in report.sidecars:
         page.heading(f"Sidecar {sidecar.container} of {sidecar.object}")
-        page.pairs(_sidecar_rows(page, sidecar), gap=1)
+        page.pairs(_sidecar_rows(page, sidecar, report.findings), gap=1)
     for driver in report.drivers:
         page.heading(f"Driver {driver.name}")
         page.pairs(_driver_rows(page, driver))
@@ -30,14 +30,19 @@ def show_diagnosis(page: Terminal, report: Diagnosis, notes: list[str]) -> None:
     page.footer(notes)
 
 
-def _sidecar_rows(page: Terminal, sidecar: SidecarReport) -> Iterator[tuple[Text, str]]:
-    yield page.mark(GOOD if sidecar.args_ok else BAD), f"arguments: {' '.join(sidecar.args) or 'none'}"
-    yield page.mark(GOOD if sidecar.container_ok else BAD), "limits, probes and command"
+def _sidecar_rows(page: Terminal, sidecar: SidecarReport, findings: list[Finding]) -> Iterator[tuple[Text, str]]:
+    with_findings = {finding.check for finding in findings if sidecar.object in finding.objects}
+
+    def mark(ok: bool, *checks: str) -> Text:
+        return page.mark(verdict_style(ok=ok, confirmed=with_findings.isdisjoint(checks)))
+
+    yield mark(sidecar.args_ok, "arguments", "version"), f"arguments: {' '.join(sidecar.args) or 'none'}"
+    yield mark(sidecar.container_ok, "container"), "limits, probes and command"
     permissions = f"permissions of service account {sidecar.service_account}"
     if sidecar.permissions_ok is None:
         yield page.mark(ODD), f"{permissions} (not checked)"
     else:
-        yield page.mark(GOOD if sidecar.permissions_ok else BAD), permissions
+        yield mark(sidecar.permissions_ok, "permissions"), permissions
 
 
 def _driver_rows(page: Terminal, driver: DriverReport) -> Iterator[tuple[str, Text | str]]:

@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import field
 
 from provisioner.diagnose.reports import Report
+from provisioner.kube.api.types import Volume
 
 Severity = Literal["problem", "warning"]
 
@@ -18,6 +19,7 @@ CHECKS = {
     "container": "Limits, probes and command",
     "permissions": "Permissions",
     "stuck": "Stuck claims, PVs and pods",
+    "unsettled": "Objects that are not at their desired state",
     "translation": "Nodes in the way of translation",
     "nodes": "Nodes",
     "class": "Classes",
@@ -25,6 +27,8 @@ CHECKS = {
     "volume-unreachable": "PVs that match no node",
     "volume-outlived-node": "PVs that outlived their node",
     "volume-no-affinity": "PVs without node affinity",
+    "volume-no-guard": "PVs that will admit a node without their driver",
+    "volume-stale-key": "PVs with a key that their driver has dropped",
     "volume-shared-disk": "PVs that share a disk",
     "volume-vendor-key": "PVs with a vendor's topology key",
     "journal": "Journal",
@@ -38,6 +42,12 @@ class Finding(Report, kw_only=True):
     objects: list[str]
     message: str
     remedy: str = field(default="", name="wayOut")
+
+
+def about_volume(check: str, severity: Severity, volume: Volume, message: str, remedy: str) -> Finding:
+    return Finding(
+        check=check, severity=severity, objects=[f"pv/{volume.metadata.name}"], message=message, remedy=remedy
+    )
 
 
 class ValueReport(Report, kw_only=True):

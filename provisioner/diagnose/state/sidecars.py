@@ -1,4 +1,4 @@
-"""Finds the provisioner sidecars in a snapshot's workloads, with their drivers, flags and Lease."""
+"""Finds the provisioner sidecars in a cluster's workloads, with their drivers, flags and Lease."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -96,7 +96,7 @@ def sidecar_container(workload: Workload) -> Container | None:
 def _does_another_job(container: Container) -> bool:
     """Our image also runs the subcommands, the drivers, and the dry run beside the real sidecar."""
     words = [*container.command[1:], *container.args]
-    is_subcommand = words[:1] in (["webhook"], ["label-nodes"], ["upgrade-volumes"])
+    is_subcommand = words[:1] in (["webhook"], ["label-nodes"], ["upgrade-volumes"], ["move"], ["rebind"])
     is_dry_run = any(word.lstrip("-") in ("dry-run", "dry-run=true") for word in words)
     return is_subcommand or is_dry_run or container.program.endswith("-driver")
 

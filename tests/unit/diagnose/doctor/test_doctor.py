@@ -8,7 +8,7 @@ from provisioner.kube.api.types import Reference
 from provisioner.sidecar.journal import format as journal
 from provisioner.volumes.volume_request import VolumeRequest
 from tests.unit.diagnose.running import run, saved
-from tests.unit.diagnose.scenes import EBS, EBS_ZONE, NOW, bound, controller, in_place, volume
+from tests.unit.diagnose.scenes import EBS, EBS_ZONE, NOW, bound, controller, deployment, in_place, volume
 
 ACCOUNT = f"system:serviceaccount:{CSI}:provisioner"
 ON_EBS = [
@@ -16,6 +16,7 @@ ON_EBS = [
     storage_class("gp3", EBS),
     *bound("data", in_place(ZONE, "a"), driver=EBS),
 ]
+AUTOSCALER = deployment("cluster-autoscaler", 1)
 
 
 def findings(ran):
@@ -37,7 +38,8 @@ def test_a_swap_gets_its_tick_only_if_all_of_it_could_be_checked(ask):
     unversioned = controller("--leader-election")
     unversioned["spec"]["template"]["spec"]["containers"][1]["image"] = "registry.example/csi-provisioner:latest"
     from_a_map = controller("--timeout=$(T)", env=[{"name": "T", "valueFrom": {"configMapKeyRef": {"key": "t"}}}])
-    scenes = ([*ON_EBS, one, *permissions.stock(ACCOUNT)] for one in (known, unversioned, from_a_map))
+    rest = [*ON_EBS, objects.pod("idle"), *permissions.stock(ACCOUNT)]
+    scenes = ([one, *rest] for one in (known, unversioned, from_a_map))
     assert [ask(scene, "doctor", output="text").out.splitlines()[1][0] for scene in scenes] == ["✓", "!", "!"]
 
 
@@ -111,6 +113,7 @@ def test_a_chart_that_leaves_snapshots_out_is_not_asked_for_them(ask):
     assert findings(ask([*ON_EBS, workload, *roles], "doctor")) == []
     workload["spec"]["template"]["spec"]["containers"].append({"name": "snap", "image": "csi-snapshotter:v8"})
     assert len(findings(ask([*ON_EBS, workload, *roles], "doctor"))) == 3
+    assert "! permissions of" in ask([*ON_EBS, workload, *roles], "doctor", output="text").out
 
 
 @pytest.mark.parametrize("words", ["deployment/good", "deploy good", "deployments.apps/good", "good"])
@@ -123,7 +126,9 @@ def test_a_named_deployment_is_checked_alone(tmp_path, words):
 def test_all_nodes_in_the_way_of_translation_are_listed(ask):
     odd = [*node("no-driver", {ZONE: "a"}, None), *node("mislabelled", {ZONE: "c", EBS_ZONE: "a"}, [EBS_ZONE], EBS)]
     ran = ask([*ON_EBS, *odd], "doctor")
-    assert findings(ran)[:1] == [("translation", "warning", ["node/mislabelled", "node/no-driver"])]
+    assert "translation" not in [check for check, *_ in findings(ran)]
+    mapped = ask([*ON_EBS, *odd], "doctor", f"--topology-key-map={EBS_ZONE}={ZONE}")
+    assert findings(mapped)[0][:2] == ("translation", "problem") and "node/mislabelled" in findings(mapped)[0][2]
     assert [one["writtenAs"] for one in ran.json["drivers"][0]["keys"][0]["values"]] == [[], ["b"]]
     assert ran.json["drivers"][0]["nodesWithoutDriver"] == ["no-driver"]
     assert "mislabelled, no-driver" in ask([*ON_EBS, *odd], "doctor", output="text").out
@@ -135,15 +140,20 @@ def test_a_key_without_a_preset_gets_a_hint_and_the_flag_maps_it(ask):
     assert ask(scene, "doctor", flag).json["drivers"][0]["keys"][0]["label"] == ZONE
 
 
-def test_a_vendor_key_is_mentioned_only_if_a_standard_label_could_replace_it(ask):
+def test_a_vendor_key_is_mentioned_only_to_an_autoscaler_and_if_a_standard_label_could_replace_it(ask):
     rack = "topology.example.com/rack"
     nodes = [
         obj
         for name, zone in (("1", "a"), ("2", "b"))
         for obj in node(f"n{name}", {ZONE: zone, DRIVER_ZONE: zone, rack: f"rack-{name}"}, [DRIVER_ZONE, rack])
     ]
-    ran = ask([*nodes, volume("zonal", in_place(DRIVER_ZONE, "a")), volume("rack", in_place(rack, "rack-1"))], "doctor")
-    assert findings(ran) == [("volume-vendor-key", "warning", ["pv/zonal"])]
+    scene = [*nodes, volume("zonal", in_place(DRIVER_ZONE, "a")), volume("rack", in_place(rack, "rack-1"))]
+    assert findings(ask([*scene, AUTOSCALER], "doctor")) == [("volume-vendor-key", "warning", ["pv/zonal"])]
+    assert findings(ask(scene, "doctor")) == []
+
+
+def test_a_vendor_key_that_autoscalers_know_is_no_finding(ask):
+    assert findings(ask([*ON_EBS, AUTOSCALER, volume("x", in_place(EBS_ZONE, "a"), driver=EBS)], "doctor")) == []
 
 
 def page(age, text=None):
@@ -179,7 +189,6 @@ AUDITED = {
         "problem",
         "pv/x",
     ),
-    "vendor key": ([volume("x", in_place(EBS_ZONE, "a"), driver=EBS)], "volume-vendor-key", "warning", "pv/x"),
     "node without its label": (node("x", {}, [EBS_ZONE], EBS), "nodes", "problem", "node/x"),
     "node with other keys": (node("x", {}, [HOSTNAME], EBS), "nodes", "warning", "node/x"),
     "old entry": ([page(3600), WAITING], "journal", "problem", "lease/page"),

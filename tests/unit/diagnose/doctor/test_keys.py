@@ -15,11 +15,13 @@ def test_a_fargate_node_is_no_finding_and_the_exclusion_is_shown(ask):
     assert f"{COMPUTE} notin (fargate,auto,hybrid)" in " ".join(ask(scene, "doctor", output="text").out.split())
 
 
-def test_an_objection_is_a_problem_only_where_the_key_blocks_scaling_and_its_flag_settles_it(ask):
+def test_an_objection_is_a_finding_only_where_the_key_blocks_scaling_and_its_flag_settles_it(ask):
     ebs = beside({"kind": "metal"})
     alibaba = beside({"kind": "metal", ALIBABA_ZONE: "b"}, ALIBABA, ALIBABA_ZONE)
-    for scene, key, severity in ((ebs, EBS_ZONE, "warning"), (alibaba, ALIBABA_ZONE, "problem")):
-        [finding] = ask(scene, "doctor").json["findings"]
-        assert finding["severity"] == severity
-        assert f"--topology-key-map={key}={key}" in finding["wayOut"]
-        assert not ask(scene, "doctor", f"--topology-key-map={key}={key}").json["findings"]
+    assert not ask(ebs, "doctor").json["findings"]
+    assert "because of odd" in ask(ebs, "doctor", output="text").out
+
+    flag = f"--topology-key-map={ALIBABA_ZONE}={ALIBABA_ZONE}"
+    [finding] = ask(alibaba, "doctor").json["findings"]
+    assert finding["severity"] == "problem" and flag in finding["wayOut"]
+    assert not ask(alibaba, "doctor", flag).json["findings"]
