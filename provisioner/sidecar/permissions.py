@@ -46,6 +46,8 @@ def needs(settings: Settings, lease_namespace: str, capacity_namespace: str, *, 
     yield Need(api.CLASSES, _WATCH, "it cannot serve claims")
     yield Need(api.CLASSES, ("get",), "a claim whose class is missing is not told so", "warning")
     yield Need(api.EVENTS, ("create", "patch"), "claims get no events", "warning")
+    cost = "after a restart it may keep a disk that nobody has used, for lack of evidence"
+    yield Need(api.EVENTS, ("list",), cost, "warning")
     yield Need(api.ATTACHMENTS, _WATCH, "it deletes no volume", only_for=Feature.ATTACHING)
     if settings.gates["VolumeAttributesClass"]:
         cost = "claims with a VolumeAttributesClass get no volume"
