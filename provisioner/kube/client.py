@@ -216,10 +216,10 @@ class Client:
         An open watch that goes silent ends without an error: only opening another tells a dead one from an idle one.
         """
         parameters = {
+            "timeoutSeconds": random.randint(300, 600),
             **(query or {}),
             "watch": 1,
             "allowWatchBookmarks": "true",
-            "timeoutSeconds": random.randint(300, 600),
             "resourceVersion": version,
         }
         request = Request(

@@ -131,7 +131,7 @@ class VolumeController:
     async def _left_journal(self, about: Reference, action: PendingAction) -> bool:
         try:
             async with asyncio.timeout(_JOURNAL_SECONDS):
-                await self._context.journal.cleared(about.name, deleting=action.task is Action.DELETE)
+                await self._context.journal.wait_until_removed(about.name, deleting=action.task is Action.DELETE)
         except TimeoutError:
             message = "Waiting until the volume's entry is removed from the journal. The sidecar's log says why."
             self._failed(about, VolumeReason.JOURNAL, message)

@@ -9,7 +9,7 @@ from provisioner.csi.channel import Channel
 from provisioner.kube.api.names import lease_name
 from provisioner.kube.clock import Clock
 from provisioner.sidecar import endpoint, wiring
-from provisioner.sidecar.claims.reconcile import ClaimController
+from provisioner.sidecar.claims.controller import ClaimController
 from provisioner.sidecar.claims.source_finalizers import SourceFinalizerController
 from provisioner.sidecar.contact import FirstContact
 from provisioner.sidecar.deletion import VolumeController

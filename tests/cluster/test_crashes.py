@@ -176,7 +176,9 @@ class World:
         creating = method == "CreateVolume"
         name = request.name if creating else next(n for n, ids in dict(self._made).items() if request.volume_id in ids)
         [case] = [case for case in self.cases if case.volume == name]
-        if self.journaled and bool(journal.entries(self.api, case.claim)) != creating:
+        # A disk is deleted either through its PV, once its entry is gone, or by its entry, without ever having a PV.
+        needs_entry = creating or not self.api.get("PersistentVolume", name)
+        if self.journaled and bool(journal.entries(self.api, case.claim)) != needs_entry:
             self.broken.append(f"{case.name} got {method} before the journal was written")
         if not creating and (case.wanted or case.policy == "Retain"):
             self.broken.append(f"{case.name} got DeleteVolume")

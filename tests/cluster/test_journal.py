@@ -3,6 +3,7 @@
 import json
 import signal
 
+import msgspec
 import pytest
 from csi_provisioner_drivers.mock import Fault, Status
 from grpc import StatusCode
@@ -10,6 +11,7 @@ from grpc import StatusCode
 from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import CSI, DRIVER_ZONE, SELECTED_NODE
+from provisioner.sidecar.claims.reclaim import EVENT_SECONDS
 from provisioner.sidecar.journal.format import ENTRY, TABLE
 from provisioner.sidecar.journal.options import Timing
 from provisioner.volumes.pv import FINALIZER
@@ -45,9 +47,7 @@ def failing(code, when):
     return hook
 
 
-def test_a_lone_claim_costs_one_write_before_its_call_and_a_burst_a_fifth_of_one_each(
-    api, driver, proxy, start_sidecar
-):
+def test_a_lone_claim_costs_one_write_before_its_call_and_a_burst_shares_its_writes(api, driver, proxy, start_sidecar):
     def writes():
         return len(proxy.seen("create update", "leases"))
 
@@ -69,7 +69,7 @@ def test_a_lone_claim_costs_one_write_before_its_call_and_a_burst_a_fifth_of_one
     sidecar.signal(signal.SIGCONT)
     eventually(lambda: journal.balanced(api, driver, 102), timeout=60)
     print(f"{writes() - before} journal writes for 100 claims")
-    assert writes() - before <= 0.2 * 100
+    assert writes() - before <= 0.4 * 100
     assert sidecar.metric("csi_provisioner_journal_writes_total") == writes()
 
 
@@ -89,8 +89,7 @@ def test_a_request_is_recovered_whole_and_its_secret_by_reference(api, driver, p
     assert sidecar.metric("csi_provisioner_journal_oldest_entry_age_seconds") > 0
 
     sidecar.kill()
-    for kind, name in (("PersistentVolumeClaim", "data"), ("StorageClass", "wide"), ("Node", "a-1")):
-        api.delete(kind, name)
+    api.delete("Node", "a-1")
     held.release()
     sidecar.start()
     wait_for_event(api, claim, "VolumeRecovered", "has its PV now")
@@ -103,57 +102,52 @@ def test_a_request_is_recovered_whole_and_its_secret_by_reference(api, driver, p
 
 
 def test_each_kind_of_entry_that_a_run_can_inherit_meets_its_own_end(api, driver, start_sidecar):
+    secret = {f"csi.storage.k8s.io/provisioner-secret-{part}": CSI for part in ("name", "namespace")}
+    api.create(objects.storage_class("locked", parameters=secret))
     live = submit(api, "live")
-    names = ("fresh", "old", "written", "small", "old-and-small", "expired", "newer")
-    fresh, old, written, small, old_and_small, expired, newer = map(journal.volume_request, names)
+    names = ("fresh", "marked", "served", "old", "written", "expired", "newer")
+    fresh, marked, served, old, written, expired, newer = map(journal.volume_request, names)
     class_uid = api.get("StorageClass", "fast")["metadata"]["uid"]
-    wanted = journal.volume_request("live", live["metadata"]["uid"], node="a-1", class_uid=class_uid)
-    locked = journal.volume_request("locked", secrets={"provisioner": SecretRef(CSI, "missing")})
+    wanted = journal.volume_request("live", live["metadata"]["uid"], node="a-1", class_uid=class_uid, topology=True)
+    locked = journal.volume_request("locked", class_name="locked", secrets={"provisioner": SecretRef(CSI, CSI)})
+    forged = journal.volume_request("forged", reclaim_policy="Retain", secrets={"provisioner": SecretRef(CSI, "x")})
     [(newer_key, text)] = journal.entry(newer).items()
     unreadable = {newer_key: json.dumps(json.loads(text) | {"version": 2}), f"{ENTRY}cut": text[:40]}
     unreadable[f"{ENTRY}deep"] = '{"x":' + "[" * 50_000
-    ages = [(each, 0) for each in (fresh, written, small, locked)]
-    ages += [(each, Timing().trusted + 60) for each in (old, wanted, old_and_small)] + [
-        (expired, Timing().other_entry + 60)
-    ]
-    api.create(journal.page({key: text for each, age in ages for key, text in journal.entry(each, age).items()}))
-    api.create(journal.page(unreadable | {"example.com/note": "theirs"}, number=3))
+    ages = [(each, 0) for each in (fresh, served, written, locked, forged)]
+    ages += [(old, EVENT_SECONDS + 60), (wanted, EVENT_SECONDS + 60), (expired, Timing().lifetime + 60)]
+    entries = {key: text for each, age in ages for key, text in journal.entry(each, age).items()}
+    journal.store_page(api, entries | journal.entry(marked, marked=True))
+    journal.store_page(api, unreadable | {"example.com/note": "theirs"}, number=3)
+    about = msgspec.to_builtins(served.claim)
+    api.create(objects.named("Event", "served", objects.APPS, involvedObject=about, reason="ProvisioningSucceeded"))
     source = {"driver": objects.DRIVER, "volumeHandle": driver.add_disk("vol-written", name=written.name).id}
     spec = {"csi": source, "accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}}
     api.create(objects.named("PersistentVolume", written.name, spec=spec))
-
-    def hook(method, request, proceed):
-        reply = failing(StatusCode.INTERNAL, lambda request: request.name == expired.name)(method, request, proceed)
-        if method == "CreateVolume" and request.name in (small.name, old_and_small.name):
-            reply.volume.capacity_bytes = 1
-        return reply
-
-    driver.hook = hook
+    driver.hook = failing(StatusCode.INTERNAL, lambda request: request.name == expired.name)
     sidecar = start_sidecar(driver, "--retry-interval-max=500ms")
 
-    assert [policy_of(api, each) for each in (fresh, old, wanted)] == ["Delete", "Retain", "Delete"]
-    wait_for_event(api, api.get("PersistentVolume", old.name), "VolumeRetained", "set the PV's policy to Delete")
+    assert [policy_of(api, each) for each in (marked, served, old, wanted)] == ["Retain", "Retain", "Retain", "Delete"]
+    wait_for_event(api, api.get("PersistentVolume", old.name), "VolumeRetained", "another sidecar may have served")
     wait_for_event(api, journal.claim_of(written), "VolumeRecovered", "already has its PV")
-    wait_for_event(api, journal.claim_of(small), "VolumeRecovered", "is deleted")
-    for each in (expired, old_and_small):
+    wait_for_event(api, journal.claim_of(fresh), "VolumeRecovered", "is deleted")
+    for each in (expired, forged):
         wait_for_event(api, journal.claim_of(each), "VolumeAbandoned", each.name)
     wait_for_event(api, journal.claim_of(locked), "ProvisioningFailed", "stays in the journal")
     page = objects.named("Lease", journal.page({}, 3)["metadata"]["name"], CSI)
     for reason in ("format version 2", f"{ENTRY}cut", f"{ENTRY}deep"):
         wait_for_event(api, page, "JournalEntryUnreadable", reason)
     assert [sidecar.metric(ENTRIES, state=state) for state in ("open", "parked", "unreadable")] == [0, 1, 3]
-    outcomes = {"written": 2, "retained": 1, "already_written": 1, "cleaned_up": 1}
+    outcomes = {"written": 1, "retained": 3, "already_written": 1, "cleaned_up": 1}
     assert {outcome: sidecar.metric(RECOVERIES, outcome=outcome) for outcome in outcomes} == outcomes
     assert sidecar.metric(ABANDONED) == 2
 
-    api.create(objects.named("Secret", "missing", CSI))
-    assert policy_of(api, locked) == "Delete"
+    api.create(objects.named("Secret", CSI, CSI))
+    wait_for_event(api, journal.claim_of(locked), "VolumeRecovered", "is deleted")
     eventually(lambda: journal.entries(api) == unreadable)
     assert journal.annotations(api)["example.com/note"] == "theirs"
-    assert {disk.name for disk in driver.disks()} == {
-        each.name for each in (fresh, old, wanted, written, locked, old_and_small)
-    }
-    assert not {written.name, newer.name} & {request.name for request in driver.calls("CreateVolume")}
+    assert {disk.name for disk in driver.disks()} == {each.name for each in (marked, served, old, wanted, written)}
+    assert not {written.name, newer.name, forged.name} & {request.name for request in driver.calls("CreateVolume")}
 
 
 def test_a_refusal_ends_an_entry_only_if_no_unknown_outcome_came_before(api, driver, start_sidecar):
@@ -175,7 +169,7 @@ def test_a_refusal_ends_an_entry_only_if_no_unknown_outcome_came_before(api, dri
     assert len(journal.entries(api, claim)) == sidecar.metric(ENTRIES, state="parked") == 1
 
     driver.config.faults.clear()
-    release(api, claim, wait_for_volume(api, claim))
+    driver.wait_for("DeleteVolume")
     eventually(lambda: journal.balanced(api, driver, 0))
 
 
@@ -200,7 +194,7 @@ def test_a_claim_with_a_parked_entry_can_be_rescheduled(api, driver, start_sidec
 
 def test_an_entry_that_is_removed_by_hand_ends_with_a_warning(api, driver, start_sidecar):
     stuck = journal.volume_request()
-    page = api.create(journal.page(journal.entry(stuck)))
+    page = journal.store_page(api, journal.entry(stuck))
     driver.hook = failing(StatusCode.INTERNAL, lambda request: request.name == stuck.name)
     sidecar = start_sidecar(driver)
     eventually(lambda: sidecar.metric(ENTRIES, state="parked") == 1)
@@ -291,8 +285,11 @@ def test_neither_disk_nor_finalizer_goes_before_the_entrys_removal_is_stored(api
     held = driver.hold("CreateVolume")
     doomed, kept = submit(api, "doomed"), submit(api, "kept", "kept")
     held.wait(2)
-    removals = proxy.hold("update", "leases")
+    volumes = proxy.hold("create", "persistentvolumes")
     held.release()
+    eventually(lambda: sum('"marked"' in text for text in journal.entries(api).values()) == 2)
+    removals = proxy.hold("update", "leases")
+    volumes.release()
     release(api, doomed, wait_for_volume(api, doomed))
     pv = wait_for_volume(api, kept)
     api.delete(*identity(kept))

@@ -40,15 +40,22 @@ def volume_request(name="data", uid=None, **fields):
     return VolumeRequest(**usual | fields)
 
 
-def entry(request, age=0, term=None):
+def entry(request, age=0, **fields):
     """The annotation that an earlier run would have left for this request."""
-    text, _ = stored.encode(stored.Record(request, None, time.time() - age, term))
+    text, _ = stored.encode(stored.Record(request, None, time.time() - age, **fields))
     return {f"{stored.ENTRY}{request.claim.uid}.00000000": text}
 
 
 def page(notes, number=0):
     metadata = {"labels": stored.page_labels(DRIVER), "annotations": notes}
     return objects.named("Lease", stored.page_name(DRIVER, "", number), CSI, metadata=metadata)
+
+
+def store_page(api, notes, number=0):
+    """As an earlier run would have left it, which gives a page its own UID."""
+    metadata = api.create(page({}, number))["metadata"]
+    notes = notes | {stored.PAGE_UID: metadata["uid"]}
+    return api.patch("Lease", metadata["name"], {"metadata": {"annotations": notes}}, CSI)
 
 
 def claim_of(request):

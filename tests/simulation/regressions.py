@@ -10,8 +10,8 @@ from provisioner.kube.api.resources import VOLUMES
 from provisioner.kube.api.types import Volume
 from provisioner.kube.fairness import FairLine, Priority
 from provisioner.sidecar import wiring
-from provisioner.sidecar.claims.creator import VolumeCreator
-from provisioner.sidecar.claims.reconcile import ClaimController
+from provisioner.sidecar.claims import reclaim
+from provisioner.sidecar.claims.recovery import Recovery
 from provisioner.sidecar.deletion import VolumeController
 from provisioner.sidecar.evidence import Evidence
 from provisioner.sidecar.journal import entry, journal
@@ -20,7 +20,6 @@ from provisioner.sidecar.journal.page import Page
 from provisioner.sidecar.journal.records import Records
 from provisioner.sidecar.journal.writer import PageWriter
 from tests.simulation import faults
-from tests.simulation.plots.steps import HOUR
 
 
 class Regression(NamedTuple):
@@ -97,12 +96,12 @@ def rewriting_deleted_pages():
 
 @regression("class_is_corrected", faults.STARVATION)
 def following_a_replaced_class():
-    return patch.object(ClaimController, "_park_entries_of_replaced_class", lambda *_: None)
+    return patch.object(Recovery, "_compare_with_class", _returning(None))
 
 
 @regression("long_outage", faults.NEEDLESS_RETAIN)
 def trusting_old_entries():
-    return patch.object(journal, "is_trusted", lambda record, age, *_, **__: age <= HOUR)
+    return patch.multiple(reclaim, only_we_led=lambda *_: None, decide_without_traces=lambda _: None)
 
 
 @regression("steady_arrivals", faults.STARVATION)
@@ -132,13 +131,13 @@ def distrusting_internal_errors():
 
 @regression("claim_changes_nodes", faults.LEAK)
 def telling_nodes_disks_apart():
-    usual = VolumeCreator._judge
+    usual = Recovery._outcome_of
 
-    def judge(creator, *args):
-        outcome = usual(creator, *args)
+    def judge(recovery, *args):
+        outcome = usual(recovery, *args)
         return Outcome.PV_EXISTS if outcome is Outcome.FOREIGN_PV else outcome
 
-    return patch.multiple(VolumeCreator, _judge=judge, _same_disk=lambda *_: True)
+    return patch.object(Recovery, "_outcome_of", judge)
 
 
 @regression("chaos", faults.LEAK)
@@ -148,7 +147,7 @@ def storing_entries():
 
 @regression("crash_after_deletion", faults.SECOND_DISK)
 def removing_the_entry_before_the_disk():
-    return patch.object(journal.Journal, "cleared", _returning(None))
+    return patch.object(journal.Journal, "wait_until_removed", _returning(None))
 
 
 @regression("chaos", faults.WRONG_DELETION)

@@ -14,6 +14,7 @@ from provisioner.kube.transport import Reply
 from tests.simulation.store import Refused
 
 encode = msgspec.json.encode
+_SHORT_WATCH_SECONDS = 10  # Only such a watch ends by itself, with a bookmark two seconds before.
 
 
 class Address(NamedTuple):
@@ -67,6 +68,8 @@ def answer(store, request):
 
 
 def _serve(store, request):
+    if request.target == "/version":
+        return {}
     address = address_of(request.target)
     plural, name, namespace, query = address
     body = msgspec.json.decode(request.body) if request.body else None
@@ -107,6 +110,9 @@ class Watch:
             if change.version > since:
                 self._changed(change)
         store.watchers[address.plural].append(self._changed)
+        if (seconds := int(address.query["timeoutSeconds"])) <= _SHORT_WATCH_SECONDS:
+            asyncio.get_running_loop().call_later(seconds - 2, self._send_bookmark)
+            asyncio.get_running_loop().call_later(seconds, self.close)
 
     def close(self):
         """What was not yet delivered is lost."""
@@ -132,6 +138,9 @@ class Watch:
         elif was_selected:
             meta = {**change.old["metadata"], "resourceVersion": str(change.version)}
             self._send("DELETED", {**change.old, "metadata": meta})
+
+    def _send_bookmark(self):
+        self._send("BOOKMARK", {"metadata": {"resourceVersion": str(self._store.version)}})
 
     def _send(self, kind, obj):
         self._lines.append(encode({"type": kind, "object": obj}) + b"\n")

@@ -8,13 +8,20 @@ import pytest
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, CSI
 from provisioner.kube.api.resources import EVENTS, LEASES, VOLUMES
+from provisioner.kube.api.types import Reference
 from provisioner.kube.client import JSON_PATCH, STRATEGIC_PATCH, Client, Json
 from provisioner.kube.config import from_files
 from provisioner.kube.errors import Conflict, Invalid, NotFound
+from provisioner.sidecar.claims import traces
 from tests.simulation.rest import StoreTransport, client_of
 from tests.simulation.store import MAX_ANNOTATION_BYTES, Store
 
 OURS = "example.com/ours"
+VOLUME_SPEC = {
+    "capacity": {"storage": "1Gi"},
+    "accessModes": ["ReadWriteOnce"],
+    "csi": {"driver": objects.DRIVER, "volumeHandle": "disk"},
+}
 THEIRS = "example.com/theirs"
 OTHER_UID = "00000000-0000-4000-8000-000000000000"
 
@@ -70,12 +77,7 @@ async def test_writes_are_guarded_by_names_versions_and_uids(client):
 
 
 async def test_finalizers_keep_a_volume_and_patches_change_only_what_they_name(client):
-    spec = {
-        "capacity": {"storage": "1Gi"},
-        "accessModes": ["ReadWriteOnce"],
-        "csi": {"driver": objects.DRIVER, "volumeHandle": "disk"},
-    }
-    body = {"metadata": {"name": "pv", "finalizers": [THEIRS]}, "spec": spec, "status": {"phase": "Bound"}}
+    body = {"metadata": {"name": "pv", "finalizers": [THEIRS]}, "spec": VOLUME_SPEC, "status": {"phase": "Bound"}}
     made = await client.create(VOLUMES, Json, body)
     assert made["status"]["phase"] == "Pending"
     uid = made["metadata"]["uid"]
@@ -115,6 +117,26 @@ async def test_events_are_found_by_their_objects_uid_and_their_reason(client):
     query = {"fieldSelector": "involvedObject.uid=1,reason=Done"}
     [(listed, _)] = [page async for page in client.pages(EVENTS, Json, APPS, query)]
     assert [event["metadata"]["name"] for event in listed] == ["wanted"]
+
+
+async def test_the_history_of_volumes_shows_whether_one_has_existed(client):
+    async def has_existed(name, since):
+        return await traces.volume_in_history(client, name, since, lambda _: True)
+
+    [(_, before)] = [page async for page in client.pages(VOLUMES, Json)]
+    await client.create(VOLUMES, Json, {"metadata": {"name": "pv", "finalizers": [THEIRS]}, "spec": VOLUME_SPEC})
+    await client.delete(VOLUMES, "pv")
+    await client.patch(VOLUMES, "pv", {"metadata": {"finalizers": None}})
+    await create_lease(client, "later-than-any-pv")
+    assert await asyncio.gather(has_existed("pv", before), has_existed("other", before)) == [True, False]
+
+
+async def test_a_claim_has_no_event_until_one_is_sent(client):
+    claim = Reference("v1", "PersistentVolumeClaim", APPS, "data", "1")
+    assert await traces.succeeded_event(client, claim) is False
+    event = {"metadata": {"name": "done"}, "involvedObject": claim, "reason": "ProvisioningSucceeded"}
+    await client.create(EVENTS, Json, event, APPS)
+    assert await traces.succeeded_event(client, claim) is True
 
 
 async def test_a_watch_from_a_lists_version_shows_each_later_change_of_what_is_selected(client):

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from provisioner import metrics
 from provisioner.csi.errors import CallFailed
+from provisioner.errors import Refusal
 from provisioner.kube.api.resources import CLAIMS
 from provisioner.kube.api.types import SELECTED_NODE, Claim
 from provisioner.kube.client import Json
@@ -17,7 +18,6 @@ from provisioner.kube.errors import ApiError
 from provisioner.kube.workqueue import Requeue
 from provisioner.sidecar.claims.advice import Failure, advice, with_pointer
 from provisioner.sidecar.context import Context
-from provisioner.sidecar.journal.entry import State
 from provisioner.sidecar.journal.journal import Entry, JournalUnavailable
 from provisioner.sidecar.waiting import Waiting, WaitingGauges
 from provisioner.topology.requirement import NodeTrouble
@@ -41,6 +41,21 @@ class ClaimReason(StrEnum):
     CLASS_MISSING = "class_missing"
     JOURNAL = "journal"
     NODE_ELECTION = "node_election"
+
+
+class Displaced(Refusal):
+    def __init__(self, volume_name: str) -> None:
+        super().__init__(
+            f"A PV named {volume_name} exists, but is for another disk or is being deleted.",
+            "The volume gets its PV once that one is gone.",
+        )
+
+
+class Overtaken(Refusal):
+    """Ends a try, and is no failure: the next reconcile looks at the claim as it is now."""
+
+    def __init__(self) -> None:
+        super().__init__("The claim or its journal entry has changed during this try.", "It is looked at again.")
 
 
 class _NodeWait(Struct):
@@ -105,8 +120,6 @@ class Failures:
     def _tell_of_orphan(self, failure: Failure, entry: Entry | None) -> None:
         if entry is None:
             log.warning("%s", failure)
-        elif entry.state is State.FAILED:
-            log.info("Repeating the call for %s, whose claim is gone. %s", entry.request.name, advice(failure, None))
         else:
             self._context.events.warning(entry.request.claim, "ProvisioningFailed", advice(failure, entry))
 

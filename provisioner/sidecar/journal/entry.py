@@ -1,4 +1,4 @@
-"""The states of a journal entry, and what moves it from one to the next. Pure. docs/journal.md draws them.
+"""The states of a journal entry, and what moves it from one to the next. Pure.
 
 An entry stands for one CreateVolume request that may have made a disk which has no PV. Its state says what is known
 about that disk. Whoever learns something reports an Outcome, and `transition` alone decides what follows.
@@ -7,8 +7,7 @@ These invariants hold for every state and outcome:
 
 - Once a call may have reached the driver, an error never proves that there is no disk. Only the first answer to an
   entry's first call can do that.
-- An entry ends without a warning only if its disk has a PV, is deleted, or was never made. The exception is FAILED:
-  most calls that end so have made nothing, and an alarm for each would hide the real ones.
+- An entry ends without a warning only if its disk has a PV, is deleted, was never made, or has another entry.
 - Every state has a way to ENDED that needs neither the driver nor a person.
 - ENDED is final.
 """
@@ -20,8 +19,9 @@ from typing import NamedTuple
 class State(Enum):
     NEW = auto()  # No call has reached the driver.
     OPEN = auto()  # The outcome of a call is unknown, and the driver may still be at work.
-    FAILED = auto()  # The driver has reported an internal error, perhaps after it made the disk.
-    PARKED = auto()  # The disk may exist, but the driver keeps failing, or the claim's class was replaced.
+    STALLED = auto()  # The same, but for so long that the claim may try another request.
+    PARKED = auto()  # The driver is no longer at work, and may have made the disk before it failed.
+    DORMANT = auto()  # The claim went long ago, and the call still fails.
     UNVERIFIED = auto()  # The PV may exist, and only the API server can tell. Recovered entries start here.
     DISPLACED = auto()  # A PV of this name is for another disk, or another node is about to write one.
     WITHDRAWN = auto()  # Somebody has taken the entry out of its page.
@@ -30,17 +30,17 @@ class State(Enum):
     @property
     def pins_claim(self) -> bool:
         """Whether the claim must wait for this entry, so that no other request may be sent for it."""
-        return self not in (State.FAILED, State.PARKED, State.ENDED)
+        return self not in (State.STALLED, State.PARKED, State.DORMANT, State.ENDED)
 
     @property
     def needs_source(self) -> bool:
-        """Whether a copy may still be running. The other states can last for days, and must not hold up a source."""
-        return self in (State.NEW, State.OPEN, State.UNVERIFIED)
+        """A driver may refuse to find a copy without its source. The other states can last for days, so they let go."""
+        return self in (State.NEW, State.OPEN, State.STALLED, State.PARKED, State.UNVERIFIED)
 
     @property
     def is_parked(self) -> bool:
         """The metrics' wider meaning of the word: the entry is not expected to end soon."""
-        return self in (State.FAILED, State.PARKED, State.DISPLACED)
+        return self in (State.STALLED, State.PARKED, State.DORMANT, State.DISPLACED)
 
 
 class Outcome(Enum):
@@ -49,12 +49,13 @@ class Outcome(Enum):
     INTERNAL_ERROR = auto()  # The driver answered INTERNAL, UNKNOWN or DATA_LOSS.
     REFUSED = auto()  # Any other error of the driver, a missing Secret, or a PV that the API server rejects.
     DISK_MADE = auto()  # The driver returned a volume, and its PV is about to be written.
-    DISK_DISPOSED = auto()  # The volume was faulty and is deleted, or it belongs to a PV of another name.
+    DISK_DISPOSED = auto()  # The disk is deleted, or it belongs to a PV of another name.
     PV_EXISTS = auto()
     NO_PV = auto()
-    FOREIGN_PV = auto()  # The PV of this name is for another disk or is being deleted, or another node has the claim.
-    STALLED = auto()  # Many calls in a row have failed, or the claim's class was replaced.
-    UNWANTED = auto()  # The claim no longer waits, and a disk that was made only now would be of no use.
+    FOREIGN_PV = auto()  # The PV of this name is for another disk, or another node has the claim.
+    STALLED = auto()  # Many calls in a row have failed, or the claim's class no longer gives this request.
+    OVERDUE = auto()  # The claim went so long ago that its source must not wait for the copy any longer.
+    MERGED = auto()  # Another entry has taken over its segments.
     REMOVED_BY_HAND = auto()
     EXPIRED = auto()  # The entry has outlived its claim for too long.
     GIVEN_UP = auto()  # The entry cannot be followed any further.
@@ -76,6 +77,7 @@ class Transition(NamedTuple):
 _FROM_ANY_STATE = {
     Outcome.PV_EXISTS: State.ENDED,
     Outcome.DISK_DISPOSED: State.ENDED,
+    Outcome.MERGED: State.ENDED,
     Outcome.EXPIRED: State.ENDED,
     Outcome.GIVEN_UP: State.ENDED,
     Outcome.DISK_MADE: State.UNVERIFIED,
@@ -87,19 +89,23 @@ _FROM_STATE = {
     State.NEW: {
         Outcome.NOT_SENT: State.ENDED,
         Outcome.REFUSED: State.ENDED,
-        Outcome.UNWANTED: State.ENDED,
         Outcome.UNKNOWN: State.OPEN,
-        Outcome.INTERNAL_ERROR: State.FAILED,
+        Outcome.INTERNAL_ERROR: State.PARKED,
     },
     State.OPEN: {
         Outcome.INTERNAL_ERROR: State.PARKED,
         Outcome.REFUSED: State.PARKED,
-        Outcome.STALLED: State.PARKED,
+        Outcome.STALLED: State.STALLED,
     },
-    State.FAILED: {Outcome.UNKNOWN: State.OPEN, Outcome.UNWANTED: State.ENDED},
-    State.PARKED: {},
+    State.STALLED: {
+        Outcome.INTERNAL_ERROR: State.PARKED,
+        Outcome.REFUSED: State.PARKED,
+        Outcome.OVERDUE: State.DORMANT,
+    },
+    State.PARKED: {Outcome.UNKNOWN: State.OPEN, Outcome.OVERDUE: State.DORMANT},
+    State.DORMANT: {},
     State.UNVERIFIED: {Outcome.NO_PV: State.OPEN, Outcome.REFUSED: State.PARKED},
-    State.DISPLACED: {Outcome.NO_PV: State.OPEN},
+    State.DISPLACED: {Outcome.NO_PV: State.OPEN, Outcome.DISK_MADE: State.DISPLACED},
     State.WITHDRAWN: {
         Outcome.NO_PV: State.ENDED,
         Outcome.FOREIGN_PV: State.ENDED,
@@ -129,5 +135,4 @@ def transition(state: State, outcome: Outcome) -> Transition:
 
 
 def _may_leave_a_disk(state: State, outcome: Outcome) -> bool:
-    settled = outcome in (Outcome.PV_EXISTS, Outcome.DISK_DISPOSED)
-    return not settled and state not in (State.NEW, State.FAILED)
+    return state is not State.NEW and outcome not in (Outcome.PV_EXISTS, Outcome.DISK_DISPOSED, Outcome.MERGED)

@@ -9,8 +9,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from provisioner.kube.api.names import is_label_value
+from provisioner.kube.api.names import is_dns_label, is_dns_subdomain, is_label_value
+from provisioner.kube.api.quantity import MAX_BYTES
 from provisioner.topology.requirement import Requirement
 from provisioner.topology.segments import Segment
 from provisioner.volumes.volume_request import Stored, VolumeRequest
@@ -22,8 +24,10 @@ NODE_LABEL = "csi-provisioner/node"
 ENTRY = "csi-provisioner/entry."
 TABLE = "csi-provisioner/table."
 WRITER = "csi-provisioner/writer"
+PAGE_UID = "csi-provisioner/page-uid"
 CHUNK_BYTES = 100_000
 _INLINE_PAIRS = 12
+_ACCESS_MODES = range(256)
 _MAX_TABLE_BYTES = 64 << 20
 
 
@@ -38,10 +42,18 @@ class Record(NamedTuple):
     requirement: Requirement | None
     created: float  # Unix time.
     term: int | None = None  # The writer's leaseTransitions, if it was an elected leader.
-    claim_gone: bool = False  # The claim was seen to go without ever having had this volume.
+    claim_gone: bool = False  # The claim was seen to go, or to get another disk, without ever having had this one.
+    marked: bool = False  # A PV may have been written for the disk.
+    keep: bool = False  # There was a reason to keep the disk, which a later run might not find again.
+    volumes_version: str = ""  # A resourceVersion of the PVs, up to which the claim had never been bound.
 
     def is_copy_of(self, other: "Record") -> bool:
-        return self._replace(claim_gone=other.claim_gone) == other
+        same_call = _without_mount_options(self.request) == _without_mount_options(other.request)
+        return same_call and (self.requirement, self.created) == (other.requirement, other.created)
+
+    def with_warnings_of(self, other: "Record") -> "Record":
+        """Where two records speak of one disk, whatever tells against deleting it counts."""
+        return self._replace(marked=self.marked or other.marked, keep=self.keep or other.keep)
 
 
 class _Version(Stored, frozen=True):
@@ -56,6 +68,9 @@ class _Entry(_Version, frozen=True):
     table: tuple[str, ...] = ()  # In place of a long `requisite`: the keys of its chunks.
     start: int = 0
     claim_gone: bool = False
+    marked: bool = False
+    keep: bool = False
+    volumes_version: str = ""
 
 
 _decode_version = msgspec.json.Decoder(_Version).decode
@@ -88,19 +103,33 @@ def size_of(key: str, text: str) -> int:
 
 def encode(record: Record) -> tuple[str, Mapping[str, str]]:
     """The entry's text, and the chunks that it refers to, by their keys."""
-    requisite, start = record.requirement or ((), 0)
+    requisite = record.requirement.requisite if record.requirement else ()
     chunks = _chunks(requisite) if requisite and len(requisite) * len(requisite[-1]) > _INLINE_PAIRS else {}
+    return entry_text(record, chunks), chunks
+
+
+def entry_text(record: Record, chunks: Mapping[str, str]) -> str:
+    """An entry that is written again keeps its chunks, since another zlib may pack the same segments differently."""
+    requisite, start = record.requirement or ((), 0)
     entry = _Entry(
         version=VERSION,
         created=record.created,
-        request=record.request,
+        request=_without_mount_options(record.request),
         term=record.term,
         requisite=() if chunks else requisite,
         table=tuple(chunks),
         start=start,
         claim_gone=record.claim_gone,
+        marked=record.marked,
+        keep=record.keep,
+        volumes_version=record.volumes_version,
     )
-    return msgspec.json.encode(entry).decode(), chunks
+    return msgspec.json.encode(entry).decode()
+
+
+def _without_mount_options(request: VolumeRequest) -> VolumeRequest:
+    """They can hold passwords, so they are read from the class again and never stored."""
+    return replace(request, mount_options=()) if request.mount_options else request
 
 
 @lru_cache(maxsize=16)
@@ -129,8 +158,28 @@ def decode(text: str, chunk: Callable[[str], str]) -> tuple[Record, tuple[str, .
         raise Unreadable(f"it is damaged: {error}") from None
     if requisite and not 0 <= entry.start < len(requisite):
         raise Unreadable(f"it is damaged: it prefers segment {entry.start} of {len(requisite)}")
-    requirement = Requirement(requisite, entry.start) if requisite else None
-    return Record(entry.request, requirement, entry.created, entry.term, entry.claim_gone), entry.table
+    _check_request(entry.request)
+    record = Record(
+        request=entry.request,
+        requirement=Requirement(requisite, entry.start) if requisite else None,
+        created=entry.created,
+        term=entry.term,
+        claim_gone=entry.claim_gone,
+        marked=entry.marked,
+        keep=entry.keep,
+        volumes_version=entry.volumes_version,
+    )
+    return record, entry.table
+
+
+def _check_request(request: VolumeRequest) -> None:
+    """Well-formed JSON can still hold what no CreateVolume request, URL or annotation's key can."""
+    claim = request.claim
+    if not 0 <= request.size <= MAX_BYTES or any(mode not in _ACCESS_MODES for mode in request.csi_access_modes):
+        raise Unreadable("it is damaged: its size or an access mode is out of range")
+    names_are_valid = is_dns_subdomain(request.name) and is_dns_subdomain(claim.name)
+    if not (names_are_valid and is_dns_label(claim.namespace) and is_dns_label(claim.uid)):
+        raise Unreadable("it is damaged: the name of its volume or its claim is not valid")
 
 
 def read_entries(annotations: Mapping[str, str]) -> Iterator[tuple[str, Record | Unreadable]]:

@@ -6,13 +6,15 @@ rules in entry.py, and is not stored: a recovered entry starts as UNVERIFIED, wh
 The journal adds a guarantee, and must cost no availability. So an entry that cannot be stored, for lack of room or of
 permission, is kept in memory and its call goes ahead unprotected, unless the operator has made the journal required.
 
-A PV may lose its disk or its finalizer only when `cleared` has returned. Otherwise a later run could find the entry,
-and bring back a volume that was deleted, or delete one that was kept.
+A PV may lose its disk or its finalizer only when `wait_until_removed` has returned. Otherwise a later run could find
+the entry, and bring back a volume that was deleted.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from msgspec import Struct
 
@@ -20,17 +22,19 @@ from provisioner import metrics
 from provisioner.errors import Refusal
 from provisioner.kube.client import Client
 from provisioner.kube.election import Election
+from provisioner.kube.errors import Rejected
 from provisioner.kube.events import Recorder
 from provisioner.sidecar.journal.batching import Arrival
 from provisioner.sidecar.journal.entry import Effect, Outcome, State, transition
 from provisioner.sidecar.journal.format import Record
 from provisioner.sidecar.journal.options import JournalOptions
 from provisioner.sidecar.journal.records import Records, StoredRecord
-from provisioner.sidecar.journal.trust import LeaseHistory, is_trusted
 from provisioner.topology.requirement import Requirement
+from provisioner.topology.segments import in_order
 from provisioner.volumes.volume_request import Source, VolumeRequest
 
 _CHECK_SECONDS = 5
+_MOST_ENTRIES_FOR_ONE_REQUEST = 3
 _EPISODE_SECONDS = 600  # Unprotected calls that are closer together than this share one Warning.
 
 
@@ -44,10 +48,24 @@ class Entry(Struct, eq=False):
     stored: StoredRecord
     state: State
     wanted_at: float  # On the loop's clock: when its claim was last known to wait.
+    unbound_at: float  # The same in Unix time, which goes on while a machine is suspended.
+    volumes_version: str  # The PVs' resourceVersion at that moment.
     recovered: bool = False  # Another process wrote it.
-    trusted: bool = True  # Nobody else can have put its disk to use.
+    confirmed: bool = True  # This process has built its request from the claim and the class.
+    may_have_had_volume: bool = False  # The stored mark errs towards True, and this is what it stands for.
     failed_calls: int = 0
+    final_errors_without_claim: int = 0
     handle: str = ""  # The driver's id of the disk, once it has returned one.
+    being_deleted: bool = False  # DeleteVolume was sent, so CreateVolume could return a disk that is about to go.
+
+    @property
+    def record(self) -> Record:
+        return self.stored.record
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether it is settled that the disk is to be deleted, or to be kept."""
+        return self.stored.record.claim_gone or self.stored.record.keep
 
     @property
     def request(self) -> VolumeRequest:
@@ -57,25 +75,20 @@ class Entry(Struct, eq=False):
     def requirement(self) -> Requirement | None:
         return self.stored.record.requirement
 
-    @property
-    def claim_gone(self) -> bool:
-        return self.stored.record.claim_gone
-
 
 class Journal:
     def __init__(self, client: Client, events: Recorder, options: JournalOptions, election: Election | None) -> None:
         self.claim_listeners: list[Callable[[str], None]] = []  # Given the UID of a claim that needs a reconcile.
         self.source_listeners: list[Callable[[Source], None]] = []  # Given a source that an entry no longer needs.
+        self.election = election
         self._events = events
         self._options = options
-        self._election = election
         self._clock = asyncio.get_running_loop().time
         self._records = Records(client, events, options, election, self._found, self._withdrawn)
         self._store = self._records.store
         self._entries: dict[StoredRecord, Entry] = {}
         self._by_claim: dict[str, list[Entry]] = {}
         self._by_volume: dict[str, list[Entry]] = {}
-        self._acted_blind = False  # A PV was let go before the pages could be read.
         self._last_unprotected_call = float("-inf")
         self._export_metrics()
 
@@ -102,23 +115,25 @@ class Journal:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._store.run())
-            tasks.create_task(self._records.keep_house())
+            tasks.create_task(self._records.maintain())
             tasks.create_task(self._refresh_forever())
             tasks.create_task(self._check_forever())
 
-    async def add(self, request: VolumeRequest, requirement: Requirement | None, arrival: Arrival) -> Entry:
-        """Returns once the entry is stored, or is known not to fit or to be refused. Raises JournalUnavailable."""
-        term = self._election.term if self._election else None
-        stored = self._records.new(Record(request, requirement, round(time.time(), 3), term))
-        entry = self._enter(Entry(stored, State.NEW, self._clock()))
-        try:
-            if not await self._records.add(stored, arrival) and self._options.required:
-                cause, remedy = self._why_not_stored(entry)
-                raise JournalUnavailable(f"The volume is not asked for, because of --journal=required. {cause}", remedy)
-        except BaseException:
-            self.report(entry, Outcome.NOT_SENT)
-            raise
-        return entry
+    async def entry_for(
+        self, request: VolumeRequest, requirement: Requirement | None, volumes_version: str, arrival: Arrival
+    ) -> Entry:
+        """The entry of this very call, or a new one. Raises JournalUnavailable.
+
+        Returns once the entry is stored, or is known not to fit or to be refused.
+        """
+        earlier = [entry for entry in self.of_claim(request.claim.uid) if entry.confirmed and entry.request == request]
+        if same := next((entry for entry in earlier if entry.requirement == requirement), None):
+            return same
+        if len(earlier) >= _MOST_ENTRIES_FOR_ONE_REQUEST:
+            await self._merge(earlier[0], earlier[1])
+        term = self.election.term if self.election else None
+        record = Record(request, requirement, round(time.time(), 3), term, volumes_version=volumes_version)
+        return await self._add(record, volumes_version, arrival)
 
     def report(self, entry: Entry, outcome: Outcome, because: str = "its entry was removed by hand") -> None:
         """Moves the entry on. `because` completes the Warning, should the entry end with a disk left behind."""
@@ -131,11 +146,14 @@ class Journal:
         for effect in effects:
             self._carry_out(effect, entry, because)
 
-    def report_to_all(self, entry: Entry, outcome: Outcome) -> None:
-        """For news about a PV, which concerns each of the claim's entries for that volume."""
-        for sibling in self.of_volume(entry.request.name):
-            if sibling.request.claim.uid == entry.request.claim.uid:
-                self.report(sibling, outcome)
+    def siblings_of(self, entry: Entry) -> list[Entry]:
+        """The entries of the same claim and volume, and so of the same disk. The entry itself is among them."""
+        return [each for each in self.of_claim(entry.request.claim.uid) if each.request.name == entry.request.name]
+
+    def report_to_siblings(self, entry: Entry, outcome: Outcome) -> None:
+        """For news of the disk or its PV."""
+        for sibling in self.siblings_of(entry):
+            self.report(sibling, outcome)
 
     def call_begins(self, entry: Entry) -> None:
         if self._records.is_stored(entry.stored):
@@ -154,37 +172,81 @@ class Journal:
         self.report(entry, outcome)
         if outcome is not Outcome.NOT_SENT:
             entry.failed_calls += 1
-        if entry.failed_calls >= self._options.limits.calls_before_parking:
+        if entry.failed_calls >= self._options.limits.calls_before_stalling:
             self.report(entry, Outcome.STALLED)
+        if not any(sibling.may_have_had_volume for sibling in self.siblings_of(entry)):
+            self._amend(entry, marked=False)
 
     def disk_made(self, entry: Entry, handle: str) -> None:
         entry.handle = handle
         self.report(entry, Outcome.DISK_MADE)
 
-    def claim_waits(self, uid: str) -> None:
-        """The claim is known to have waited until now. Its entries' time to expire starts again."""
+    def deletion_begins(self, entry: Entry) -> None:
+        entry.being_deleted = True
+
+    def confirm(self, entry: Entry, request: VolumeRequest) -> None:
+        """The claim and its class give this request, which is the stored one with what is never stored."""
+        entry.confirmed = True
+        self._amend(entry, request=request)
+
+    def note_claim_unbound(self, uid: str, volumes_version: str) -> None:
+        """The claim is known to wait, so nobody has used its disk. Its entries' time to expire starts again."""
         for entry in self._by_claim.get(uid, ()):
             entry.wanted_at = self._clock()
+            entry.unbound_at = time.time()
+            entry.volumes_version = volumes_version
+            self._amend(entry, claim_gone=False, keep=False)
 
-    def set_trusted(self, entry: Entry, *, trusted: bool) -> None:
-        entry.trusted = trusted
+    def note_disk_unused(self, entry: Entry) -> None:
+        """No claim has had the disk, and none will. That stays true, so it is stored for later runs."""
+        entry.may_have_had_volume = False
+        self._amend(entry, claim_gone=True, marked=False)
 
-    def claim_went_without_volume(self, entry: Entry) -> None:
-        """Nobody can serve a claim that is gone, so an entry that is trusted now stays so. That is stored with it."""
-        if entry.trusted and not entry.claim_gone:
-            self._records.rewrite(entry.stored, entry.stored.record._replace(claim_gone=True))
+    def note_disk_kept(self, entry: Entry) -> None:
+        for sibling in self.siblings_of(entry):
+            self._amend(sibling, keep=True)
+
+    async def mark(self, entry: Entry) -> None:
+        """Stores that the disk's PV is about to be written. Call `writing_volume` next.
+
+        After an outage thousands of entries lie on large pages, and a write for each would swamp etcd. So such a page
+        gets all of its marks at once, and an entry whose call then fails loses its mark again.
+        """
+        siblings = self.siblings_of(entry)
+        unmarked = [sibling.stored for sibling in siblings if not sibling.record.marked]
+        neighbours = [each for stored in unmarked for each in self._records.neighbours_on_large_pages(stored)]
+        for stored in (*unmarked, *(each for each in neighbours if not each.record.claim_gone)):
+            if not stored.record.marked and (marked := self._entries.get(stored)):
+                self._amend(marked, marked=True, claim_gone=False, volumes_version=marked.volumes_version)
+        await self._records.wait_for_rewrite([sibling.stored for sibling in siblings])
+
+    @contextmanager
+    def writing_volume(self, entry: Entry) -> Iterator[None]:
+        """Around the request that creates the PV. Only the API server's refusal shows that it had no effect."""
+        had_volume = entry.may_have_had_volume
+        entry.may_have_had_volume = True
+        try:
+            yield
+        except Rejected:
+            entry.may_have_had_volume = had_volume
+            raise
 
     def expire_if_due(self, entry: Entry) -> None:
         """Call it after a try that failed, so that no entry expires without one."""
         timing = self._options.timing
-        lifetime = timing.failed_entry if entry.state is State.FAILED else timing.other_entry
-        if self._clock() - entry.wanted_at > lifetime:
-            self.report(entry, Outcome.EXPIRED, f"no claim has waited for it in {lifetime / 86400:g} days")
+        unwanted_seconds = self._clock() - entry.wanted_at
+        if entry.is_judged and entry.state is State.PARKED:
+            entry.final_errors_without_claim += 1
+        keeps_failing = entry.final_errors_without_claim >= self._options.limits.tries_before_dormant
+        if keeps_failing or unwanted_seconds > timing.copy:
+            self.report(entry, Outcome.OVERDUE)
+        if unwanted_seconds > timing.lifetime:
+            self.report(entry, Outcome.EXPIRED, f"no claim has waited for it in {timing.lifetime / 86400:g} days")
 
-    async def cleared(self, volume_name: str, *, deleting: bool) -> None:
+    async def wait_until_removed(self, volume_name: str, *, deleting: bool) -> None:
         """Returns once no entry could undo what happens to this PV: its deletion, or the loss of its finalizer."""
 
-        def is_clear() -> bool:
+        def is_removed() -> bool:
             pending = [
                 key
                 for key, record in self._records.pending_removals(volume_name)
@@ -192,16 +254,47 @@ class Journal:
                 if not self._store.is_refused(key) or (not deleting and record.request.reclaim_policy == "Delete")
             ]
             for key in pending:
-                self._store.hurry(key, urgent=deleting)
+                self._store.write_removal_soon(key, urgent=deleting)
             return not pending and all(entry.state is State.DISPLACED for entry in self.of_volume(volume_name))
 
-        self._acted_blind |= not self._store.listed
-        await self._records.until(is_clear)
+        await self._records.until(is_removed)
 
     async def flush(self) -> None:
         """Returns once every change is stored, where the cluster allows that."""
         self._store.flush()
         await self._records.until(lambda: self._store.written)
+
+    async def _add(self, record: Record, volumes_version: str, arrival: Arrival) -> Entry:
+        entry = self._enter(Entry(self._records.new(record), State.NEW, self._clock(), time.time(), volumes_version))
+        # A claim that has stalled once is not pinned again by each request that follows the nodes.
+        entry.failed_calls = max(each.failed_calls for each in self.of_claim(record.request.claim.uid))
+        try:
+            if not await self._records.add(entry.stored, arrival) and self._options.required:
+                cause, remedy = self._why_not_stored(entry)
+                raise JournalUnavailable(f"The volume is not asked for, because of --journal=required. {cause}", remedy)
+        except BaseException:
+            self.report(entry, Outcome.NOT_SENT)
+            raise
+        return entry
+
+    async def _merge(self, older: Entry, newer: Entry) -> None:
+        """A failing claim's segments change as nodes come and go. One call that names them all finds its disk too."""
+        first, second = older.requirement, newer.requirement
+        if first is None or second is None:
+            return
+        requisite = in_order(first.requisite + second.requisite)
+        requirement = Requirement(requisite, requisite.index(first.preferred[0]))
+        record = older.record.with_warnings_of(newer.record)._replace(requirement=requirement)
+        merged = await self._add(record, newer.volumes_version, Arrival.RETRY)
+        merged.may_have_had_volume = older.may_have_had_volume or newer.may_have_had_volume
+        self.report(merged, Outcome.INTERNAL_ERROR)
+        self.report(older, Outcome.MERGED)
+        self.report(newer, Outcome.MERGED)
+
+    def _amend(self, entry: Entry, **changes: Any) -> None:
+        record = entry.record._replace(**changes)
+        if record != entry.record:
+            self._records.rewrite(entry.stored, record)
 
     def _carry_out(self, effect: Effect, entry: Entry, because: str) -> None:
         request = entry.request
@@ -209,7 +302,7 @@ class Journal:
             case Effect.REMOVE:
                 self._records.remove(entry.stored)
             case Effect.UNBLOCK_DELETION:
-                self._records.announce()
+                self._records.notify_waiters()
             case Effect.RELEASE_SOURCE if request.source:
                 for release in self.source_listeners:
                     release(request.source)
@@ -233,21 +326,25 @@ class Journal:
         self._by_volume.setdefault(entry.request.name, []).append(entry)
         siblings = self._by_claim.setdefault(entry.request.claim.uid, [])
         siblings.append(entry)
-        if entry.recovered:
-            siblings.sort(key=lambda sibling: sibling.stored.record.created)
+        siblings.sort(key=lambda sibling: sibling.record.created)
         return entry
 
     def _found(self, stored: StoredRecord) -> None:
-        age = max(0, time.time() - stored.record.created)
-        trusted = is_trusted(
-            stored.record, age, self._leadership(), self._options.timing.trusted, acted_blind=self._acted_blind
+        record = stored.record
+        if known := self._entries.get(stored):
+            known.may_have_had_volume |= record.marked
+            return
+        entry = Entry(
+            stored,
+            State.UNVERIFIED,
+            wanted_at=self._clock() - max(0, time.time() - record.created),
+            unbound_at=record.created,
+            volumes_version=record.volumes_version,
+            recovered=True,
+            confirmed=False,
+            may_have_had_volume=record.marked,
         )
-        entry = Entry(stored, State.UNVERIFIED, self._clock() - age, recovered=True, trusted=trusted)
         self._reconcile(self._enter(entry))
-
-    def _leadership(self) -> LeaseHistory | None:
-        election = self._election
-        return LeaseHistory(election.unbroken_since, election.term, election.lease_created) if election else None
 
     def _withdrawn(self, stored: StoredRecord) -> None:
         self.report(self._entries[stored], Outcome.REMOVED_BY_HAND)
@@ -295,10 +392,10 @@ class Journal:
 
     def _limit_orphans(self) -> None:
         """Parked entries of deleted claims must leave room for others, so the oldest give way."""
-        orphans = [entry for entry in self._entries.values() if entry.state.is_parked and entry.claim_gone]
+        orphans = [entry for entry in self._entries.values() if entry.state.is_parked and entry.is_judged]
         tables: set[str] = set()
         size = 0
-        for entry in sorted(orphans, key=lambda entry: entry.stored.record.created, reverse=True):
+        for entry in sorted(orphans, key=lambda entry: entry.record.created, reverse=True):
             size += entry.stored.size + sum(len(text) for key, text in entry.stored.tables.items() if key not in tables)
             tables.update(entry.stored.tables)
             if size > self._options.limits.orphan_bytes:
@@ -309,7 +406,7 @@ class Journal:
             return sum(entry.state.is_parked for entry in self.entries)
 
         def oldest() -> float:
-            return max((time.time() - entry.stored.record.created for entry in self.entries), default=0)
+            return max((time.time() - entry.record.created for entry in self.entries), default=0)
 
         metrics.JOURNAL_ENTRIES.labels("open").set_function(lambda: len(self._entries) - parked())
         metrics.JOURNAL_ENTRIES.labels("parked").set_function(parked)

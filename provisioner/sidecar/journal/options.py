@@ -14,14 +14,14 @@ class Timing(Struct, frozen=True):
     costly_removal: float = 30  # or this long if most of its page would be written again unchanged.
     lingering: float = 2  # An entry that is older may be moved off the first page.
     unused_table: float = 60
-    housekeeping: float = 1
+    maintenance: float = 1
     refresh: float = 30  # Between two lists of the pages.
     idle_refresh: float = 30  # The same, while the journal is empty.
     refusal: float = 10  # An API server that is starting refuses everyone until it has read its RBAC rules.
     failure: float = 30  # Writes that fail for this long, while reads work, count as refused.
-    trusted: float = _HOUR  # Without other evidence, nobody else is assumed to have served a claim within this time.
-    failed_entry: float = _HOUR  # How long a FAILED entry outlives its claim,
-    other_entry: float = 7 * 24 * _HOUR  # and how long any other does.
+    first_read: float = 10  # Claims wait this long for pages that cannot be read while all else can.
+    copy: float = 6 * _HOUR  # How long a source waits for a running copy whose claim is gone.
+    lifetime: float = 7 * 24 * _HOUR  # How long an entry outlives its claim.
 
 
 class Limits(Struct, frozen=True):
@@ -29,7 +29,8 @@ class Limits(Struct, frozen=True):
     page_bytes: int = 240_000  # All of an object's annotations together may have 256 KiB.
     first_page_bytes: int = 100_000
     orphan_bytes: int = 4_000_000  # For parked entries whose claims are gone.
-    calls_before_parking: int = 10
+    calls_before_stalling: int = 10
+    tries_before_dormant: int = 10  # Counted from when the claim went, while the driver answers with final errors.
 
 
 class JournalOptions(Struct, frozen=True):

@@ -1,11 +1,14 @@
 """One page of the journal: what its Lease holds, what it should hold, and what is in doubt between the two. Pure."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
-from provisioner.sidecar.journal.format import ENTRY, TABLE, size_of
+from provisioner.sidecar.journal.format import ENTRY, PAGE_UID, TABLE, size_of
+
+_TIMESTAMP_SECONDS = 1  # An entry is made a moment before the page that is created for it.
 
 
 class OutsideChanges(NamedTuple):
@@ -21,6 +24,7 @@ class Page(Struct, eq=False):
     stored: dict[str, str] = field(default_factory=dict)
     wanted: dict[str, str] = field(default_factory=dict)
     in_doubt: set[str] = field(default_factory=set)  # Added or removed by a write whose outcome is not known.
+    changing: set[str] = field(default_factory=set)  # Given another text by such a write.
     size: int = 0  # Of what is wanted.
     stale_bytes: int = 0  # Removed or replaced since the last write began.
 
@@ -34,11 +38,26 @@ class Page(Struct, eq=False):
 
     @property
     def differs(self) -> bool:
-        return bool(self.in_doubt) or self.wanted != self.stored
+        return bool(self.in_doubt or self.changing) or self.wanted != self.stored
 
     def holds(self, key: str) -> bool:
         """Whether the key is stored for certain, and is to stay."""
         return key in self.stored and key in self.wanted and key not in self.in_doubt
+
+    def is_current(self, key: str) -> bool:
+        """Whether the key is stored for certain, with the text that it should have."""
+        return self.holds(key) and key not in self.changing and self.stored[key] == self.wanted[key]
+
+    def was_restored(self, entry_created: float) -> bool:
+        """Whether an entry of this age can only have come from a backup, which gives the Lease a new UID.
+
+        Stored pages of release 0.1.0 do not name their own UID. There an entry must not be older than its page, which
+        errs towards a restore for entries that were moved.
+        """
+        metadata = self.lease["metadata"] if self.lease else {}
+        if uid := metadata.get("annotations", {}).get(PAGE_UID):
+            return bool(uid != metadata["uid"])
+        return entry_created + _TIMESTAMP_SECONDS < datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
 
     def may_hold(self, key: str) -> bool:
         return key in self.wanted or key in self.stored or key in self.in_doubt
@@ -62,6 +81,7 @@ class Page(Struct, eq=False):
     def begin_write(self) -> dict[str, str]:
         """Returns what the write is to store."""
         self.in_doubt |= self.wanted.keys() ^ self.stored.keys()
+        self.changing |= {key for key, text in self.wanted.items() if self.stored.get(key, text) != text}
         self.stale_bytes = 0
         return dict(self.wanted)
 
@@ -70,6 +90,7 @@ class Page(Struct, eq=False):
         self.lease = lease
         self.stored = _journal_annotations(lease["metadata"].get("annotations", {}))
         self.in_doubt = set()
+        self.changing = set()
 
     def merge(self, lease: dict[str, Any] | None) -> OutsideChanges:
         """Takes in the Lease as it was just read.
@@ -93,6 +114,7 @@ class Page(Struct, eq=False):
         self.lease = lease
         self.stored = found
         self.in_doubt = set()
+        self.changing = set()
         return OutsideChanges(added, removed)
 
 

@@ -10,7 +10,7 @@ old key removed. After a crash between the two, both keys are found and taken fo
 
 import asyncio
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from msgspec import Struct, field
@@ -18,14 +18,16 @@ from msgspec import Struct, field
 from provisioner.kube.client import Client
 from provisioner.kube.election import Election
 from provisioner.kube.events import Recorder
-from provisioner.sidecar.journal.batching import Arrival, Batcher
-from provisioner.sidecar.journal.format import ENTRY, Record, Unreadable, decode, encode, entry_key, size_of
+from provisioner.sidecar.journal.batching import QUIET_SECONDS, Arrival, Batcher
+from provisioner.sidecar.journal.format import ENTRY, Record, Unreadable, decode, encode, entry_key, entry_text, size_of
 from provisioner.sidecar.journal.options import JournalOptions
 from provisioner.sidecar.journal.page import OutsideChanges
 from provisioner.sidecar.journal.store import Store
 
 _PLACEMENTS = 3  # The first page may be refused, and then the start of a new one, before an existing one accepts.
 _FIRST_PAGE_TABLE_BYTES = 2_000
+_BURST_REWRITE_SECONDS = 0.02
+_LARGE_PAGE_BYTES = 16_000
 _LEAST_MOVED_BYTES = 3_000
 _MOST_LINGERING_BYTES = 32_000
 _MOVE_OVERHEAD_BYTES = 8_000  # What the two extra requests of a move are taken to cost.
@@ -41,7 +43,7 @@ class StoredRecord(Struct, eq=False):
 
 
 class Records:
-    """`found` is told of each record that another process has stored, and `withdrawn` of each that one has removed."""
+    """`found` is told of each copy of a record that another has stored, and `withdrawn` of each that is removed."""
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class Records:
         found: Callable[[StoredRecord], None],
         withdrawn: Callable[[StoredRecord], None],
     ) -> None:
-        self.store = Store(client, options, election, self._changed_outside, self.announce)
+        self.store = Store(client, options, election, self._changed_outside, self.notify_waiters)
         self.unreadable: set[str] = set()
         self._events = events
         self._timing = options.timing
@@ -69,6 +71,7 @@ class Records:
         self._waiters: dict[asyncio.Event, Callable[[], bool]] = {}
         self._waking: asyncio.Handle | None = None
         self._activity = asyncio.Event()
+        self._last_awaited_rewrite = float("-inf")
         self._first_page_version = ""
         self._first_page_writes = 0
         self._wasted_bytes = 0  # Spent on writing lingering records again, since the last move.
@@ -102,9 +105,30 @@ class Records:
             self._activity.set()
 
     def rewrite(self, stored: StoredRecord, record: Record) -> None:
+        """The change is written lazily, unless somebody calls `wait_for_rewrite`."""
         stored.record = record
+        text = entry_text(record, stored.tables)
         for key in stored.keys:
-            self.store.replace(key, encode(record)[0])
+            self.store.replace(key, text)
+
+    async def wait_for_rewrite(self, records: Sequence[StoredRecord]) -> None:
+        """Returns once their texts are stored, except on pages that the cluster refuses. A burst shares its writes."""
+        in_burst = self._clock() - self._last_awaited_rewrite < QUIET_SECONDS
+        self._last_awaited_rewrite = self._clock()
+
+        def unwritten() -> list[str]:
+            keys = (key for stored in records for key in stored.keys if self.store.wants(key))
+            return [key for key in keys if not self.store.is_current(key) and not self.store.is_refused(key)]
+
+        for key in unwritten():
+            self.store.write_within(key, _BURST_REWRITE_SECONDS if in_burst else 0)
+        await self.until(lambda: not unwritten())
+
+    def neighbours_on_large_pages(self, stored: StoredRecord) -> list[StoredRecord]:
+        """The records that share a page with this one, if that is a page of lingering records and costly to write."""
+        pages = (self.store.page_of(key) for key in stored.keys if self.store.wants(key))
+        large = [page for page in pages if page is not self.store.first_page and page.size > _LARGE_PAGE_BYTES]
+        return [self._by_key[key] for page in large for key in page.wanted if key in self._by_key]
 
     def remove(self, stored: StoredRecord) -> None:
         stored.removed = True
@@ -132,7 +156,7 @@ class Records:
             if self.store.may_hold(key)
         ]
 
-    def announce(self) -> None:
+    def notify_waiters(self) -> None:
         """Has the conditions of all who wait in `until` checked, once the caller has finished its changes."""
         if self.store.first_page.version != self._first_page_version:
             self._first_page_version = self.store.first_page.version
@@ -150,11 +174,11 @@ class Records:
             finally:
                 del self._waiters[met]
 
-    async def keep_house(self) -> None:
-        """Runs for ever, and sleeps while nothing changes."""
+    async def maintain(self) -> None:
+        """Moves, stores and removes records in the background. Runs for ever, and sleeps while nothing changes."""
         while True:
             self._activity.clear()
-            await asyncio.sleep(self._timing.housekeeping)
+            await asyncio.sleep(self._timing.maintenance)
             self._forget_removed_keys()
             self._finish_moves()
             self._store_what_is_missing()
@@ -200,13 +224,13 @@ class Records:
         batch = [stored for stored in self._batch if not stored.removed]
         self._batch.clear()
         self._put(batch, aside=False)
-        self.announce()
+        self.notify_waiters()
 
     def _put(self, records: Iterable[StoredRecord], *, aside: bool) -> None:
         texts = {}
         for stored in records:
             key = entry_key(stored.record, random.getrandbits(32))
-            texts[key] = encode(stored.record)[0]
+            texts[key] = entry_text(stored.record, stored.tables)
             stored.keys.append(key)
             self._by_key[key] = stored
         self.store.put(texts, aside=aside)
@@ -298,6 +322,8 @@ class Records:
                 "for its volume in the storage system and then remove the annotation.",
             )
             return
+        # The page is about to be written with its new UID, so only the record can go on saying that it was restored.
+        record = record._replace(keep=record.keep or self.store.page_of(key).was_restored(record.created))
         siblings = self._by_volume.setdefault(record.request.name, [])
         copy = next((other for other in siblings if other.record.is_copy_of(record)), None)
         if copy:
@@ -305,9 +331,13 @@ class Records:
             self._by_key[key] = copy
             if copy.removed:
                 self.store.remove(key)
+            else:
+                self.rewrite(copy, copy.record.with_warnings_of(record))
+                self._found(copy)
             return
         tables = {table: self.store.text_of(table) for table in table_keys}
         stored = StoredRecord(record, tables, size_of(key, text), self._clock(), [key])
         siblings.append(stored)
         self._by_key[key] = stored
+        self.rewrite(stored, record)
         self._found(stored)

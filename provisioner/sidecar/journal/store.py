@@ -14,7 +14,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping
 
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
+from tenacity import AsyncRetrying, retry_if_not_result, wait_random_exponential
 
 from provisioner.kube.api.resources import LEASES
 from provisioner.kube.api.types import Reference
@@ -95,6 +95,12 @@ class Store:
         """Whether a later run could find the key."""
         return key in self._homes and self._homes[key].page.may_hold(key)
 
+    def is_current(self, key: str) -> bool:
+        return self._homes[key].page.is_current(key)
+
+    def page_of(self, key: str) -> Page:
+        return self._homes[key].page
+
     def is_refused(self, key: str) -> bool:
         return self._homes[key].refused
 
@@ -124,8 +130,8 @@ class Store:
                 writer.write_now()
 
     def replace(self, key: str, text: str) -> None:
-        """Changes a key's text, with no more hurry than a removal."""
-        if self.wants(key):
+        """Changes a key's text, as lazily as a removal."""
+        if self.wants(key) and self.text_of(key) != text:
             self._homes[key].page.put(key, text)
             self._write_lazily(self._homes[key])
 
@@ -134,8 +140,11 @@ class Store:
             self._homes[key].page.remove(key)
             self._write_lazily(self._homes[key])
 
-    def hurry(self, key: str, *, urgent: bool) -> None:
-        """Somebody waits for the key's removal. Even an urgent one waits for company if its page is costly to write."""
+    def write_within(self, key: str, seconds: float) -> None:
+        self._homes[key].write_within(seconds)
+
+    def write_removal_soon(self, key: str, *, urgent: bool) -> None:
+        """Somebody waits for it. Even an urgent removal waits for company if its page is costly to write."""
         writer = self._homes[key]
         writer.write_within(0 if urgent and _is_cheap(writer.page) else self._options.timing.removal)
 
@@ -153,16 +162,16 @@ class Store:
                 tasks.create_task(writer.run())
 
     async def open(self) -> None:
-        """Waits for the list of pages. If the cluster refuses it, this returns with `listed` still false."""
-        retrying = AsyncRetrying(
-            retry=retry_if_exception(lambda error: isinstance(error, ApiError) and error.transient),
-            wait=wait_random_exponential(0.5, 5),
-            before_sleep=_log_retry,
-        )
-        try:
-            await retrying(self._list)
-        except ApiError as error:
-            self._note_list_error(error)
+        """Waits for the pages. If the cluster refuses them, or fails for them alone, `listed` stays false."""
+        patience_ends = asyncio.get_running_loop().time() + self._options.timing.first_read
+
+        async def is_settled() -> bool:
+            # While the whole API server is away no PV could be written either, so claims lose nothing by waiting.
+            is_last_try = asyncio.get_running_loop().time() >= patience_ends and await self._server_answers()
+            await self.refresh()
+            return is_last_try or self._list_error is None or not self._list_error.transient
+
+        await AsyncRetrying(retry=retry_if_not_result(bool), wait=wait_random_exponential(0.5, 5))(is_settled)
 
     async def refresh(self) -> None:
         """Finds what others have written or deleted."""
@@ -171,11 +180,17 @@ class Store:
         except ApiError as error:
             self._note_list_error(error)
 
+    async def _server_answers(self) -> bool:
+        try:
+            await self._client.ping()
+        except ApiError as error:
+            return not error.transient
+        return True
+
     async def _list(self) -> None:
         options = self._options
-        selector = ",".join(f"{key}={value}" for key, value in page_labels(options.driver, options.node).items())
         versions = [writer.page.version for writer in self._writers]
-        listed = await self._client.list_all(LEASES, Json, options.namespace, {"labelSelector": selector})
+        listed = await self._read_pages()
         await self._confirm_leadership()
         leases = {lease["metadata"]["name"]: lease for lease in listed}
         # A page that we have written meanwhile is newer than the list.
@@ -193,6 +208,18 @@ class Store:
             probe = writer is self._first and not options.node
             if writer.page.differs or (not writer.claimed and (writer.page.lease or probe)):
                 writer.write_now()
+
+    async def _read_pages(self) -> list[Json]:
+        """One Lease that the API server cannot decrypt fails every list of its namespace, but no read by name."""
+        options = self._options
+        selector = ",".join(f"{key}={value}" for key, value in page_labels(options.driver, options.node).items())
+        try:
+            return await self._client.list_all(LEASES, Json, options.namespace, {"labelSelector": selector})
+        except ApiError as error:
+            if not error.transient:
+                raise
+        leases = [await self._client.get(LEASES, Json, each.page.name, options.namespace) for each in self._writers]
+        return [lease for lease in leases if lease]
 
     def _note_list_error(self, error: ApiError) -> None:
         if self._list_error is None:
@@ -247,7 +274,3 @@ class Store:
 def _is_cheap(page: Page) -> bool:
     """Whether a write would carry little that is unchanged, in bytes or beside what it changes."""
     return page.size <= max(_CHEAP_WRITE_BYTES, page.stale_bytes)
-
-
-def _log_retry(state: RetryCallState) -> None:
-    log.warning("Cannot read the journal, and will try again. %s", state.outcome and state.outcome.exception())

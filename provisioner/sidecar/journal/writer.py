@@ -17,7 +17,7 @@ from provisioner.kube.api.resources import LEASES
 from provisioner.kube.client import Client, Json
 from provisioner.kube.errors import ApiError, Conflict, NotFound, WebhookFailed
 from provisioner.kube.ratelimit import backoff
-from provisioner.sidecar.journal.format import WRITER, page_labels
+from provisioner.sidecar.journal.format import PAGE_UID, WRITER, page_labels
 from provisioner.sidecar.journal.options import JournalOptions
 from provisioner.sidecar.journal.page import Page
 
@@ -108,7 +108,8 @@ class PageWriter:
         page = self.page
         existed = page.lease is not None
         earlier_doubts = set(page.in_doubt)
-        annotations = page.begin_write()
+        # A page is created empty, so that every write with entries in it can name the page's own UID.
+        annotations = page.begin_write() if existed else {}
         try:
             lease = await self._send(annotations)
         except ApiError as error:
@@ -122,6 +123,8 @@ class PageWriter:
         self._history.updated |= existed
         if self.refused:
             log.info("The journal's page %s can be written again", page.name)
+        if not existed and page.differs:
+            return await self._write()
         self.claimed = True
         self.refused = False
         self.error = None
@@ -161,6 +164,7 @@ class PageWriter:
         metrics.JOURNAL_WRITES.inc()
         if page.lease is None:
             return await self._client.create(LEASES, Json, old | {"metadata": metadata}, options.namespace)
+        metadata["annotations"][PAGE_UID] = metadata["uid"]
         # One empty entry ends the server's tracking of who set which annotation, which would grow every write.
         return await self._client.update(LEASES, Json, old | {"metadata": metadata | {"managedFields": [{}]}})
 

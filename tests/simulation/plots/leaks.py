@@ -62,10 +62,9 @@ async def crash_after_deletion(world):
     """Pages cannot be written for a while, so the entry outlasts the claim. The sidecar dies as the PV goes."""
     await deploy_and_wait(world, modes=list(Mode))
     claim = world.create_claim()
-    await asyncio.sleep(0.1)
+    await world.expect_served(claim, SERVED_SECONDS)
     failing_until = time.monotonic() + world.rng.uniform(5, 20)
     limit_pages(world, lambda *_: time.monotonic() < failing_until, status=503)
-    await world.expect_served(claim, SERVED_SECONDS)
     world.delete_claim(claim)
     while world.volume_of(claim):
         await asyncio.sleep(0.1)

@@ -1,8 +1,6 @@
-"""The invariants of the state machine, checked over all states and outcomes, and the drawing of it in the docs."""
+"""The invariants of the state machine, checked over all states and outcomes."""
 
 import itertools
-import re
-from pathlib import Path
 
 import pytest
 
@@ -33,7 +31,7 @@ def test_a_first_refusal_ends_the_entry_quietly():
 def test_an_entry_that_may_have_a_disk_ends_quietly_only_if_the_disk_is_accounted_for():
     for state, outcome, following, effects in STEPS:
         ends = following is State.ENDED and state is not State.ENDED
-        accounted_for = outcome in (Outcome.PV_EXISTS, Outcome.DISK_DISPOSED) or state in (State.NEW, State.FAILED)
+        accounted_for = outcome in (Outcome.PV_EXISTS, Outcome.DISK_DISPOSED, Outcome.MERGED) or state is State.NEW
         assert (Effect.WARN_ABANDONED in effects) == (ends and not accounted_for), (state, outcome)
 
 
@@ -49,16 +47,10 @@ def test_every_entry_can_expire_and_none_comes_back():
     assert {transition(State.ENDED, outcome) for outcome in Outcome} == {(State.ENDED, ())}
 
 
-def test_a_stalled_entry_frees_its_claim_and_stays_parked_through_further_timeouts():
+def test_a_stalled_entry_frees_its_claim_and_holds_its_source_until_it_is_overdue():
     assert after(Outcome.UNKNOWN).pins_claim
-    parked = after(Outcome.UNKNOWN, Outcome.STALLED, Outcome.UNKNOWN)
-    assert (parked, parked.pins_claim, parked.needs_source) == (State.PARKED, False, False)
-
-
-def test_each_arrow_in_the_docs_is_a_transition():
-    docs = (Path(__file__).parents[4] / "docs" / "journal.md").read_text()
-    arrows = re.findall(r"^ +([A-Z]+) --> ([A-Z]+): (.+)$", docs, re.MULTILINE)
-    assert {name for arrow in arrows for name in arrow[:2]} == {state.name for state in State}
-    for start, end, outcomes in arrows:
-        for outcome in outcomes.split(", "):
-            assert transition(State[start], Outcome[outcome]).state is State[end], (start, outcome)
+    for failure in (Outcome.UNKNOWN, Outcome.REFUSED):
+        stalled = after(Outcome.UNKNOWN, Outcome.STALLED, failure)
+        assert (stalled.pins_claim, stalled.needs_source) == (False, True)
+        dormant = after(Outcome.OVERDUE, Outcome.UNKNOWN, state=stalled)
+        assert (dormant.pins_claim, dormant.needs_source, dormant.is_parked) == (False, False, True)

@@ -3,7 +3,7 @@ import random
 from pathlib import Path
 
 import pytest
-from msgspec.structs import fields
+from msgspec.structs import fields, replace
 
 from provisioner.kube.api.names import is_dns_subdomain, is_label_key, is_label_value
 from provisioner.kube.api.types import Reference
@@ -71,10 +71,12 @@ def record_of(chance):
         size=chance.randrange(1 << 63),
         block=chance.random() < 0.5,
         parameters={text_of(chance): text_of(chance) for _ in range(chance.randrange(4))},
-        mount_options=tuple(text_of(chance) for _ in range(chance.randrange(3))),
     )
     requirement = Requirement(places, chance.randrange(len(places))) if places else None
-    return Record(request, requirement, chance.uniform(0, 4e9), chance.choice([None, 0, 12]))
+    switches = (chance.random() < 0.5 for _ in range(3))
+    return Record(
+        request, requirement, chance.uniform(0, 4e9), chance.choice([None, 0, 12]), *switches, text_of(chance)
+    )
 
 
 def test_the_stored_sample_of_version_1_reads_as_it_did():
@@ -82,9 +84,9 @@ def test_the_stored_sample_of_version_1_reads_as_it_did():
     assert (SAMPLE["name"], SAMPLE["labels"]) == (page_name("ebs.csi.aws.com", "", 0), page_labels("ebs.csi.aws.com"))
 
 
-def test_an_entry_is_written_as_in_the_sample_which_has_every_field():
+def test_an_entry_is_written_as_in_the_sample_which_has_every_field_but_for_the_mount_options():
     stored = next(text for key, text in SAMPLE["annotations"].items() if key.startswith(ENTRY + UID))
-    assert encode(IN_SAMPLE[0]) == (stored, {})
+    assert encode(IN_SAMPLE[0]) == (stored.replace('"mountOptions":["noatime"],', ""), {})
     assert json.loads(stored)["order"].keys() == {field.encode_name for field in fields(VolumeRequest)}
 
 
@@ -135,6 +137,23 @@ def test_damage_to_an_entry_or_its_chunks_raises_nothing_but_unreadable(seed):
 def test_an_unreadable_entry_says_why(change, reason):
     with pytest.raises(Unreadable, match=reason):
         decode(json.dumps(json.loads(encode(IN_SAMPLE[0])[0]) | change), {}.__getitem__)
+
+
+@pytest.mark.parametrize(
+    "nonsense",
+    [
+        {"size": 1 << 63},
+        {"size": -1},
+        {"csi_access_modes": (1 << 40,)},
+        {"name": "../other"},
+        {"claim": replace(FULL.claim, name="")},
+        {"claim": replace(FULL.claim, namespace="a/b")},
+        {"claim": replace(FULL.claim, uid="1,reason=x")},
+    ],
+)
+def test_an_entry_that_no_request_could_hold_is_unreadable(nonsense):
+    with pytest.raises(Unreadable, match="damaged"):
+        decode(encode(Record(replace(FULL, **nonsense), None, 1.0))[0], {}.__getitem__)
 
 
 def test_every_driver_and_node_has_valid_pages_of_its_own():

@@ -10,11 +10,13 @@ from types import SimpleNamespace
 import pytest
 import uvloop
 
+from provisioner.kube.transport import Reply
 from provisioner.sidecar.journal.batching import Arrival
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.format import ENTRY, TABLE, Record, read_entries
 from provisioner.sidecar.journal.journal import Journal, JournalUnavailable
 from provisioner.sidecar.journal.options import JournalOptions, Limits
+from provisioner.sidecar.journal.page import Page
 from provisioner.topology.requirement import Requirement
 from tests.harness.journal import volume_request
 from tests.simulation.rest import StoreTransport, client_of
@@ -36,6 +38,7 @@ class Cluster(StoreTransport):
         self.warnings = []
         self.written_bytes = 0
         self.away = False
+        self.lists_fail = False
         self.admission_seconds = 0
         self.store.watchers["leases"].append(self._count)
 
@@ -47,7 +50,12 @@ class Cluster(StoreTransport):
         await asyncio.sleep(0.01 + (0 if request.method == "GET" else self.admission_seconds))
         if self.away:
             raise ConnectionError("the server is away")
+        if self.lists_fail and "labelSelector" in request.target:
+            return Reply(500, b"{}")
         return await super().exchange(request, authorization)
+
+    def records(self):
+        return [record for _, record in read_entries(self.annotations())]
 
     def refuse(self, status, when=lambda old, new: True, message="refused by the cluster's policy"):
         def judge(_, old, new):
@@ -86,7 +94,7 @@ class Cluster(StoreTransport):
 
 async def add(journal, name="data", requirement=THREE_ZONES, padding=0, arrival=Arrival.FIRST_TRY, **fields):
     request = volume_request(name, parameters={"padding": "x" * padding}, **fields)
-    entry = await journal.add(request, requirement, arrival)
+    entry = await journal.entry_for(request, requirement, "1", arrival)
     journal.call_begins(entry)
     journal.call_failed(entry, Outcome.UNKNOWN)
     return entry
@@ -101,14 +109,15 @@ def names(entries):
 
 
 @on_virtual_time
-async def test_a_page_of_the_first_release_is_recovered_whole():
+async def test_a_page_of_version_1_is_recovered_whole():
     cluster = Cluster()
     sample = json.loads(Path(__file__).with_name("version-1.json").read_text())
     cluster.store.create("leases", sample, "csi")
     expected = [record for _, record in read_entries(sample["metadata"]["annotations"])]
     async with cluster.journal() as journal:
         await asyncio.sleep(300)
-        assert [entry.stored.record for entry in journal.entries] == expected
+        assert [entry.record._replace(keep=False) for entry in journal.entries] == expected
+        assert "noatime" not in str(cluster.pages())
         assert [entry.state for entry in journal.entries] == [State.UNVERIFIED] * 2
         assert cluster.recoverable() == names(journal.entries)
 
@@ -223,12 +232,12 @@ async def test_claims_wait_only_once_for_writes_that_begin_to_fail(status, patie
 
         # The first entry cannot be removed. Its disk may go, but its PV may not be let go with the disk kept.
         journal.report(first, Outcome.PV_EXISTS)
-        await journal.cleared(first.request.name, deleting=True)
+        await journal.wait_until_removed(first.request.name, deleting=True)
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(journal.cleared(first.request.name, deleting=False), 600)
+            await asyncio.wait_for(journal.wait_until_removed(first.request.name, deleting=False), 600)
 
         cluster.store.admission.clear()
-        await journal.cleared(first.request.name, deleting=False)
+        await journal.wait_until_removed(first.request.name, deleting=False)
         await asyncio.sleep(5)
         assert journal.durable
         assert cluster.recoverable() == names(journal.entries)
@@ -249,14 +258,14 @@ async def test_the_time_that_a_failing_write_hangs_counts_towards_the_wait(messa
         assert patience <= now() - began < patience + 3
 
 
-def test_two_deletions_can_hurry_one_page_on_the_sidecars_own_event_loop():
+def test_two_deletions_can_wait_for_one_page_on_the_sidecars_own_event_loop():
     async def delete_both():
         cluster = Cluster()
         async with cluster.journal() as journal:
             entries = await asyncio.gather(add(journal), add(journal))
             for entry in entries:
                 journal.report(entry, Outcome.PV_EXISTS)
-            await asyncio.gather(*(journal.cleared(name, deleting=True) for name in names(entries)))
+            await asyncio.gather(*(journal.wait_until_removed(name, deleting=True) for name in names(entries)))
             assert not cluster.recoverable()
 
     uvloop.run(delete_both())
@@ -307,13 +316,12 @@ async def test_parked_entries_of_deleted_claims_give_way_and_the_oldest_goes_fir
             entry.stored.record = entry.stored.record._replace(created=number)
             journal.report(entry, Outcome.STALLED)
             if number:
-                journal.claim_went_without_volume(entry)
+                journal.note_disk_unused(entry)
         await asyncio.sleep(40)
     assert sorted(cluster.warnings) == [("VolumeAbandoned", "1"), ("VolumeAbandoned", "2")]
     async with cluster.journal() as journal:
-        found = {entry.request.claim.name: entry.trusted for entry in journal.entries}
-    assert found.keys() == {"0", "3", "4"}
-    assert found["3"] and found["4"]
+        found = {entry.request.claim.name: entry.record.claim_gone for entry in journal.entries}
+    assert found == {"0": False, "3": True, "4": True}
 
 
 @on_virtual_time
@@ -339,8 +347,87 @@ async def test_a_long_outage_costs_etcd_a_few_times_what_it_stores():
         assert journal.durable
         random.Random(1).shuffle(entries)
         for entry in entries:
+            await journal.mark(entry)
             journal.report(entry, Outcome.PV_EXISTS)
             await asyncio.sleep(0.01)
         await asyncio.sleep(5)
     assert not cluster.annotations(ENTRY)
     assert cluster.written_bytes / len(entries) < 5_000
+
+
+@on_virtual_time
+async def test_a_mark_is_stored_on_each_entry_of_the_volume_and_on_no_other():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        first = await add(journal, uid="1")
+        await add(journal, uid="1", requirement=None)
+        await add(journal, uid="2")
+        await journal.mark(first)
+    assert sorted((record.request.claim.uid, record.marked) for record in cluster.records()) == [
+        ("1", True),
+        ("1", True),
+        ("2", False),
+    ]
+    async with cluster.journal() as journal:
+        assert [entry.may_have_had_volume for entry in journal.of_claim("1")] == [True, True]
+
+
+@on_virtual_time
+async def test_a_large_page_is_marked_at_once_and_an_entry_that_fails_again_loses_its_mark():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        served, failing, *_ = await add_many(journal, 96)
+        await asyncio.sleep(60)
+        await journal.mark(served)
+        assert all(record.marked for record in cluster.records())
+        with journal.writing_volume(served):
+            assert not failing.may_have_had_volume
+        for entry in (served, failing):
+            journal.call_failed(entry, Outcome.UNKNOWN)
+        await asyncio.sleep(60)
+    assert [record.request for record in cluster.records() if not record.marked] == [failing.request]
+
+
+@on_virtual_time
+async def test_a_mark_on_one_copy_of_an_entry_counts():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        await add(journal)
+    [(key, text)] = cluster.annotations(ENTRY).items()
+    copy = {f"{key}0": json.dumps(json.loads(text) | {"marked": True})}
+    cluster.store.patch("leases", cluster.pages()[0]["metadata"]["name"], {"metadata": {"annotations": copy}}, "csi")
+    async with cluster.journal() as journal:
+        [entry] = journal.entries
+        assert entry.may_have_had_volume
+
+
+@pytest.mark.parametrize("restored", [False, True])
+@on_virtual_time
+async def test_an_entry_from_a_backup_is_kept_in_every_later_run(restored):
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        await add(journal)
+    if restored:
+        [page] = cluster.pages()
+        cluster.store.delete("leases", page["metadata"]["name"], "csi")
+        cluster.store.create("leases", page, "csi")
+    for _ in range(2):
+        async with cluster.journal() as journal:
+            assert [entry.record.keep for entry in journal.entries] == [restored]
+
+
+@pytest.mark.parametrize(("seconds_before_page", "restored"), [(-5, False), (0.5, False), (5, True)])
+def test_a_page_that_does_not_name_its_uid_is_judged_by_its_age(seconds_before_page, restored):
+    page = Page("page", {"metadata": {"creationTimestamp": "1970-01-01T00:01:40Z"}})
+    assert page.was_restored(100 - seconds_before_page) is restored
+
+
+@on_virtual_time
+async def test_pages_that_cannot_be_listed_are_read_by_name():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        entry = await add(journal)
+    cluster.lists_fail = True
+    async with cluster.journal() as journal:
+        assert names(journal.entries) == {entry.request.name}
+        assert journal.durable

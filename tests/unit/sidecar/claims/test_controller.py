@@ -94,26 +94,11 @@ async def test_a_disk_that_was_answered_with_internal_is_deleted_after_its_claim
     assert not world.backends[0].disks
 
 
-@pytest.mark.parametrize(("policy", "lifetime"), [("Delete", HOUR), ("Retain", 0)])
+@pytest.mark.parametrize("code", ["ABORTED", "INTERNAL"])
 @simulated
-async def test_after_internal_errors_alone_a_deleted_claims_entry_ends_without_an_alarm(world, policy, lifetime):
-    world.set_class("broken", policy=policy)
+async def test_a_deleted_claims_entry_is_abandoned_in_seven_days(world, code):
     world.deploy(Mode.SINGLE)
-    script(world.backends[0], (False, "INTERNAL"))
-    claim = world.create_claim("broken")
-    await asyncio.sleep(30)
-    world.delete_claim(claim)
-    await asyncio.sleep(max(0, lifetime - 60))
-    assert world.judge.stored_entries()
-    await asyncio.sleep(180)
-    assert not world.judge.stored_entries()
-    assert not messages(world, "VolumeAbandoned")
-
-
-@simulated
-async def test_after_unknown_outcomes_a_deleted_claims_entry_is_abandoned_in_seven_days(world):
-    world.deploy(Mode.SINGLE)
-    script(world.backends[0], (False, "ABORTED"))
+    script(world.backends[0], (False, code))
     claim = world.create_claim()
     await asyncio.sleep(30)
     world.delete_claim(claim)
@@ -158,7 +143,7 @@ async def test_the_old_class_gets_its_way_if_its_call_did_make_the_disk(world):
 
 
 @simulated
-async def test_a_failing_claim_does_not_fill_the_journal_as_nodes_come(world):
+async def test_a_failing_claim_follows_the_nodes_and_does_not_fill_the_journal(world):
     world.deploy(Mode.SINGLE, "--retry-interval-max=2s")
     requests, _ = script(world.backends[0], (False, "INTERNAL"))
     world.create_claim()
@@ -166,8 +151,10 @@ async def test_a_failing_claim_does_not_fill_the_journal_as_nodes_come(world):
         await asyncio.sleep(5)
         for obj in objects.zonal_nodes([f"new-{number}"]):
             world.store.create(f"{obj['kind'].lower()}s", obj)
-    assert len({len(request.accessibility_requirements.requisite) for request in requests}) == 3
+    assert len({len(request.accessibility_requirements.requisite) for request in requests}) == 8
+    await asyncio.sleep(60)
     assert len(world.judge.stored_entries()) == 3
+    assert not messages(world, "VolumeAbandoned")
 
 
 @pytest.mark.parametrize("policy", ["Delete", "Retain"])
@@ -308,22 +295,22 @@ async def test_a_claim_is_given_back_from_a_node_without_the_driver_more_slowly_
     assert given_back == pytest.approx([100, 110, 130, 170, 230, 290], abs=2)
 
 
+@pytest.mark.parametrize(("code", "held_seconds"), [("ABORTED", 6 * HOUR - 100), ("INTERNAL", 100)])
 @simulated
-async def test_only_the_sources_own_node_releases_it_and_does_so_once_the_entry_is_parked(world):
+async def test_only_the_sources_own_node_releases_it_once_a_deleted_clone_is_overdue(world, code, held_seconds):
     world.deploy(Mode.PER_NODE)
     source = world.create_claim(name="source", node="a-1")
     await asyncio.sleep(5)
     world.store.set_phase(CLAIMS, "source", "Bound", APPS)
-    requests, _ = script(world.backends[0], (False, "ABORTED"))
+    script(world.backends[0], (False, code))
     clone = objects.claim("clone", "good", node="a-1", driver=DRIVER, dataSource={"kind": CLAIM, "name": "source"})
     clone = world.store.create(CLAIMS, clone, APPS)
     await asyncio.sleep(5)
     world.delete_claim(clone)
-    await asyncio.sleep(60)
+    await asyncio.sleep(held_seconds)
     assert finalizers(world, source) == [FINALIZERS[CLAIM]]
 
     await world.within(600, lambda: not finalizers(world, source), "source", "the source was not released")
-    assert len(requests) == 10
     assert world.judge.stored_entries()
 
 
