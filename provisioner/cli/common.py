@@ -107,7 +107,8 @@ def read_state(args: argparse.Namespace, wanted: Iterable[Wanted]) -> ClusterSta
 
 
 def read_files(args: argparse.Namespace, compared: Collection[str] = ()) -> Contents | None:
-    # Millions of objects are made, and none is garbage before the command ends.
+    # Millions of objects are made, and none is garbage before the command ends. Collecting would take an
+    # eighth of the CPU time of `explain -A` among 2,500 nodes.
     gc.disable()
     if not args.filename:
         return None

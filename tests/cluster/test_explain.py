@@ -78,10 +78,10 @@ def test_a_missing_permission_narrows_the_answer_and_says_so(api, cluster):
     assert any(f"pods outside namespace {APPS}" in note for note in said["notes"])
 
 
-def test_the_commands_only_read(api, cluster, tmp_path):
+def test_the_commands_only_read(api, cluster):
     api.create_all(STUCK_POD)
     where = ["--kubeconfig", cluster.kubeconfig("sidecar")]
-    for command in (["explain", "pvc/data"], ["doctor"], ["plan", "-f", saved(tmp_path, [objects.pod("new")])]):
+    for command in (["explain", "pvc/data"], ["doctor"], ["volumes"]):
         assert run(*command, *where).status == 0
     assert {request.verb for request in eventually(cluster.requests)} == {"list"}
 

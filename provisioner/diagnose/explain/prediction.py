@@ -145,8 +145,6 @@ def _with_new_volume(cluster: Cluster, claim: Claim, storage_class: StorageClass
         return Prediction(report.stuck(_refused(cluster, claim, report.driver, refusal)))
     report.request = forecast.request
     report.warnings += forecast.objections
-    if not (claim.spec.access_modes and claim.size):
-        report.warnings.append("The API server refuses a claim without accessModes or resources.requests.storage.")
     if not keys_known:
         report.warnings.append("The driver's topology keys are not known, so the request is shown without topology.")
     if not report.node:

@@ -3,6 +3,8 @@
 # msgspec gives each object its own copy of an empty default.
 # ruff: noqa: RUF012
 
+from typing import Literal
+
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.reports import Cause, Report
 
@@ -27,10 +29,26 @@ class WorkloadPlan(Report, kw_only=True):
     warnings: list[str] = []
 
 
+class Objection(Cause, kw_only=True):
+    steps: list[str] = []  # They follow the remedy, in this order.
+
+
+class ObjectPlan(Report, kw_only=True):
+    kind: str
+    namespace: str
+    name: str
+    made_by: str = ""
+    ok: bool
+    judged_by: Literal["server", "table"]
+    server_message: str = ""
+    problems: list[Objection] = []
+
+
 class Plan(Report, kw_only=True):
     ok: bool
     confirmed: bool
     summary: str
+    objects: list[ObjectPlan]
     workloads: list[WorkloadPlan]
     claims: list[ClaimReport]
     warnings: list[str]

@@ -1,6 +1,7 @@
 """Expands the files' workloads into the pods and claims that their controllers would make."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -11,18 +12,18 @@ from provisioner.diagnose.state.manifests import Workload
 from provisioner.errors import UsageError
 from provisioner.kube.api.pods import ClaimSource, Pod, PodVolume
 from provisioner.kube.api.selectors import matches
-from provisioner.kube.api.types import BriefMeta
+from provisioner.kube.api.types import BriefMeta, Claim
 
 MAX_REPLICAS = 5000
 _REVISION = "planned"
-_LONE = ("Pod", "PersistentVolumeClaim")
+_PLACED = ("Pod", "PersistentVolumeClaim", "StatefulSet", "Deployment")
 # Kinds that the plan can pass over in silence. Any other may be an operator's, which makes pods and claims of its own.
 _WITHOUT_PODS = {
     *("APIService", "Certificate", "ConfigMap", "ControllerRevision", "CustomResourceDefinition", "EndpointSlice"),
     *("Endpoints", "Gateway", "HTTPRoute", "HorizontalPodAutoscaler"),
-    *("Ingress", "IngressClass", "Issuer", "LimitRange"),
+    *("Ingress", "IngressClass", "Issuer"),
     *("MutatingWebhookConfiguration", "NetworkPolicy", "NodePool", "PodDisruptionBudget", "PodMonitor", "PodTemplate"),
-    *("PriorityClass", "PrometheusRule", "ResourceQuota", "RuntimeClass", "Secret", "Service", "ServiceAccount"),
+    *("PriorityClass", "PrometheusRule", "RuntimeClass", "Secret", "Service", "ServiceAccount"),
     *("ServiceMonitor", "ValidatingWebhookConfiguration", "VolumeSnapshotClass"),
 }
 
@@ -41,20 +42,40 @@ class Expanded(NamedTuple):
 
 
 def to_plan(state: ClusterState) -> list[Given]:
-    """The files' objects. Beside manifests, a dump's pods and claims are only the scene, as a live cluster's are."""
-    given = [(kind, key, state.tables[kind][key]) for kind, key in state.from_files]
-    rest = [(kind, key, obj) for kind, key, obj in given if not (kind in _LONE and obj.metadata.uid)]
-    return rest if any(kind in (*_LONE, "StatefulSet", "Deployment") for kind, _, _ in rest) else given
+    """The manifests. A dump's objects are the scene, as a live cluster's are, unless no manifest is left to place."""
+    manifests = dict.fromkeys((one.kind, key_of(one.obj)) for one in state.manifests if one.obj and one.kind in _PLACED)
+    keys = manifests or [(kind, key) for kind, key in state.from_files if kind in _PLACED]
+    return [(kind, key, state.tables[kind][key]) for kind, key in keys]
 
 
-def kinds_left_out(state: ClusterState, given: list[Given]) -> list[str]:
-    """The files' kinds that may stand for pods or claims, which the plan does not have."""
-    daemon_sets = {kind for kind, _, _ in given if kind == "DaemonSet"}
-    return sorted(daemon_sets | (state.skipped - _WITHOUT_PODS))
+def kinds_left_out(state: ClusterState) -> list[str]:
+    """The manifests' kinds that may stand for pods or claims, which the plan does not have."""
+    return sorted({one.kind for one in state.manifests if not one.obj or one.kind == "DaemonSet"} - _WITHOUT_PODS)
+
+
+def replica_claims(workload: Workload, template: Claim) -> Iterator[Claim]:
+    """The claims that a StatefulSet would make from this template, if none existed."""
+    namespace, stem = key_of(workload)
+    start = workload.spec.ordinals.start
+    for ordinal in range(start, start + min(workload.spec.replicas, MAX_REPLICAS)):
+        yield from_template(template, f"{template.metadata.name}-{stem}-{ordinal}", namespace)
+
+
+def claims_from(state: ClusterState, workload: Workload, template: Claim) -> list[Claim]:
+    """Those that exist, also of replicas that were scaled away. If claims cannot be seen, those that should exist."""
+    namespace, stem = key_of(workload)
+    if not state.knows("PersistentVolumeClaim", namespace):
+        return list(replica_claims(workload, template))
+    prefix = f"{template.metadata.name}-{stem}-"
+    return [
+        claim
+        for (other, name), claim in state.claims.items()
+        if other == namespace and name.startswith(prefix) and name.removeprefix(prefix).isdecimal()
+    ]
 
 
 def expand(state: ClusterState, given: list[Given]) -> list[Expanded]:
-    """In the files' order. The claims of StatefulSets that do not exist yet are added to the snapshot."""
+    """In the files' order. The claims of StatefulSets that do not exist yet are added to the state."""
     workloads = [obj for kind, _, obj in given if kind in ("StatefulSet", "Deployment")]
     if (total := sum(workload.spec.replicas for workload in workloads)) > MAX_REPLICAS:
         raise UsageError(f"The files ask for {total:,} replicas; the limit is {MAX_REPLICAS:,}. Plan fewer at a time.")

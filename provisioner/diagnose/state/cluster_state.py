@@ -1,7 +1,7 @@
 """The objects of a cluster at one moment, wherever they were read, and what could not be read."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,10 +11,18 @@ from provisioner.kube.api.names import is_dns_label
 
 Key = tuple[str, str]  # Namespace and name.
 _DEFAULT_CLASS = ("storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class")
+_HOOKS = {"helm.sh/hook", "argocd.argoproj.io/hook"}
 
 
 def key_of(obj: Any) -> Key:
     return obj.metadata.namespace, obj.metadata.name
+
+
+class ServerAnswer(NamedTuple):
+    """To a dry run. The last two verdicts say nothing of the object: we may not ask, or the server could not answer."""
+
+    verdict: Literal["accepted", "refused", "forbidden", "failed"]
+    message: str = ""
 
 
 class Manifest(NamedTuple):
@@ -25,10 +33,28 @@ class Manifest(NamedTuple):
     document: dict[str, Any]  # All of its fields, as kubectl would send them.
     existing: Any = None  # The cluster's object of that name.
     stored: dict[str, Any] | None = None  # All fields of that one, if they were kept.
+    answer: ServerAnswer | None = None
+    made_by: str = ""  # For an object that is not in the files: the one whose controller would make it.
 
     @property
     def name(self) -> str:
-        return str(self.obj.metadata.name if self.obj else self.document["metadata"].get("name") or "")
+        """Empty if the server is to generate it."""
+        return self._own("name")
+
+    @property
+    def namespace(self) -> str:
+        if self.obj:
+            return str(self.obj.metadata.namespace) if KINDS[self.kind].namespaced else ""
+        return self._own("namespace")
+
+    @property
+    def is_hook(self) -> bool:
+        """Helm and Argo CD delete a hook before they create it again, and so never update one."""
+        annotations = self.document["metadata"].get("annotations")
+        return isinstance(annotations, dict) and not _HOOKS.isdisjoint(annotations)
+
+    def _own(self, field: str) -> str:
+        return str(self.document["metadata"].get(field) or "")
 
 
 class ClusterState:

@@ -28,6 +28,7 @@ _COSTS = {
     "Lease": "the leaders and journal entries in hidden Leases are not checked",
     "VolumeAttachment": "volumes that are still attached to another node are not found",
     "ReferenceGrant": "sources in other namespaces are not checked",
+    **dict.fromkeys(("ResourceQuota", "LimitRange"), "new claims are not held against those that are hidden"),
     **dict.fromkeys(WORKLOADS, "the flags and state of a sidecar in a hidden one are not known"),
     **dict.fromkeys(RBAC, "the sidecar's permissions are not checked"),
 }

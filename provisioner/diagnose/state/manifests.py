@@ -1,4 +1,4 @@
-"""The fields that we read of workloads, of RBAC objects and of saved Events."""
+"""The fields that we read of workloads, RBAC objects, quotas and saved Events."""
 
 from typing import Annotated
 
@@ -130,6 +130,34 @@ class Role(types.Object, frozen=True):
 class Binding(types.Object, frozen=True):
     role_ref: types.Reference = types.Reference()
     subjects: tuple[types.Reference, ...] = ()
+
+
+class QuotaSpec(Slim, frozen=True):
+    hard: dict[str, Quantity] = {}  # noqa: RUF012
+    scope_selector: dict[str, object] | None = None
+
+
+class QuotaStatus(Slim, frozen=True):
+    used: dict[str, Quantity] = {}  # noqa: RUF012
+
+
+class Quota(types.Object, frozen=True):
+    spec: QuotaSpec = QuotaSpec()
+    status: QuotaStatus = QuotaStatus()
+
+
+class Limit(Slim, frozen=True):
+    type: str = ""
+    min: dict[str, Quantity] = {}  # noqa: RUF012
+    max: dict[str, Quantity] = {}  # noqa: RUF012
+
+
+class LimitRangeSpec(Slim, frozen=True):
+    limits: tuple[Limit, ...] = ()
+
+
+class LimitRange(types.Object, frozen=True):
+    spec: LimitRangeSpec = LimitRangeSpec()
 
 
 class SavedEvent(types.Event, frozen=True):

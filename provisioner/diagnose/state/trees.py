@@ -127,7 +127,7 @@ def _objects_in_mapping(tree: dict[str, Any], version: str, implied_kind: str, p
             yield Unreadable(kind, str(misfit))
     elif meta and not kind:
         raise Misfit(path, NO_KIND)
-    elif meta and not is_list(kind):
+    elif isinstance(meta, dict) and not is_list(kind):
         yield Found(kind, None, tree, is_stored)
 
 

@@ -71,7 +71,6 @@ def shy(**fields):
         (shy(key="zone"), "plan", "No node has the label 'zone'"),
         (shy(namespaceSelector={"matchLabels": {"team": "x"}}), "plan", "The files hold no Namespace"),
         ({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "it"}}, "plan", "kind Job are not placed"),
-        (objects.claim("data", "gp3", accessModes=[]), "plan", "refuses a claim without accessModes"),
         (shy(), "doctor", "no swap is checked"),
     ],
 )

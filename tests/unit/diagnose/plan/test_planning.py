@@ -140,7 +140,8 @@ provisioner: example.csi.io
 kind: StatefulSet
 metadata: {name: db}
 spec:
-  volumeClaimTemplates: [{metadata: {name: data}, spec: {resources: {requests: {storage: 1000}}}}]
+  volumeClaimTemplates:
+  - {metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1000}}}}
 """)
     ran = run("plan", "-f", tmp_path, "-o", "json")
     [replica] = replicas(ran)
