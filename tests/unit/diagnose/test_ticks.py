@@ -177,7 +177,7 @@ CASES = {
         "!",
         "is not checked",
     ),
-    "a quota": ([*new_pod(), named("Namespace", "quota") | {"kind": "ResourceQuota"}], "plan", "!", "ResourceQuota"),
+    "a quota": ([*new_pod(), named("ResourceQuota", "q", spec={"hard": {"pods": 1}})], "plan", "!", "ResourceQuota"),
     "a scheduling gate": ([pod("new", schedulingGates=[{"name": "wait"}])], "plan", "!", "scheduling gate wait"),
     "another scheduler": ([pod("new", schedulerName="batch")], "explain pod/new", "!", "batch"),
     "an Immediate claim without room": (
