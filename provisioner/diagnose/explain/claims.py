@@ -1,5 +1,7 @@
 """Where a claim stands, through its whole life. One that waits for a pod is as stuck as all of its pods are."""
 
+from collections.abc import Callable, Iterable
+
 from provisioner.diagnose import remedies
 from provisioner.diagnose.explain import doubts
 from provisioner.diagnose.explain.changes import change_problem
@@ -16,6 +18,8 @@ from provisioner.diagnose.scheduler.verdict import Verdict
 from provisioner.kube.api.pods import ClaimSource, Pod, PodSpec, PodVolume, Toleration
 from provisioner.kube.api.types import BriefMeta, Claim
 
+Diagnose = Callable[[Cluster, Pod], PodDiagnosis]
+
 
 def explain_claim(cluster: Cluster, claim: Claim) -> ClaimReport:
     """The claim's own state, and for a bound one also what is wrong with its PV or its pods."""
@@ -29,7 +33,8 @@ def explain_claim(cluster: Cluster, claim: Claim) -> ClaimReport:
     return report.doubted([*user_warnings(cluster, claim), *doubts.of_input(cluster.state, claim.metadata.namespace)])
 
 
-def claim_report(cluster: Cluster, claim: Claim) -> ClaimReport:
+def claim_report(cluster: Cluster, claim: Claim, diagnose: Diagnose = PodDiagnosis) -> ClaimReport:
+    """`diagnose` lets a caller who judges the claim's pods as well do that work once."""
     report = judge_binding(cluster, claim)
     volume = cluster.state.volumes.get(claim.spec.volume_name)
     if claim.metadata.deletion_timestamp and not repair_problem(claim, volume):
@@ -39,25 +44,24 @@ def claim_report(cluster: Cluster, claim: Claim) -> ClaimReport:
         if volume and (problem := change_problem(cluster, claim, volume)):
             report.stuck(problem)
     elif report.state == "WaitingForPod":
-        report = _waiting(cluster, claim, report)
+        report = _waiting(cluster, claim, report, diagnose)
     elif report.request and report.node:
         report.doubted(source_warnings(cluster, claim, cluster.nodes.named([report.node])))
     return report.doubted(doubts.of_claim(cluster, claim) if report.ok else [])
 
 
-def _waiting(cluster: Cluster, claim: Claim, report: ClaimReport) -> ClaimReport:
+def _waiting(cluster: Cluster, claim: Claim, report: ClaimReport, diagnose: Diagnose) -> ClaimReport:
     users = [pod for pod in cluster.users(claim) if not pod.finished and not pod.metadata.deletion_timestamp]
     if users:
-        return _waiting_for(cluster, claim, users, report)
+        return _waiting_for(((pod, diagnose(cluster, pod)) for pod in users), report)
     if "Node" in cluster.state.unread or not cluster.state.nodes:
         return report
     return _without_pod(cluster, claim, report)
 
 
-def _waiting_for(cluster: Cluster, claim: Claim, users: list[Pod], report: ClaimReport) -> ClaimReport:
+def _waiting_for(users: Iterable[tuple[Pod, PodDiagnosis]], report: ClaimReport) -> ClaimReport:
     problems = []
-    for pod in users:
-        diagnosis = PodDiagnosis(cluster, pod)
+    for pod, diagnosis in users:
         own = diagnosis.claims[report.name]
         if not own.ok:
             return own

@@ -51,10 +51,11 @@ _NOT_READY = "node.kubernetes.io/not-ready"
 
 
 def of_claim(cluster: Cluster, claim: Claim) -> list[str]:
-    clauses = [
-        *_deletion(claim.metadata),
-        *(_bound_claim_clauses(cluster, claim) if claim.status.phase == "Bound" else ()),
-    ]
+    clauses = list(_deletion(claim.metadata))
+    if claim.status.phase == "Bound":
+        clauses += _bound_claim_clauses(cluster, claim)
+    elif claim.status.phase not in ("", "Pending"):
+        clauses.append(f"is in the phase {claim.status.phase}")
     return [f"Claim {claim.metadata.name} {clause}." for clause in clauses] + left_behind(cluster, claim)
 
 

@@ -27,6 +27,7 @@ from provisioner.diagnose.state.cluster_state import key_of
 from provisioner.diagnose.wording import counted, listed
 from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
 from provisioner.kube.api.types import Claim, Event, NodeWithStatus
+from provisioner.volumes.drivers import driver_behind
 
 _UNREACHABLE = "node.kubernetes.io/unreachable"
 _STARTING = ("", "ContainerCreating", "PodInitializing")
@@ -125,8 +126,9 @@ class PodDiagnosis:
             return None
         head = f"It cannot run on node {self._node}" if self._node else "No node can take it"
         summary = f"{head}: {self.conflict.because}."
-        is_held_elsewhere = any(cause.rule == READ_WRITE_ONCE for cause in self.conflict.causes)
-        if is_held_elsewhere and (behind := self._not_let_go()):
+        rules = {cause.rule for cause in self.conflict.causes}
+        behind = self._not_let_go() if READ_WRITE_ONCE in rules else None
+        if behind := behind or (self._node_plugin_fault() if "driver" in rules else None):
             return behind._replace(summary=f"{summary} {behind.summary}")
         return Problem(summary, self.conflict.remedy, self.conflict.general)
 
@@ -149,6 +151,8 @@ class PodDiagnosis:
 
     def _not_scheduled(self) -> Problem | None:
         scheduler = self._pod.spec.scheduler_name
+        if self._node_warning and self._node_warning.reason == "FailedBinding":  # An ephemeral volume gets no claim.
+            return reported.from_event(self._node_warning, self._own_names, "Correct what that message names.")
         if self.complaint:
             return reported.from_scheduler(scheduler, self.complaint, self._own_names)
         waited = self._evidence.long_wait(self._pod.metadata.created_at)
@@ -177,10 +181,10 @@ class PodDiagnosis:
         for volume in self.verdict.storage.bound.values():
             if problem := attachment_problem(self._cluster, volume, self._node):
                 return problem
+        if problem := self._lost_node() or self._node_plugin_fault():
+            return problem
         if self._node_warning:
             return self._failed_on_node(self._node_warning)
-        if problem := self._lost_node():
-            return problem
         assigned = pod.status.start_time.timestamp() if pod.status.start_time else None
         if waited := self._evidence.long_wait(pod.metadata.created_at, assigned):
             summary = f"It is on node {self._node}, but has not started in {waited}, and no event says why."
@@ -194,6 +198,11 @@ class PodDiagnosis:
         if is_creating and self._node_warning:
             return self._failed_on_node(self._node_warning)
         return None
+
+    def _node_plugin_fault(self) -> Problem | None:
+        drivers = sorted({driver_behind(volume) for volume in self.verdict.storage.bound.values()} - {""})
+        faults = (self._evidence.node_plugin_problem(driver, self._node) for driver in drivers if self._node)
+        return next(filter(None, faults), None)
 
     def _failed_on_node(self, event: Event) -> Problem:
         problem = reported.from_event(event, self._own_names, _SEE_NODE_LOGS)

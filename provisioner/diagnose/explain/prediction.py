@@ -104,13 +104,11 @@ def source_warnings(cluster: Cluster, claim: Claim, users: NodeSet) -> list[str]
 def _with_named_volume(cluster: Cluster, claim: Claim, report: ClaimReport) -> Prediction:
     name = report.volume = claim.spec.volume_name
     volume = cluster.state.volumes.get(name)
-    if claim.status.phase not in ("", "Pending", "Bound"):
-        report.warnings.append(f"Claim {report.name} is in the phase {claim.status.phase}.")
     if volume is None:
         report.in_state("Bound", f"It is bound to PV {name}, which {cluster.state.absent('PersistentVolume')}.")
         report.confirmed = False
         return Prediction(report)
-    if claim.status.phase == "Bound" or (not claim.status.phase and volume.spec.claim_ref):
+    if claim.status.phase not in ("", "Pending", "Lost") or (not claim.status.phase and volume.spec.claim_ref):
         report.in_state("Bound", f"It is bound to PV {name}.")
     else:
         report.in_state("Binding", f"It binds to PV {name}.")

@@ -78,7 +78,7 @@ def _long_wait(cluster: Cluster, claim: Claim, report: ClaimReport) -> Problem |
         awaited = f"the provisioner or populator of class {report.storage_class}"
         remedy = "Check that it is installed and running, and see its log."
     return Problem(
-        f"It is {claim.status.phase or 'Pending'}, has waited {waited} for {awaited}, and no event says why.",
+        f"It has waited {waited} for {awaited}, and no event says why.",
         remedy,
         f"The claim has waited long for {awaited}, and no event says why.",
     )

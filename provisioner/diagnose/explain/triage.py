@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from provisioner.diagnose import remedies
 from provisioner.diagnose.explain import doubts, reported
-from provisioner.diagnose.explain.claims import claim_report, explain_claim
+from provisioner.diagnose.explain.claims import Diagnose, claim_report, explain_claim
 from provisioner.diagnose.explain.pods import PodDiagnosis, explain_pod
 from provisioner.diagnose.explain.reports import CauseGroup, Triage
 from provisioner.diagnose.explain.volumes import explain_volume, volume_problem
@@ -74,10 +74,17 @@ def scope_of(state: ClusterState, namespace: str | None) -> Scope:
 def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
     state = cluster.state
     claims, volumes, pods, workloads = scope_of(state, namespace)
+    pod_problems: dict[Key, Problem | None] = {}
+
+    def diagnose(cluster: Cluster, pod: Pod) -> PodDiagnosis:
+        diagnosis = PodDiagnosis(cluster, pod)
+        pod_problems[key_of(pod)] = diagnosis.problem
+        return diagnosis
+
     judged = [
-        *(_judge_claim(cluster, claim) for claim in claims),
+        *(_judge_claim(cluster, claim, diagnose) for claim in claims),
         *(_judge_volume(cluster, volume) for volume in volumes),
-        *(_judge_pod(cluster, pod) for pod in pods),
+        *(_judge_pod(cluster, pod, pod_problems) for pod in pods),
         *(_judge_stateful_set(cluster, workload) for workload in workloads),
     ]
     groups = _grouped((one.subject.title, one.problem) for one in judged if one.problem)
@@ -101,8 +108,8 @@ def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
     )
 
 
-def _judge_claim(cluster: Cluster, claim: Claim) -> _Judged:
-    report = claim_report(cluster, claim)
+def _judge_claim(cluster: Cluster, claim: Claim, diagnose: Diagnose) -> _Judged:
+    report = claim_report(cluster, claim, diagnose)
     return _Judged(Subject(CLAIM, claim), report.problem, report.warnings)
 
 
@@ -110,9 +117,10 @@ def _judge_volume(cluster: Cluster, volume: Volume) -> _Judged:
     return _Judged(Subject(VOLUME, volume), volume_problem(cluster, volume), doubts.of_volume(cluster, volume))
 
 
-def _judge_pod(cluster: Cluster, pod: Pod) -> _Judged:
-    warnings = doubts.of_pod(cluster, pod) if pod.started else []
-    return _Judged(Subject(POD, pod), PodDiagnosis(cluster, pod).problem, warnings)
+def _judge_pod(cluster: Cluster, pod: Pod, known: dict[Key, Problem | None]) -> _Judged:
+    """`known` has the pods that were judged for the sake of their claims."""
+    problem = known[key_of(pod)] if key_of(pod) in known else PodDiagnosis(cluster, pod).problem
+    return _Judged(Subject(POD, pod), problem, doubts.of_pod(cluster, pod) if pod.started else [])
 
 
 def _judge_stateful_set(cluster: Cluster, workload: Workload) -> _Judged:

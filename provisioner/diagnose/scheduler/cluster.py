@@ -44,8 +44,9 @@ def required_of(volume: Volume) -> NodeSelector | None:
 
 def translated_affinity(volume: Volume) -> NodeSelector | None:
     """An in-tree PV's node affinity in its CSI driver's zone key. None for any other PV."""
-    required = without_fields(required_of(volume))
-    plugin = None if volume.spec.csi else plugin_of(volume.spec)
+    if volume.spec.csi:
+        return None
+    required, plugin = without_fields(required_of(volume)), plugin_of(volume.spec)
     if required is None or plugin is None or not plugin.zone_key:
         return None
     keys = {ZONE: plugin.zone_key, BETA_ZONE: plugin.zone_key, BETA_REGION: REGION}
@@ -69,6 +70,7 @@ class Cluster:
         self._with_driver: dict[str, NodeSet] = {}
         self._volume_indexes: dict[str, VolumeIndex] = {}
         self._migrated: dict[str, NodeSet] = {}
+        self._selected: dict[NodeSelector | None, NodeSet] = {}
         self._admitted: dict[tuple[str | None, ...], NodeSet] = {}
 
     @cached_property
@@ -110,7 +112,10 @@ class Cluster:
         self.state.claims[key_of(claim)] = replace(claim, spec=replace(claim.spec, volume_name=name))
 
     def by_stored_affinity(self, volume: Volume) -> NodeSet:
-        return self.nodes.selected(without_fields(required_of(volume)))
+        required = required_of(volume)
+        if (selected := self._selected.get(required)) is None:
+            selected = self._selected[required] = self.nodes.selected(without_fields(required))
+        return selected
 
     def by_affinity(self, volume: Volume) -> NodeSet:
         """On nodes that have moved an in-tree plugin to CSI, its bound PVs are judged by the driver's zone key."""

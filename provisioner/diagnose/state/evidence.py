@@ -9,7 +9,7 @@ from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.kinds import WORKLOADS
 from provisioner.diagnose.state.manifests import Workload
-from provisioner.diagnose.state.sidecars import InstalledSidecar, known_drivers, sidecar_for
+from provisioner.diagnose.state.sidecars import InstalledSidecar, known_drivers, names_driver, sidecar_for
 from provisioner.diagnose.wording import duration, kubectl
 from provisioner.kube.api.names import lease_name
 from provisioner.kube.api.pods import Pod
@@ -133,6 +133,26 @@ class Evidence:
             return None
         summary = f"The driver {driver} has no {role}: {sidecar.title} has no csi-{role} container."
         return Problem(summary, f"Add the csi-{role} sidecar, if the driver supports it.", summary)
+
+    def node_plugin_problem(self, driver: str, node: str) -> Problem | None:
+        """The driver's node plugin is the DaemonSet whose arguments name it, as the registrar's socket path does."""
+        for pod in self._faulty_daemons.get(node, ()):
+            owners = (owner.name for owner in pod.metadata.owner_references if owner.kind == "DaemonSet")
+            daemon_set = self._state.tables["DaemonSet"].get((pod.metadata.namespace, next(owners)))
+            if daemon_set and names_driver(daemon_set, driver):
+                cause = f"The node plugin of {driver} does not work on the pod's node"
+                command = kubectl("describe", f"pod/{pod.metadata.name}", namespace=pod.metadata.namespace)
+                return Problem(f"{cause}: {_fault_of(pod)}.", f"See {command}, and that pod's logs.", f"{cause}.")
+        return None
+
+    @cached_property
+    def _faulty_daemons(self) -> dict[str, list[Pod]]:
+        """By node."""
+        found = defaultdict(list)
+        for pod in self._state.pods.values():
+            if any(owner.kind == "DaemonSet" for owner in pod.metadata.owner_references) and _fault_of(pod):
+                found[pod.spec.node_name].append(pod)
+        return found
 
     def _newest_lease(self, name: str) -> Lease | None:
         leases = (lease for (_, other), lease in self._state.leases.items() if other == name)

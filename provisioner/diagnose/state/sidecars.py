@@ -156,8 +156,11 @@ def _drivers_led(state: ClusterState, sidecar: InstalledSidecar, known: Sequence
 
 
 def _drivers_mentioned(sidecar: InstalledSidecar, known: Sequence[str]) -> tuple[str, ...]:
+    return tuple(driver for driver in known if names_driver(sidecar.workload, driver))
+
+
+def names_driver(workload: Workload, driver: str) -> bool:
     words: list[str] = []
-    for container in sidecar.workload.spec.template.spec.containers:
+    for container in workload.spec.template.spec.containers:
         words += [*container.command, *container.args, *(variable.value for variable in container.env)]
-    text = " ".join(words)
-    return tuple(driver for driver in known if re.search(rf"(?<![\w.-]){re.escape(driver)}(?![\w.-])", text))
+    return re.search(rf"(?<![\w.-]){re.escape(driver)}(?![\w.-])", " ".join(words)) is not None

@@ -12,12 +12,13 @@ from typing import NamedTuple
 from provisioner.diagnose.scheduler.nodes.index import Nodes
 from provisioner.diagnose.scheduler.nodes.node_set import Levels, NodeSet
 from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
-from provisioner.kube.api.pods import Pod, PodTerm
+from provisioner.kube.api.pods import Pod, PodAffinity, PodTerm
 from provisioner.kube.api.selectors import Selector, all_hold, expressions_of, narrowed
 from provisioner.kube.api.types import Expression
 
 Label = tuple[str, str]
 Expressions = tuple[Expression, ...] | None  # None matches nothing, as a selector that is left out does.
+_NO_TERMS = PodAffinity()
 
 
 class PodFilter(NamedTuple):
@@ -65,6 +66,8 @@ def preferred_terms(pod: Pod) -> Iterator[tuple[PodTerm, int]]:
 
 def _terms_about_others(pod: Pod) -> Iterator[ForeignTerm]:
     affinity = pod.spec.affinity
+    if affinity.pod_affinity == affinity.pod_anti_affinity == _NO_TERMS:
+        return
     for term in affinity.pod_anti_affinity.required:
         yield ForeignTerm(filter_of(term, pod), term.topology_key, None)
     # The scheduler lets a pod's required affinity draw other pods with the weight 1.
@@ -119,16 +122,27 @@ class PodIndex:
         self._nodes = nodes
         self.pods: dict[Key, Pod] = {}
         self.users: dict[Key, dict[Key, Pod]] = defaultdict(dict)  # By claim.
-        self.load = Levels({0: nodes.all})  # For each node, the number of its pods.
+        self._load: Levels | None = None
         self._pods_on: Counter[str] = Counter()
         self._by_label: dict[Label, dict[Key, Pod]] = defaultdict(dict)
         self._counts: dict[tuple[tuple[PodFilter, ...], str, NodeSet], DomainCounts] = {}
         # These two are filed under labels, or under None if any pod may match.
         self._watching: dict[Label | None, list[tuple[tuple[PodFilter, ...], DomainCounts]]] = defaultdict(list)
         self._foreign_terms: dict[Label | None, list[ForeignTerm]] = defaultdict(list)
-        self._owners: dict[ForeignTerm, DomainCounts] = {}
+        # Most terms never concern a pod in question, so their owners are counted by domain only once one does.
+        self._owners: dict[ForeignTerm, list[Pod]] = {}
+        self._owner_counts: dict[ForeignTerm, DomainCounts] = {}
         for pod in state.pods.values():
             self.add(pod)
+
+    @property
+    def load(self) -> Levels:
+        """For each node, the number of its pods."""
+        if self._load is None:
+            self._load = Levels({})
+            for node in self._nodes.all:
+                self._load.put(self._nodes.named([node]), self._pods_on[node])
+        return self._load
 
     def add(self, pod: Pod) -> None:
         if pod.spec.node_name in self._state.nodes and not pod.finished:
@@ -163,7 +177,7 @@ class PodIndex:
         for label in (None, *pod.metadata.labels.items()):
             for term in self._foreign_terms.get(label, ()):
                 if self.passes(pod, term.about):
-                    yield term, self._owners[term]
+                    yield term, self._counted_owners(term)
 
     def passes(self, pod: Pod, wanted: PodFilter) -> bool:
         meta = pod.metadata
@@ -192,20 +206,35 @@ class PodIndex:
         node = pod.spec.node_name
         before = self._pods_on[node]
         self._pods_on[node] += 1 if present else -1
-        self.load.move(self._nodes.named([node]), before, self._pods_on[node])
-        for label in (None, *pod.metadata.labels.items()):
+        if self._load:
+            self._load.move(self._nodes.named([node]), before, self._pods_on[node])
+        for label in (None, *pod.metadata.labels.items()) if self._watching else ():
             for filters, counts in self._watching.get(label, ()):
                 if all(self.passes(pod, one) for one in filters):
                     counts.update(pod, present=present)
         for term in _terms_about_others(pod):
-            self._owners_of(term).update(pod, present=present)
+            owners = self._owners_of(term)
+            if present:
+                owners.append(pod)
+            else:
+                owners.remove(pod)
+            if owner_counts := self._owner_counts.get(term):
+                owner_counts.update(pod, present=present)
 
-    def _owners_of(self, term: ForeignTerm) -> DomainCounts:
-        if term not in self._owners:
-            self._owners[term] = DomainCounts(self._nodes, term.topology_key, self._nodes.all)
+    def _owners_of(self, term: ForeignTerm) -> list[Pod]:
+        owners = self._owners.get(term)
+        if owners is None:
+            owners = self._owners[term] = []
             for label in self._filed_under(term.about):
                 self._foreign_terms[label].append(term)
-        return self._owners[term]
+        return owners
+
+    def _counted_owners(self, term: ForeignTerm) -> DomainCounts:
+        if term not in self._owner_counts:
+            counts = self._owner_counts[term] = DomainCounts(self._nodes, term.topology_key, self._nodes.all)
+            for owner in self._owners[term]:
+                counts.update(owner, present=True)
+        return self._owner_counts[term]
 
 
 def _selects(expressions: Expressions, labels: dict[str, str]) -> bool:

@@ -17,6 +17,7 @@ SPOILED = [
     ("claim.status.conditions", condition("Healthy", "False"), "Healthy=False", OF_ALL),
     ("claim.status.conditions", condition("Resizing", "Unknown"), "Resizing=Unknown", OF_ALL),
     ("claim.status.phase", "Frozen", "Frozen", OF_ALL),
+    ("claim.status.phase", "Lost", "", OF_ALL),
     ("claim.status.capacity.storage", "512Mi", "512Mi", OF_ALL),
     ("claim.status.accessModes", ["ReadOnlyMany"], "ReadOnlyMany", OF_ALL),
     ("claim.status.allocatedResourceStatuses.storage", "Pondering", "Pondering", OF_ALL),

@@ -156,6 +156,26 @@ def test_an_attachment_that_nobody_answers(dump, explain):
     assert only_group(explain) == [f"pv/{VOLUME}", f"pod/{POD}"]
 
 
+def test_a_pod_that_does_not_start_names_the_node_plugin_that_crashes_on_its_node(dump, explain):
+    registrar = {"name": "registrar", "args": [f"--kubelet-registration-path=/plugins/{DRIVER}/csi.sock"]}
+    crashing = {"containerStatuses": [{"name": "driver", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}]}
+    owners = [{"kind": "DaemonSet", "name": "plugin"}]
+    dump.replace_pod(nodeName="a-1")
+    dump.add(named("DaemonSet", "plugin", APPS, spec={"template": {"spec": {"containers": [registrar]}}}))
+    dump.add(stored(objects.pod("plugin-b", nodeName="b-1"), DAY, "Running", crashing, ownerReferences=owners))
+    assert_stuck(explain(f"pod/{POD}"), "no event says why")
+    dump.add(stored(objects.pod("plugin-a", nodeName="a-1"), DAY, "Running", crashing, ownerReferences=owners))
+    assert_stuck(explain(f"pod/{POD}"), "pod plugin-a is in CrashLoopBackOff", "describe pod/plugin-a")
+
+
+def test_an_ephemeral_volume_that_gets_no_claim_quotes_the_refusal(dump, explain):
+    template = {"spec": objects.claim("", "late")["spec"]}
+    waits = {"conditions": [condition("PodScheduled", "False", message="waiting for ephemeral volume controller")]}
+    job = stored(objects.pod("job", volumes=[{"name": "tmp", "ephemeral": {"volumeClaimTemplate": template}}]))
+    dump.add(stored(job, 0, "Pending", waits), warned(job, "FailedBinding", "exceeded quota: budget"))
+    assert_stuck(explain("pod/job"), "exceeded quota: budget", "ResourceQuota")
+
+
 def test_a_pv_that_is_not_deleted_names_its_secret_or_the_other_pv_of_its_disk(dump, explain):
     secret = "volume.kubernetes.io/provisioner-deletion-secret-"
     dump.release()
