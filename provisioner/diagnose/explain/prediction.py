@@ -58,7 +58,7 @@ def predict_claim(cluster: Cluster, claim: Claim, node: str = "", free_volume: V
         state.note_lack("StorageClass", "claims without a volume are not judged")
         return Prediction(report.in_state("Unknown", "It has no volume yet, and its class is not known."))
     if waits_for_pod and not node:
-        return Prediction(report.in_state("WaitingForPod", "It waits for a pod that uses it to be placed."))
+        return Prediction(_without_node(cluster, claim, storage_class, report))
     return _with_new_volume(cluster, claim, storage_class, report)
 
 
@@ -118,6 +118,16 @@ def _with_named_volume(cluster: Cluster, claim: Claim, report: ClaimReport) -> P
             f"another node, and its reclaim policy is {volume.spec.reclaim_policy}."
         )
     return _with_volume(cluster, report, volume)
+
+
+def _without_node(cluster: Cluster, claim: Claim, storage_class: StorageClass, report: ClaimReport) -> ClaimReport:
+    """What is wrong with a copy's source is wrong on every node."""
+    if source_of(claim) and report.driver and not belongs_to_populator(claim):
+        try:
+            cluster.sidecar.resolve(claim, storage_class)
+        except Refusal as refusal:
+            return report.stuck(_refused(cluster, claim, report.driver, refusal))
+    return report.in_state("WaitingForPod", "It waits for a pod that uses it to be placed.")
 
 
 def _with_new_volume(cluster: Cluster, claim: Claim, storage_class: StorageClass, report: ClaimReport) -> Prediction:
