@@ -3,6 +3,7 @@
 A change that is merely under way is not stuck. It only keeps the claim from its tick, as `doubts` says.
 """
 
+from provisioner.diagnose import remedies
 from provisioner.diagnose.explain import reported
 from provisioner.diagnose.explain.secrets import with_secret
 from provisioner.diagnose.reports import Problem
@@ -23,7 +24,11 @@ _RESIZE_EVENTS = ("VolumeResizeFailed", "FileSystemResizeFailed")
 
 
 def change_problem(cluster: Cluster, claim: Claim, volume: Volume) -> Problem | None:
-    return _resize_problem(cluster, claim, volume) or _modify_problem(cluster, claim, volume)
+    """Some remedies restart the claim's pods."""
+    problem = _resize_problem(cluster, claim, volume) or _modify_problem(cluster, claim, volume)
+    if problem is None:
+        return None
+    return problem._replace(remedy=remedies.retain_before_pods_go(cluster.state, cluster.users(claim), problem.remedy))
 
 
 def _resize_problem(cluster: Cluster, claim: Claim, volume: Volume) -> Problem | None:

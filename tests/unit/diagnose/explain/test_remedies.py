@@ -7,7 +7,7 @@ import pytest
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, HOSTNAME
-from tests.unit.diagnose.explain.healthy import CLAIM, HOUR, POD, VOLUME, Dump, snapshot, warned
+from tests.unit.diagnose.explain.healthy import CLAIM, HOUR, POD, VOLUME, Dump, condition, snapshot, warned
 from tests.unit.diagnose.scenes import ago, attachment, bound, in_place, lease, stored, volume
 
 OF_CLAIM, OF_VOLUME, OF_POD = f"pvc/{CLAIM}", f"pv/{VOLUME}", f"pod/{POD}"
@@ -47,6 +47,13 @@ def claim_owned_by_a_pod_on_a_lost_node(dump):
     dump.set("claim.metadata.ownerReferences", [{"kind": "Pod", "name": POD}])
     dump.set("node.spec.taints", [{"key": "node.kubernetes.io/unreachable"}])
     return [OF_POD]
+
+
+def claim_owned_by_a_pod_that_must_restart(dump):
+    dump.set("claim.metadata.ownerReferences", [{"kind": "Pod", "name": POD}])
+    dump.grow(condition("FileSystemResizePending", age=HOUR))
+    dump.set("volume.spec.capacity.storage", "5Gi")
+    return [OF_CLAIM]
 
 
 def claim_in_the_way_of_an_ephemeral_volume(dump):
@@ -105,7 +112,7 @@ ENDINGS = [
     *(claim_held_by_a_finalizer, claim_held_by_a_snapshot, claim_owned_by_a_pod_on_a_lost_node),
     *(claim_in_the_way_of_an_ephemeral_volume, pv_deleted_while_bound, pv_of_a_removed_plugin),
     *(pv_on_a_node_that_is_gone, two_pvs_of_one_disk, released_pv_without_a_sidecar, released_pv_that_is_attached),
-    failed_pv,
+    *(failed_pv, claim_owned_by_a_pod_that_must_restart),
 ]
 
 
