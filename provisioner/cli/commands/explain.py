@@ -8,7 +8,7 @@ from typing import NamedTuple
 from provisioner.cli import common
 from provisioner.cli.parser import Parser
 from provisioner.diagnose.explain.claims import explain_claim
-from provisioner.diagnose.explain.pods import explain_pod
+from provisioner.diagnose.explain.pod_answer import explain_pod
 from provisioner.diagnose.explain.render import show_claim, show_pod, show_triage, show_volume
 from provisioner.diagnose.explain.triage import (
     CLAIM,

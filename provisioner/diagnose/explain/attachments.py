@@ -13,13 +13,12 @@ _SEE_ATTACHER = "See the logs of the driver and its attacher."
 
 def attachment_problem(cluster: Cluster, volume: Volume, node: str = "") -> Problem | None:
     """An attachment or a detachment that fails or hangs, on this node or on any."""
-    for attachment in cluster.evidence.attachments_of(volume):
-        if node in ("", attachment.spec.node_name):
-            if problem := _error(volume, attachment):
-                secret = volume.spec.csi.controller_publish_secret_ref if volume.spec.csi else None
-                return with_secret(cluster.state, problem, secret)
-            if problem := _unanswered(cluster, volume, attachment):
-                return problem
+    for attachment in cluster.evidence.attachments_of(volume, node):
+        if problem := _error(volume, attachment):
+            secret = volume.spec.csi.controller_publish_secret_ref if volume.spec.csi else None
+            return with_secret(cluster.state, problem, secret)
+        if problem := _unanswered(cluster, volume, attachment):
+            return problem
     return None
 
 
@@ -39,8 +38,11 @@ def still_attached(cluster: Cluster, volume: Volume) -> Problem | None:
 
 def attachment_doubts(cluster: Cluster, volume: Volume) -> list[str]:
     """A sound attachment is complete, and is to a node on which a pod uses the volume."""
+    attachments, owner = cluster.evidence.attachments_of(volume), volume.spec.claim_ref
+    users = cluster.users_of((owner.namespace, owner.name)) if owner and attachments else ()
+    used_on = {pod.spec.node_name for pod in users}
     doubts = []
-    for attachment in cluster.evidence.attachments_of(volume):
+    for attachment in attachments:
         node = attachment.spec.node_name
         if _is_gone(cluster, node):
             state = f", which {cluster.state.absent('Node')}. {remedies.detach_from_lost_node(attachment)}"
@@ -48,7 +50,7 @@ def attachment_doubts(cluster: Cluster, volume: Volume) -> list[str]:
             state = ", and is being deleted."
         elif not attachment.status.attached:
             state = ", and is not attached yet."
-        elif not _is_used_on(cluster, volume, node):
+        elif node not in used_on:
             state = ", where no pod is seen to use it."
         else:
             continue
@@ -94,12 +96,6 @@ def _unanswered(cluster: Cluster, volume: Volume, attachment: Attachment) -> Pro
     if companion:
         return companion._replace(summary=f"{summary} {companion.summary}")
     return Problem(summary, _SEE_ATTACHER, f"The attacher of {driver} does not answer a VolumeAttachment.")
-
-
-def _is_used_on(cluster: Cluster, volume: Volume, node: str) -> bool:
-    owner = volume.spec.claim_ref
-    users = cluster.users_of((owner.namespace, owner.name)) if owner else ()
-    return any(pod.spec.node_name == node for pod in users)
 
 
 def _is_gone(cluster: Cluster, node: str) -> bool:

@@ -229,7 +229,7 @@ def _mount_clauses(cluster: Cluster, node: str, volume: Volume) -> Iterator[str]
     if driver and state.knows("CSINode") and node not in cluster.with_driver(driver):
         yield f"{subject}, where the driver {driver} is not registered"
     must_attach = driver in state.drivers and state.drivers[driver].spec.attach_required
-    if must_attach and not any(one.spec.node_name == node for one in cluster.evidence.attachments_of(volume)):
+    if must_attach and not cluster.evidence.attachments_of(volume, node):
         yield f"{subject}, and the VolumeAttachment for that {state.absent('VolumeAttachment')}"
 
 

@@ -4,28 +4,23 @@ Our model of the scheduler gives the most exact cause, so it is asked first. If 
 reports against the pod still makes it stuck.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 
 from provisioner.diagnose import remedies
 from provisioner.diagnose.explain import doubts, reported
 from provisioner.diagnose.explain.attachments import attachment_problem
-from provisioner.diagnose.explain.changes import change_problem
-from provisioner.diagnose.explain.placement import RuleConflict, autoscaler_hint, conflict_of, danger_warning
+from provisioner.diagnose.explain.placement import RuleConflict, conflict_of
 from provisioner.diagnose.explain.progress import judge_binding
 from provisioner.diagnose.explain.repairs import repair_problem
-from provisioner.diagnose.explain.reports import ClaimReport, Exclusion, NodeGroup, PodReport, Rank
+from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.explain.secrets import with_secret
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
-from provisioner.diagnose.scheduler.conflict import members, signatures
-from provisioner.diagnose.scheduler.rules import Rule
-from provisioner.diagnose.scheduler.verdict import NOT_JUDGED, Verdict
+from provisioner.diagnose.scheduler.verdict import Verdict
 from provisioner.diagnose.scheduler.volumes.risks import READ_WRITE_ONCE
 from provisioner.diagnose.state.cluster_state import key_of
-from provisioner.diagnose.wording import counted, listed
-from provisioner.kube.api.pods import DEFAULT_SCHEDULER, Pod
+from provisioner.diagnose.wording import listed
+from provisioner.kube.api.pods import Pod
 from provisioner.kube.api.types import Claim, Event, NodeWithStatus
 from provisioner.volumes.drivers import driver_behind
 
@@ -105,7 +100,7 @@ class PodDiagnosis:
         return None
 
     @cached_property
-    def _node_warning(self) -> Event | None:
+    def node_warning(self) -> Event | None:
         """The last warning from the kubelet, or from the controller that attaches volumes."""
         events = self._evidence.warnings_of("Pod", self._pod.metadata)
         return next((event for event in events if event.reason != "FailedScheduling"), None)
@@ -151,8 +146,8 @@ class PodDiagnosis:
 
     def _not_scheduled(self) -> Problem | None:
         scheduler = self._pod.spec.scheduler_name
-        if self._node_warning and self._node_warning.reason == "FailedBinding":  # An ephemeral volume gets no claim.
-            return reported.from_event(self._node_warning, self._own_names, "Correct what that message names.")
+        if self.node_warning and self.node_warning.reason == "FailedBinding":  # An ephemeral volume gets no claim.
+            return reported.from_event(self.node_warning, self._own_names, "Correct what that message names.")
         if self.complaint:
             return reported.from_scheduler(scheduler, self.complaint, self._own_names)
         waited = self._evidence.long_wait(self._pod.metadata.created_at)
@@ -160,7 +155,7 @@ class PodDiagnosis:
         if not waited or any(claim.selected_node for claim in self.verdict.storage.waiting.values()):
             return None
         if self._pod.spec.scheduling_gates:
-            awaited = f"its scheduling {self._gates()} to be removed"
+            awaited = f"its scheduling {gates_of(self._pod)} to be removed"
             remedy = "Check the controller that owns the gate, or remove the gate from the pod."
         else:
             awaited = f"the scheduler {scheduler}, which has said nothing about it"
@@ -183,8 +178,8 @@ class PodDiagnosis:
                 return problem
         if problem := self._lost_node() or self._node_plugin_fault():
             return problem
-        if self._node_warning:
-            return self._failed_on_node(self._node_warning)
+        if self.node_warning:
+            return self._failed_on_node(self.node_warning)
         assigned = pod.status.start_time.timestamp() if pod.status.start_time else None
         if waited := self._evidence.long_wait(pod.metadata.created_at, assigned):
             summary = f"It is on node {self._node}, but has not started in {waited}, and no event says why."
@@ -195,8 +190,8 @@ class PodDiagnosis:
     def _not_restarting(self) -> Problem | None:
         """After its node has restarted, a pod is still Running while the kubelet fails to mount its volumes again."""
         is_creating = any(state.reason == "ContainerCreating" for state in self._pod.waiting_containers.values())
-        if is_creating and self._node_warning:
-            return self._failed_on_node(self._node_warning)
+        if is_creating and self.node_warning:
+            return self._failed_on_node(self.node_warning)
         return None
 
     def _node_plugin_fault(self) -> Problem | None:
@@ -241,106 +236,9 @@ class PodDiagnosis:
             f"Its deletion hangs, and is {overdue} overdue: {reason}.", remedy, f"The pod's deletion hangs: {reason}."
         )
 
-    def _gates(self) -> str:
-        return listed("gate", (gate.name for gate in self._pod.spec.scheduling_gates))
 
-    def report(self) -> PodReport:
-        pod, verdict = self._pod, self.verdict
-        ranks = [Rank(node=node, score=int(score)) for score, nodes in verdict.scores.sets.items() for node in nodes]
-        report = PodReport(
-            namespace=pod.metadata.namespace,
-            name=pod.metadata.name,
-            node=self._node,
-            feasible_nodes=list(verdict.feasible),
-            ranking=sorted(ranks, key=lambda rank: -rank.score),
-            conflict=self.conflict.causes if self.conflict and not pod.metadata.deletion_timestamp else [],
-            rules=list(map(_exclusion, verdict.rules)),
-            risks=list(map(_exclusion, verdict.risks)),
-            node_groups=self._node_groups(),
-            claims=list(self.claims.values()),
-            scheduler_message=self.complaint,
-            warnings=self._warnings(),
-            not_judged=[] if self._node else NOT_JUDGED,
-        )
-        self._add_notes()
-        if self.problem:
-            return report.stuck(self.problem)
-        return self._not_stuck(report).doubted(warning for claim in report.claims for warning in claim.warnings)
-
-    def _not_stuck(self, report: PodReport) -> PodReport:
-        """Only the kubelet can confirm that a pod is well. For a manifest, the question is just whether it fits."""
-        pod, state = self._pod, self._cluster.state
-        if pod.metadata.deletion_timestamp:
-            return report.well("It is being deleted.", confirmed=False)
-        if pod.finished:
-            return report.well(f"It has ended ({pod.status.phase}).", confirmed=pod.status.phase == "Succeeded")
-        if self._node and pod.status.phase == "Pending":
-            return report.well(f"It is on node {self._node}, and is not running yet.", confirmed=False)
-        if self._node:
-            return report.well(f"It is on node {self._node}.", confirmed=pod.status.phase == "Running")
-        if "Node" in state.unread:
-            return report.well("Where it can go is not known, since nodes cannot be read.", confirmed=False)
-        summary = f"{len(self.verdict.usable):,} of {counted(len(state.nodes), 'node')} can take it"
-        if pod.metadata.uid or pod.status.phase:
-            return report.well(f"{summary}, but it has not been placed yet.", confirmed=False)
-        return report.well(f"{summary}.", confirmed=not state.has_gaps)
-
-    def _warnings(self) -> list[str]:
-        cluster, pod = self._cluster, self._pod
-        if self.conflict:
-            found = [autoscaler_hint(cluster, self.conflict.causes)]
-        else:
-            found = [danger_warning(rule, nodes) for rule, nodes in self.verdict.dangers()]
-        if self.problem:
-            last = reported.from_event(self._node_warning, ()).summary if self._node_warning else ""
-            found.append("" if last in self.problem.summary else last)
-        elif pod.started:
-            found += doubts.of_pod(cluster, pod)
-        if not pod.finished and not self.problem:
-            found += self._storage_warnings()
-        return [warning for warning in found if warning]
-
-    def _storage_warnings(self) -> Iterator[str]:
-        """A pod goes on running beside a claim or a PV that is in trouble."""
-        cluster = self._cluster
-        for name, claim in self.verdict.storage.claims.items():
-            if claim is None:
-                continue
-            volume = cluster.state.volumes.get(claim.spec.volume_name)
-            problem = self.claims[name].problem
-            if volume and problem is None:
-                problem = change_problem(cluster, claim, volume) or attachment_problem(cluster, volume)
-            if problem:
-                yield f"Claim {name} is stuck. {problem.summary}"
-            else:
-                yield from doubts.of_claim(cluster, claim)
-                yield from doubts.of_volume(cluster, volume) if volume else ()
-        if self._pod.started:
-            needed = doubts.FOR_VOLUMES if self._pod.claim_names else ("Node",)
-            yield from doubts.of_input(cluster.state, self._pod.metadata.namespace, needed)
-
-    def _add_notes(self) -> None:
-        state, spec = self._cluster.state, self._pod.spec
-        if not self._node and spec.scheduling_gates:
-            state.note_gap(f"The scheduler leaves a pod alone for as long as it has the scheduling {self._gates()}.")
-        if not self._node and spec.scheduler_name != DEFAULT_SCHEDULER:
-            state.note_gap(f"The pod is for the scheduler {spec.scheduler_name}. These are the default one's rules.")
-
-    def _node_groups(self) -> list[NodeGroup]:
-        """By zone, and within one those first that the fewest rules exclude."""
-        nodes = self._cluster.nodes
-        found: dict[tuple[str, int], list[str]] = defaultdict(list)
-        for mask, names in signatures(nodes.all, self.verdict.rules).items():
-            for name in names:
-                found[nodes.zone_of[name], mask].append(name)
-        groups = [
-            NodeGroup(zone=zone, nodes=names, excluded_by=list(members(mask))) for (zone, mask), names in found.items()
-        ]
-        return sorted(groups, key=lambda group: (not group.zone, group.zone, len(group.excluded_by), group.nodes[0]))
-
-
-def explain_pod(cluster: Cluster, pod: Pod) -> PodReport:
-    return PodDiagnosis(cluster, pod).report()
+def gates_of(pod: Pod) -> str:
+    return listed("gate", (gate.name for gate in pod.spec.scheduling_gates))
 
 
 def user_warnings(cluster: Cluster, claim: Claim) -> list[str]:
@@ -356,8 +254,3 @@ def user_warnings(cluster: Cluster, claim: Claim) -> list[str]:
 def _is_unreachable(node: NodeWithStatus) -> bool:
     is_silent = any(one.type == "Ready" and one.status == "Unknown" for one in node.status.conditions)
     return is_silent or any(taint.key == _UNREACHABLE for taint in node.spec.taints)
-
-
-def _exclusion(rule: Rule) -> Exclusion:
-    message = rule.words(rule.excluded)
-    return Exclusion(rule=rule.kind, message=message, remedy=rule.remedy, excluded_nodes=list(rule.excluded))

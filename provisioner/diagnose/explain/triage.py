@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from provisioner.diagnose import remedies
 from provisioner.diagnose.explain import doubts, reported
 from provisioner.diagnose.explain.claims import Diagnose, claim_report, explain_claim
-from provisioner.diagnose.explain.pods import PodDiagnosis, explain_pod
+from provisioner.diagnose.explain.pod_answer import explain_pod
+from provisioner.diagnose.explain.pods import PodDiagnosis
 from provisioner.diagnose.explain.reports import CauseGroup, Triage
 from provisioner.diagnose.explain.volumes import explain_volume, volume_problem
 from provisioner.diagnose.reports import Problem

@@ -79,8 +79,9 @@ class Evidence:
         """Files that do not tell their age are taken to be as old as their newest event, so that none goes unheeded."""
         return not event.last_seen or event.last_seen > (self._saved_at or self._newest_event) - _RECENT
 
-    def attachments_of(self, volume: Volume) -> list[Attachment]:
-        return self._attachments.get(volume.metadata.name, [])
+    def attachments_of(self, volume: Volume, node: str = "") -> list[Attachment]:
+        """To this node, or to any. A shared volume can have one for each node of the cluster."""
+        return self._attachments.get((volume.metadata.name, node), [])
 
     @cached_property
     def autoscaler(self) -> str:
@@ -238,10 +239,11 @@ class Evidence:
         return found
 
     @cached_property
-    def _attachments(self) -> dict[str, list[Attachment]]:
+    def _attachments(self) -> dict[tuple[str, str], list[Attachment]]:
         found = defaultdict(list)
         for attachment in self._state.attachments.values():
-            found[attachment.spec.source.persistent_volume_name].append(attachment)
+            for node in {"", attachment.spec.node_name}:
+                found[attachment.spec.source.persistent_volume_name, node].append(attachment)
         return found
 
 

@@ -10,7 +10,7 @@ from provisioner.volumes import sources
 from provisioner.volumes.lookups import NotKnown
 
 
-class SnapshotLookups:
+class StateLookups:
     """Where the state cannot tell, the check is left out, and a note says so."""
 
     def __init__(self, state: ClusterState) -> None:

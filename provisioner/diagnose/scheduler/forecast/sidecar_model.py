@@ -11,7 +11,7 @@ from msgspec.structs import replace as changed
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.diagnose.reports import Json
-from provisioner.diagnose.scheduler.forecast.lookups import SnapshotLookups
+from provisioner.diagnose.scheduler.forecast.lookups import StateLookups
 from provisioner.diagnose.scheduler.nodes.index import Nodes
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.state.cluster_state import ClusterState
@@ -76,7 +76,7 @@ class SidecarModel:
         self._nodes = nodes
         self._settings = settings
         self._installed = installed
-        self._lookups = SnapshotLookups(state)
+        self._lookups = StateLookups(state)
         self.policy = settings.policy
         self._indexes: dict[str, NodeIndex] = {}
         self._options: dict[str, RequestOptions] = {}
