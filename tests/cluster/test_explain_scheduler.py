@@ -12,7 +12,7 @@ import pytest
 from provisioner.cli import common
 from provisioner.cli.sidecar import flags
 from provisioner.devcluster import objects, programs
-from provisioner.diagnose.explain.pods import explain_pod
+from provisioner.diagnose.explain.pod_answer import explain_pod
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.contents import Contents
 from provisioner.diagnose.state.kinds import Wanted
