@@ -168,6 +168,9 @@ def test_a_plan_over_the_cluster_comes_true(api, cluster, driver, start_sidecar,
     eventually(settled)
     api.delete("Pod", "old")
     eventually(lambda: all(pod["spec"].get("nodeName") for pod in api.list("Pod")))
+    # What the real controllers have written is sound, though no attacher answers their VolumeAttachments.
+    said = run("explain", "pvc/data-db-0", "-n", APPS, "--kubeconfig", cluster.kubeconfig(), "-o", "json").json
+    assert said["state"] == "Bound" and [text for text in said["warnings"] if "VolumeAttachment" not in text] == []
     # Applied once more, it finds its own pods and volumes. Files without nodes take the current cluster.
     after = run_cli("plan", "-f", file, "-o", "json", env={"KUBECONFIG": str(cluster.kubeconfig())})
     replicas = json.loads(after.stdout)["workloads"][0]["replicas"]

@@ -1,8 +1,10 @@
 """A tick is a positive finding. One field of a sound cluster is spoiled at a time, mostly in ways with no rule."""
 
+from pathlib import Path
+
 import pytest
 
-from provisioner.devcluster.objects import ZONE
+from provisioner.devcluster.objects import ZONE, zonal_nodes
 from tests.unit.diagnose.explain.healthy import CLAIM, POD, SET, VOLUME, Dump, condition, warned
 from tests.unit.diagnose.scenes import ago, in_place
 
@@ -63,6 +65,13 @@ def test_a_sound_cluster_gets_a_tick_and_no_warning(ask, question):
     ran = ask(Dump().objects, "explain", question, output="text")
     assert ran.status == 0 and ran.out.splitlines()[1].startswith("✓ ")
     assert "\n!" not in ran.out and "Not judged" not in ran.out
+
+
+@pytest.mark.parametrize("name", ["local", "regional", "zonal", "zone-and-rack"])
+def test_a_shipped_example_raises_no_alarm(ask, name):
+    example = Path(__file__).parents[4] / "deploy" / "examples" / f"{name}.yaml"
+    said = ask(zonal_nodes("abc"), "plan", "-f", example).json
+    assert said["ok"] and said["warnings"] == []
 
 
 @pytest.mark.parametrize(("path", "value", "words", "questions"), SPOILED, ids=[one[0] for one in SPOILED])
