@@ -121,14 +121,17 @@ async def test_events_are_found_by_their_objects_uid_and_their_reason(client):
 
 async def test_the_history_of_volumes_shows_whether_one_has_existed(client):
     async def has_existed(name, since):
-        return await traces.volume_in_history(client, name, since, lambda _: True)
+        return await traces.volume_in_history(client, name, since, lambda _: True, tries=3)
 
     [(_, before)] = [page async for page in client.pages(VOLUMES, Json)]
     await client.create(VOLUMES, Json, {"metadata": {"name": "pv", "finalizers": [THEIRS]}, "spec": VOLUME_SPEC})
     await client.delete(VOLUMES, "pv")
     await client.patch(VOLUMES, "pv", {"metadata": {"finalizers": None}})
-    await create_lease(client, "later-than-any-pv")
-    assert await asyncio.gather(has_existed("pv", before), has_existed("other", before)) == [True, False]
+    answers = asyncio.gather(has_existed("pv", before), has_existed("other", before))
+    while not answers.done():  # An old etcd lets the API server's cache reach the present only with a write.
+        await client.create(VOLUMES, Json, {"metadata": {"generateName": "later-"}, "spec": VOLUME_SPEC})
+        await asyncio.wait([answers], timeout=0.5)
+    assert answers.result() == [True, False]
 
 
 async def test_a_claim_has_no_event_until_one_is_sent(client):

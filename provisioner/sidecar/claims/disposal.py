@@ -17,6 +17,7 @@ from provisioner.sidecar.journal.entry import Outcome
 from provisioner.sidecar.journal.journal import Entry
 
 log = logging.getLogger(__name__)
+_HISTORY_TRIES_BEFORE_KEEPING = 5
 
 
 class Disposal:
@@ -102,5 +103,9 @@ class Disposal:
         event = await traces.succeeded_event(client, request.claim)
         if event and self._informers.own_node:
             event = None  # It does not say which node served the claim.
-        history = await traces.volume_in_history(client, request.name, entry.volumes_version, may_be_of_our_disk)
-        return evidence._replace(volume_in_history=history, succeeded_event=event)
+        if event:
+            return evidence._replace(succeeded_event=True)
+        evidence = evidence._replace(succeeded_event=event)
+        tries = 1 if reclaim.decide(evidence).deletes else _HISTORY_TRIES_BEFORE_KEEPING
+        history = await traces.volume_in_history(client, request.name, entry.volumes_version, may_be_of_our_disk, tries)
+        return evidence._replace(volume_in_history=history)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 
 from msgspec import Raw
-from tenacity import retry, retry_if_result, stop_after_attempt
+from tenacity import AsyncRetrying, retry_if_result, stop_after_attempt
 
 from provisioner.kube.api.resources import EVENTS, VOLUMES
 from provisioner.kube.api.types import Object, Reference, Volume
@@ -18,40 +18,43 @@ from provisioner.kube.errors import ApiError, Expired
 _WATCH_SECONDS = 3
 
 
-async def volume_in_history(client: Client, name: str, since: str, counts: Callable[[Volume], bool]) -> bool | None:
+async def volume_in_history(
+    client: Client, name: str, since: str, counts: Callable[[Volume], bool], tries: int = 1
+) -> bool | None:
     """Whether a PV of this name, for which `counts` holds, has existed after the resourceVersion `since`.
 
     A watch from that version replays the changes that the API server remembers, which are at least those of the last
-    75 s unless it has restarted. The replay is whole once a bookmark has reached the present.
+    75 s unless it has restarted. The replay is whole once a bookmark has reached the version of a fresh list. That
+    list brings the server's cache up to date, but with an etcd before 3.4.31 or 3.5.13 only the next write of some PV
+    does. Further `tries`, of a second or two each, wait for one.
     """
     if not since.isdecimal():
         return None
+    retrying = AsyncRetrying(
+        retry=retry_if_result(lambda found: found is None),
+        stop=stop_after_attempt(tries),
+        retry_error_callback=lambda _: None,
+    )
     try:
-        return await _replay(client, name, since, counts)
+        async with aclosing(client.pages(VOLUMES, Object, query={"limit": "1"})) as pages:
+            _, present = await anext(pages)
+        found: bool | None = await retrying(_replay, client, name, since, present, counts)
     except ApiError as error:
         if error.transient and not isinstance(error, Expired):
             raise
         return None
+    return found
 
 
-@retry(
-    retry=retry_if_result(lambda found: found is None), stop=stop_after_attempt(3), retry_error_callback=lambda _: None
-)
-async def _replay(client: Client, name: str, since: str, counts: Callable[[Volume], bool]) -> bool | None:
-    """None if the watch ends before it has reached the present."""
-    named = {"fieldSelector": f"metadata.name={name}"}
-    async with aclosing(client.pages(VOLUMES, Volume, query=named)) as pages:
-        volumes, present = await anext(pages)
-    if any(map(counts, volumes)):
-        return True
-    watch = client.watch(VOLUMES, Volume, since, query=named | {"timeoutSeconds": str(_WATCH_SECONDS)})
-    async with aclosing(watch):
+async def _replay(client: Client, name: str, since: str, present: str, counts: Callable[[Volume], bool]) -> bool | None:
+    query = {"fieldSelector": f"metadata.name={name}", "timeoutSeconds": str(_WATCH_SECONDS)}
+    async with aclosing(client.watch(VOLUMES, Volume, since, query=query)) as watch:
         async for changes in watch:
             for change in changes:
-                if change.type != "BOOKMARK" and counts(change.object):
+                if change.type == "BOOKMARK":
+                    return False if _has_reached(change.object, since, present) else None
+                if counts(change.object):
                     return True
-                if change.type == "BOOKMARK" and _has_reached(change.object, since, present):
-                    return False
     return None
 
 
