@@ -17,6 +17,7 @@ from provisioner.kube.tls import ClientTls
 log = logging.getLogger(__name__)
 FILE_SECONDS = 60
 PLUGIN_SECONDS = 60
+_FAILURE_STANDS_SECONDS = 2
 
 
 class CredentialError(Exception):
@@ -93,6 +94,8 @@ class ExecPlugin(Credentials):
         self._timeout = timeout
         self._running: Future[dict[str, Any]] | None = None
         self._expires = -math.inf
+        self._failure = ""
+        self._failure_stands_until = -math.inf
 
     def _forget(self) -> None:
         super()._forget()
@@ -110,10 +113,19 @@ class ExecPlugin(Credentials):
         return self._expires - time.monotonic()
 
     async def _status(self) -> dict[str, Any]:
-        """A plugin that is slow is not started a second time: the next request waits for the same run."""
+        """A plugin that is slow is not started a second time: the next request waits for the same run.
+
+        One that has failed is not started again for each request that waited, since it may ask for a login each time.
+        """
+        if time.monotonic() < self._failure_stands_until:
+            raise CredentialError(self._failure)
         running = self._running = self._running or _in_background(self._run)
         try:
             return await asyncio.wait_for(asyncio.wrap_future(running), self._timeout)
+        except CredentialError as error:
+            self._failure = str(error)
+            self._failure_stands_until = time.monotonic() + _FAILURE_STANDS_SECONDS
+            raise
         except TimeoutError:
             raise CredentialError(
                 f"the credential plugin {self._command} has not ended after {self._timeout:g} s. "

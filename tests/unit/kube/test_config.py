@@ -236,6 +236,23 @@ async def test_a_plugin_that_fails_on_a_terminal_shows_its_own_message(load, mon
     assert "log in first" in capfd.readouterr().err
 
 
+async def test_requests_that_wait_for_a_plugin_share_its_failure_and_a_later_one_runs_it_again(monkeypatch):
+    runs, clock = [], SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("provisioner.kube.credentials.time", clock)
+
+    def run():
+        runs.append(1)
+        raise CredentialError("log in first")
+
+    credentials = ExecPlugin(ClientTls(verify=False), "login", run)
+    errors = await asyncio.gather(*(credentials.authorization() for _ in range(20)), return_exceptions=True)
+    assert ({str(error) for error in errors}, len(runs)) == ({"log in first"}, 1)
+    clock.monotonic = lambda: 10
+    with pytest.raises(CredentialError):
+        await credentials.authorization()
+    assert len(runs) == 2
+
+
 async def test_a_slow_plugin_fails_the_request_and_is_not_started_twice():
     runs, finish = [], threading.Event()
 
