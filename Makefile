@@ -4,23 +4,27 @@ PYTHON ?= python3
 IMAGE_PYTHON ?= python3.13
 DEV := .venv
 DEMO := .venv-demo
-# For `make image`. EXTRAS=ebs adds boto3.
+# For `make image` and `make release`. EXTRAS=ebs adds boto3 to the image.
 ENGINE ?= docker
 EXTRAS ?=
 IMAGE ?= csi-provisioner:0.1.0$(if $(EXTRAS),-$(EXTRAS))
+EBS_IMAGE ?= $(IMAGE)-ebs
 # Each process starts a control plane of its own.
 IN_TWO_PROCESSES := --numprocesses=2 --dist=worksteal
 
 # The tests start Python hundreds of times. It compiles what they import once, which is far less than pip would compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-image-python test-oldest-kubernetes lint mutants bench image e2e constraints clean
+.PHONY: demo test pytest test-oldest test-image-python test-oldest-kubernetes lint mutants bench image release e2e
+.PHONY: constraints clean
 .DELETE_ON_ERROR:
 
 demo: $(DEMO)/installed $(if $(findstring ebs,$(ARGS)),$(DEMO)/installed-moto)
 	@$(DEMO)/bin/csi-provisioner demo $(ARGS)
 
-test: lint $(DEV)/wheels/fetched
+test: lint pytest
+
+pytest: $(DEV)/installed
 	$(DEV)/bin/pytest $(IN_TWO_PROCESSES) $(ARGS)
 
 lint: $(DEV)/installed
@@ -41,7 +45,7 @@ test-image-python:
 	$(MAKE) test PYTHON=$(IMAGE_PYTHON) DEV=.venv-image-python
 
 # The tests that use a control plane, on the oldest Kubernetes that is supported.
-test-oldest-kubernetes: $(DEV)/wheels/fetched
+test-oldest-kubernetes: $(DEV)/installed
 	KUBE_VERSION=1.31 $(DEV)/bin/pytest tests/cluster $(ARGS)
 
 # ARGS names a module or a package.
@@ -56,6 +60,12 @@ bench: $(DEV)/installed
 image:
 	$(ENGINE) build --file deploy/Containerfile --tag '$(IMAGE)' --build-arg EXTRAS='$(EXTRAS)' \
 	  --build-arg REVISION="$$(git rev-parse HEAD 2>/dev/null)" $(ARGS) .
+
+# It publishes nothing, and builds no image.
+release: $(DEV)/wheels/fetched
+	$(DEV)/bin/python -m hack.release '$(IMAGE)' '$(EBS_IMAGE)'
+	$(DEV)/bin/pytest tests/release $(ARGS)
+	@echo "The release is in dist/."
 
 # Three real kubelets in namespaces of their own. It needs root: see docs/e2e.md.
 e2e: $(DEV)/installed
@@ -87,7 +97,7 @@ $(DEV)/installed-mutmut: $(DEV)/installed
 	$(DEV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[mutants]'
 	@touch $@
 
-# The test of the image installs from these, so that no test needs the network.
+# The tests of a release install from these, so that no test needs the network.
 $(DEV)/wheels/fetched: $(DEV)/installed
 	rm -rf $(@D)
 	$(DEV)/bin/python -m pip download --quiet --constraint constraints.txt --dest $(@D) . setuptools

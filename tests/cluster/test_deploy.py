@@ -118,6 +118,10 @@ def test_every_manifest_and_the_guide_name_this_version_of_the_image():
     assert f'org.opencontainers.image.version="{__version__}"' in (DEPLOY / "Containerfile").read_text()
 
 
+def test_the_image_names_no_user():
+    assert "\nUSER " not in (DEPLOY / "Containerfile").read_text()
+
+
 def test_the_swap_patch_changes_only_the_image(api):
     containers = [
         {"name": "plugin", "image": "vendor/driver:1"},

@@ -15,7 +15,7 @@ from tests.harness.sidecar import SIDECAR
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
-WHEELS = Path(sys.prefix) / "wheels"  # What `make test` downloads, so that no test needs the network.
+WHEELS = Path(sys.prefix) / "wheels"  # What `make release` downloads, so that no test needs the network.
 SCRIPTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 
 

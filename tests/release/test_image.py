@@ -14,7 +14,6 @@ from provisioner import __version__
 from tests.harness.manifests import DEPLOY, ROOT, WHEELS
 
 PREFIX = "/opt/csi-provisioner"
-pytestmark = pytest.mark.skipif(not WHEELS.is_dir(), reason="needs the wheels that `make test` downloads")
 
 
 def instructions(stage, word):
@@ -67,10 +66,6 @@ def test_every_module_is_installed_with_its_bytecode(root):
     script = "import sys, kubernetes.config; print(*(getattr(m, '__file__', '') for m in sys.modules.values()))"
     loaded = subprocess.check_output([f"{root}{PREFIX}/bin/python", "-B", "-c", script], env={}, cwd=root, text=True)
     assert not uncompiled & set(map(Path, loaded.split()))
-
-
-def test_the_image_names_no_user():
-    assert instructions(2, "USER") == []
 
 
 def test_the_image_holds_no_installer_and_nothing_that_only_the_demo_needs(root):
