@@ -109,5 +109,6 @@ class Move:
                 "NodeAffinityBroken",
                 f"The node affinity of PV {volume.metadata.name} is broken: it no longer admits node "
                 f"{short_list(lost)}, {effect}. "
-                "Move the node back, or re-create the PV for the place where its disk is now.",
+                "Move the node back. If its disk has moved too, first set the PV's reclaim policy to Retain. Only then "
+                "replace it with a PV for the new place that keeps Retain and names the same claim in its claimRef.",
             )

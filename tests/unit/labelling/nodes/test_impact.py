@@ -62,7 +62,10 @@ def test_a_volume_is_broken_when_it_loses_its_pods_node_or_its_last_one():
 
     volumes = [pv("last", "h1"), pv("used", "h2"), pv("idle", "h2"), pv("wide", "h1", "h9"), pv("lost-before", "h7")]
     pods = [pod("user", "n2", claims=["used"])]
-    assert names(move(n1="h9", n2="h9").broken_volumes(volumes, pods)) == ["last", "used"]
+    broken = list(move(n1="h9", n2="h9").broken_volumes(volumes, pods))
+    assert names(broken) == ["last", "used"]
+    before_the_replacement, _, _ = broken[0].message.partition("replace it")
+    assert "first set the PV's reclaim policy to Retain" in before_the_replacement
 
 
 def test_ec2_removes_only_values_of_its_own_and_names_any_group():
