@@ -24,10 +24,10 @@ def text_of(content: bytes | bytearray) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
 
     Every field that we judge is ASCII, so a comment in a legacy encoding does no harm. Files that were joined with
-    `cat` or `copy` have byte order marks in the middle, or an end-of-file character.
+    `cat` or `copy` have byte order marks in the middle, or an end-of-file character and padding.
     """
     text = content.decode(json.detect_encoding(content), errors="replace")
-    return text.replace("\ufeff", "").rstrip("\x1a")
+    return text.replace("\ufeff", "").rstrip("\0\x1a")
 
 
 def yaml_documents(text: str) -> Iterator[yaml.Node]:

@@ -35,7 +35,11 @@ class _Header(NamedTuple):
 
 
 def find_table(lines: Sequence[str]) -> Table | None:
-    """The header row. A title may name the fields too, so the last such row before the data counts."""
+    """The header row. A title may name the fields too, so the last such row before the data counts.
+
+    Its delimiter is the one with which `csv.reader` gives our headings. `csv.Sniffer` would go by frequencies, and
+    takes the wrong one where a table with semicolons has commas in its notes.
+    """
     found = None
     for number, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         candidate = lines[number : number + _LINES_OF_A_HEADER]

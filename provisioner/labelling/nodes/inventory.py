@@ -56,7 +56,7 @@ def parse(content: bytes, name: str) -> dict[str, Placement]:
         raise UsageError(f"The inventory {name} is larger than {MAX_BYTES >> 20} MiB. Keep only {EXPECTED}.")
     known: dict[str, Row] = {}
     try:
-        rows = _rows(text_of(content).rstrip("\0\x1a"), Path(name).suffix.lower())
+        rows = _rows(text_of(content), Path(name).suffix.lower())
         mistakes = [mistake for row in rows for mistake in _add_row(known, row)]
     except FileError as mistake:
         mistakes = [mistake]

@@ -26,6 +26,7 @@ SAME = {
     "wrapped heading": CLEAN.replace("physical-host", '"Physical\nHost"'),
     "two tables": "node,rack\nn1,010\nn2,no\n\nphysical-host,node\nh1,n1\nh2,n2\n",
     "notes with commas": 'node,physical-host,rack,note\nn1,h1,010,"ask a, b, c, d\nor, if away, e, f"\nn2,h2,no\n',
+    "semicolons, and a comma on each line": "node;physical-host;rack;room, row\nn1;h1;010;a, 1\nn2;h2;no;a, 2\n",
     "tickets first": "ticket,node,physical-host,rack\n#12,n1,h1,010\n# a remark, no row\n#13,n2,h2,no\n",
     "row commented out": CLEAN + "#n3,h3,r3\n",
     "yaml": YAML,
