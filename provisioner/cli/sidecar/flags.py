@@ -103,7 +103,12 @@ FLAGS = (
     Flag("metrics-address", _endpoint, "", "The old spelling of --http-endpoint."),
     Flag("metrics-path", str, "/metrics", "The path of the metrics."),
     Flag("dry-run", boolean, "false", "Change nothing: log what would be done, and compare another sidecar's new PVs."),
-    Flag("dry-run-endpoint", _endpoint, "", "Where a dry run serves metrics. It never opens --http-endpoint."),
+    Flag(
+        "dry-run-endpoint",
+        _endpoint,
+        "",
+        "Where a dry run serves metrics and health checks. It never opens --http-endpoint.",
+    ),
     Flag("enable-capacity", boolean, "false", "Publish CSIStorageCapacity objects."),
     Flag("capacity-threads", integer(1), "1", "How many capacity objects are refreshed at once."),
     Flag("capacity-poll-interval", positive_duration, "1m", "How often all capacity objects are refreshed."),
@@ -132,7 +137,7 @@ FLAGS = (
     Flag("node-deployment-max-delay", duration, "60s", "The longest wait before a node tries again to take one."),
     Flag("feature-gates", read_gates, "", f"NAME=BOOL,… for {', '.join(GATES)}.", repeatable=True),
     Flag("v", integer(0), "0", "Log detail: 0 for trouble and changes of state, 2 for each volume, 4 for all."),
-    Flag("logging-format", one_of("text", "json"), "text", "text or json."),
+    Flag("logging-format", one_of("text", "json"), "text", "text (klog's line format) or json."),
     Flag("version", boolean, "false", "Print the version and exit."),
 )
 # The Go sidecar's flags that have no effect here. They are accepted so that every existing command line works.
@@ -181,7 +186,7 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
             values["volume_name_prefix"], values["volume_name_uuid_length"], values["volume_name_template"]
         ),
         "gates": gates_from(values["feature_gates"]),
-        "leader_election_labels": dict(pair for some in values["leader_election_labels"] for pair in some.items()),
+        "leader_election_labels": dict(pair for labels in values["leader_election_labels"] for pair in labels.items()),
         "http_endpoint": values["http_endpoint"] or values["metrics_address"],
         "annotation_prefixes": tuple(chain.from_iterable(values["claim_annotation_prefix"])),
         "label_prefixes": tuple(chain.from_iterable(values["claim_label_prefix"])),

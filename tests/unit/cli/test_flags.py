@@ -9,7 +9,12 @@ from provisioner.cli.sidecar.flags import FLAGS, IDLE_FLAGS, parse
 from provisioner.cli.sidecar.gates import GATES, IDLE_GATES, gate_warnings
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
 from provisioner.errors import UsageError
+from provisioner.kube.election import ElectionConfig
+from provisioner.sidecar.settings import request_options
+from provisioner.topology.policy import Policy
 from provisioner.topology.presets import PRESETS
+from provisioner.volumes.naming import Naming
+from provisioner.volumes.options import RequestOptions
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -143,6 +148,28 @@ def test_the_manual_has_every_flag_and_gate_with_its_default_and_no_other():
     assert {name: values.boolean(value) for name, value in gates} == GATES
     switching = (DOCS / "switching.md").read_text()
     assert [name for name in (*(f"--{f.name}" for f in IDLE_FLAGS), *IDLE_GATES) if f"`{name}`" not in switching] == []
+
+
+def test_the_manual_says_of_each_flag_what_the_help_says():
+    """It may add links and further sentences."""
+    rows = dict(re.findall(r"^\| `--([\w-]+)` \|.*?\| (.*) \|$", (DOCS / "flags.md").read_text(), re.M))
+    plain = {name: re.sub(r"\]\(.*?\)|[\[`\\]", "", row) + "." for name, row in rows.items()}
+    assert [(flag.help, plain[flag.name]) for flag in FLAGS if not plain[flag.name].startswith(flag.help)] == []
+    assert {name for name, row in rows.items() if "Can be repeated" in row} == {f.name for f in FLAGS if f.repeatable}
+
+
+def test_the_defaults_of_the_pure_layers_are_those_of_the_flags():
+    settings = parse([])
+    assert vars(settings.policy) == vars(Policy())
+    assert settings.naming == Naming()
+    capabilities = frozenset({"VOLUME_ACCESSIBILITY_CONSTRAINTS"})
+    assert request_options(settings, "driver", capabilities) == RequestOptions(
+        driver="driver", capabilities=capabilities
+    )
+    lease = ElectionConfig(namespace="csi", name="driver", identity="pod")
+    assert lease.duration == settings.leader_election_lease_duration
+    assert lease.renew_deadline == settings.leader_election_renew_deadline
+    assert lease.retry_period == settings.leader_election_retry_period
 
 
 def test_the_manual_has_every_preset():
