@@ -4,6 +4,7 @@ PYTHON ?= python3
 IMAGE_PYTHON ?= python3.13
 DEV := .venv
 DEMO := .venv-demo
+INSTALL_INTO_DEV := $(DEV)/bin/python -m pip install --no-compile
 # For `make image` and `make release`. EXTRAS=ebs adds boto3 to the image.
 ENGINE ?= docker
 EXTRAS ?=
@@ -90,7 +91,7 @@ $(DEV)/bin/pip $(DEMO)/bin/pip .venv-oldest/bin/pip .venv-constraints/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
 $(DEV)/installed: pyproject.toml constraints.txt | $(DEV)/bin/pip
-	$(DEV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL_INTO_DEV) --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
 
 $(DEV)/installed-mutmut: $(DEV)/installed

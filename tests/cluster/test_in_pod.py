@@ -11,13 +11,14 @@ from tests.harness.asking import claim_with_class
 from tests.harness.permissions import USER
 from tests.harness.sidecar import SIDECAR
 
-LEASE = "mock-csi-example-com"
+# Taking over at once needs a lock that is named after the Lease, and that a test in another process must not hold.
+DRIVER = LEASE = f"in-pod-{os.getpid()}"
 
 
 def test_it_waits_for_the_right_ca_leads_under_its_pods_name_and_takes_over_at_once_after_a_restart(
     api, cluster, workspace, start_driver, tmp_path
 ):
-    driver = start_driver(topology=False)
+    driver = start_driver(name=DRIVER, topology=False)
     pod = PodCredentials(cluster, cluster.tokens[USER], CSI)
     trusted = (pod.folder / "ca.crt").read_bytes()
     (pod.folder / "ca.crt").write_bytes(Authority(tmp_path).certificate.read_bytes())
@@ -28,7 +29,7 @@ def test_it_waits_for_the_right_ca_leads_under_its_pods_name_and_takes_over_at_o
 
     eventually(lambda: "certificate cannot be verified" in sidecar.log)
     (pod.folder / "ca.crt").write_bytes(trusted)
-    wait_for_volume(api, claim_with_class(api, "first"))
+    wait_for_volume(api, claim_with_class(api, "first", driver=DRIVER))
     lease = api.get("Lease", LEASE, CSI)
     assert lease["spec"]["holderIdentity"] == socket.gethostname()
     wait_for_event(api, lease, "LeaderElection", f"{socket.gethostname()} became leader")
@@ -37,7 +38,7 @@ def test_it_waits_for_the_right_ca_leads_under_its_pods_name_and_takes_over_at_o
 
     sidecar.kill()
     sidecar.start()
-    wait_for_volume(api, claim_with_class(api, "second"))
+    wait_for_volume(api, claim_with_class(api, "second", driver=DRIVER))
     assert api.get("Lease", LEASE, CSI)["spec"]["leaseTransitions"] == 1
     assert sidecar.stop() == 0
     wait_for_event(api, lease, "LeaderElection", "stopped leading")

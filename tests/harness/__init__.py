@@ -50,6 +50,7 @@ Fixtures
                         they win. None in `env` unsets. It returns at once, with: log, wait_for_log(text), http(path),
                         metric(name, **labels), kill(), stop() (SIGTERM; the exit status), signal(n), wait(),
                         start(), restart(), running, pid. TEST_SIDECAR in the environment names another program to run.
+                        It has a pod's credentials, unless it gets a kubeconfig, elects a leader or has a None in `env`.
     proxy               In front of the API server: start_sidecar(…, kubeconfig=proxy.kubeconfig). It can hold, drop
                         or refuse calls, and silence or expire watches: see `proxy`.
     workspace           A short folder (`.folder`) and `.child(name, command, env, ready).start()` for any other

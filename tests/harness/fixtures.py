@@ -115,7 +115,7 @@ def driver(start_driver):
 def start_sidecar(cluster, workspace):
     def start(driver, *args, env=None, kubeconfig=None):
         socket = getattr(driver, "socket", driver)
-        return Sidecar(workspace, socket, kubeconfig or cluster.kubeconfig(USER), args, env or {})
+        return Sidecar(cluster, workspace, socket, kubeconfig, args, env or {})
 
     return start
 

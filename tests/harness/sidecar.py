@@ -7,8 +7,10 @@ import subprocess
 from prometheus_client.parser import text_string_to_metric_families
 
 from provisioner.devcluster.objects import CSI
+from provisioner.devcluster.pod import PodCredentials
 from provisioner.devcluster.processes import free_port, python_command
 from provisioner.devcluster.waiting import eventually
+from tests.harness.permissions import USER
 
 COMMAND = python_command("provisioner.cli.main:main")
 SIDECAR = [os.environ["TEST_SIDECAR"]] if "TEST_SIDECAR" in os.environ else COMMAND
@@ -26,13 +28,19 @@ def run_cli(*args, stdin="", env=None, timeout=120):
 class Sidecar:
     """It also has the attributes of `processes.Child`: log, running, pid, kill, stop, restart, signal, wait."""
 
-    def __init__(self, workspace, socket, kubeconfig, args, env):
+    def __init__(self, cluster, workspace, socket, kubeconfig, args, env):
         self.port = free_port()
-        defaults = [f"--csi-address={socket}", f"--kubeconfig={kubeconfig}", "--retry-interval-start=100ms"]
+        command = [*SIDECAR, f"--csi-address={socket}", "--retry-interval-start=100ms"]
         if not any(arg.startswith("--metrics-address") for arg in args):
-            defaults.append(f"--http-endpoint=127.0.0.1:{self.port}")
+            command.append(f"--http-endpoint=127.0.0.1:{self.port}")
+        # In a pod it starts sooner, without the library for kubeconfigs. But replicas would share this machine's name.
+        if kubeconfig or None in env.values() or any("leader-election" in arg for arg in args):
+            command.append(f"--kubeconfig={kubeconfig or cluster.kubeconfig(USER)}")
+        else:
+            pod = PodCredentials(cluster, cluster.tokens[USER], CSI)
+            command, env = pod.wrap(command), pod.environment | env
         env = _environment({"POD_NAMESPACE": CSI, "NAMESPACE": CSI, **env})
-        self._child = workspace.child("sidecar", [*SIDECAR, *defaults, *args], env).start()
+        self._child = workspace.child("sidecar", [*command, *args], env).start()
 
     def __getattr__(self, name):
         return getattr(self._child, name)
