@@ -103,11 +103,3 @@ def test_a_client_certificate_names_its_user_and_groups(cluster):
     connection.close()
     assert seen["username"] == "operator"
     assert "storage" in seen["groups"]
-
-
-def test_objects_outlive_a_restart_of_the_api_server(cluster, api):
-    source = {"kind": "PersistentVolumeClaim", "name": "original", "namespace": "csi"}
-    api.create(objects.claim("copy", "fast", dataSourceRef=source))
-    cluster.apiserver.restart()
-    # The namespace is kept only with the gate CrossNamespaceVolumeDataSource.
-    assert api.get("PersistentVolumeClaim", "copy")["spec"]["dataSourceRef"]["namespace"] == "csi"

@@ -14,6 +14,8 @@ from tests.harness.proxy import Proxy
 from tests.harness.sidecar import Sidecar
 from tests.harness.wipe import Wiper
 
+COMPONENTS = ("controller_manager", "scheduler")
+
 
 class SharedPlane:
     """The session's control plane, and what it takes to hand it to the next test."""
@@ -29,7 +31,7 @@ class SharedPlane:
         cluster.apiserver.start()
         # After an outage of the API server, the components would be backing off.
         restarted, self._server = self._server != cluster.apiserver.pid, cluster.apiserver.pid
-        for name in ("controller_manager", "scheduler"):
+        for name in COMPONENTS:
             if restarted or name not in wanted:
                 getattr(cluster, name).kill()
         self._wiper.wipe()
@@ -118,6 +120,11 @@ def start_sidecar(cluster, workspace):
         return Sidecar(cluster, workspace, socket, kubeconfig, args, env or {})
 
     return start
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that need the same components follow each other, so that those stay up. Being long, they go first."""
+    items.sort(key=lambda item: [name not in item.fixturenames for name in COMPONENTS])
 
 
 @pytest.hookimpl(wrapper=True)
