@@ -19,7 +19,6 @@ from mutmut.configuration import config
 from mutmut.mutation.data import SourceFileMutationData
 from mutmut.mutation.diff_apply import get_diff_for_mutant
 from mutmut.stats import status_by_exit_code
-from mutmut.utils.file_utils import walk_mutatable_files
 from mutmut.utils.format_utils import orig_function_and_class_names_from_key
 
 REASONS = Path("tests/mutants.toml")
@@ -50,7 +49,9 @@ def _chosen_files() -> list[Path]:
     parser = argparse.ArgumentParser("make mutants", description=__doc__)
     parser.add_argument("modules", nargs="*", metavar="MODULE", help="a module or a package, such as topology.proof")
     names = parser.parse_args().modules
-    files = sorted(walk_mutatable_files())
+    files = sorted(map(Path, config().only_mutate))
+    if missing := [path for path in files if not path.exists()]:
+        parser.error(f"{missing[0]} does not exist. Correct only_mutate in pyproject.toml.")
     chosen = set()
     for name in names:
         dotted = name.removesuffix(".py").strip("/").replace("/", ".")

@@ -1,17 +1,22 @@
 """Ways to take a fix or a safeguard out of the sidecar. The simulation must notice each, or it proves nothing."""
 
+import asyncio
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest.mock import patch
 
 from msgspec.structs import replace
 
+from provisioner.csi.connection import Driver
 from provisioner.kube.api.resources import VOLUMES
 from provisioner.kube.api.types import Volume
+from provisioner.kube.election import Election
 from provisioner.kube.fairness import FairLine, Priority
+from provisioner.kube.workqueue import WorkQueue
 from provisioner.sidecar import wiring
 from provisioner.sidecar.claims import reclaim
 from provisioner.sidecar.claims.recovery import Recovery
+from provisioner.sidecar.claims.source_finalizers import SourceFinalizerController
 from provisioner.sidecar.deletion import VolumeController
 from provisioner.sidecar.evidence import Evidence
 from provisioner.sidecar.journal import entry, journal
@@ -19,6 +24,9 @@ from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.page import Page
 from provisioner.sidecar.journal.records import Records
 from provisioner.sidecar.journal.writer import PageWriter
+from provisioner.sidecar.leadership import Leadership
+from provisioner.topology import allowed, requirement, translation
+from provisioner.volumes import disks, sources
 from tests.simulation import faults
 
 
@@ -46,6 +54,10 @@ def _returning(value):
         return value
 
     return method
+
+
+async def _for_ever(*_):
+    await asyncio.Future()
 
 
 def _journal_options(**changes):
@@ -164,3 +176,105 @@ def waiting_for_the_list_of_attachments():
         return evidence._cached.attachments
 
     return patch.object(Evidence, "_list_attachments", believe_the_cache)
+
+
+@regression("attachment_behind_a_late_watch", faults.WRONG_DELETION)
+def listing_attachments_before_deleting():
+    return waiting_for_the_list_of_attachments()
+
+
+@regression("second_volume_behind_a_late_watch", faults.WRONG_DELETION)
+def showing_that_the_cache_of_volumes_is_current():
+    return patch.object(Evidence, "_send_mark_through_watch", _returning(None))
+
+
+@regression("second_volume_spells_the_id_otherwise", faults.WRONG_DELETION)
+def one_identity_for_a_disk():
+    return patch.object(disks, "_AZURE_RESOURCE", "/no-such-prefix/")
+
+
+# Leading, and a driver that is away
+
+
+@regression("leader_is_cut_off", faults.TWO_LEADERS)
+def stopping_when_the_lease_is_lost():
+    return patch.multiple(Election, guard=lambda _: None, hold=_for_ever)
+
+
+@regression("leader_loses_its_driver", faults.STARVATION)
+def giving_way_without_a_driver():
+    return patch.object(Leadership, "_give_way_without_a_driver", _for_ever)
+
+
+@regression("leader_loses_its_driver", faults.STARVATION)
+def noticing_a_frozen_driver():
+    return patch.object(Driver, "_notice_silence", _for_ever)
+
+
+@regression("standby_has_no_driver", faults.STARVATION)
+def standing_aside_without_a_driver():
+    usual = Election.acquire
+    return patch.object(Election, "acquire", lambda election, eligible: usual(election, lambda: True))
+
+
+@regression("node_has_no_driver", faults.STARVATION)
+def taking_no_claims_without_a_driver():
+    return patch.multiple(Driver, present=True, answers_probe=_returning(True))
+
+
+@regression("driver_returns", faults.STARVATION)
+def ending_back_offs_when_the_driver_returns():
+    return patch.object(WorkQueue, "end_backoffs", lambda _: None)
+
+
+# Copies
+
+
+@regression("crash_during_a_copy", faults.LEAK)
+def protecting_the_source():
+    return patch.object(SourceFinalizerController, "protect", _returning(None))
+
+
+@regression("crash_during_a_copy", faults.HELD_SOURCE)
+def releasing_the_source():
+    return patch.object(SourceFinalizerController, "_release", _returning(None))
+
+
+@regression("source_is_deleted_while_its_copy_waits", faults.HELD_SOURCE)
+def cloning_a_deleted_source():
+    usual = sources.check_clone
+
+    def check_as_if_unprotected(request, claim, *args):
+        return usual(request, claim and replace(claim, metadata=replace(claim.metadata, finalizers=())), *args)
+
+    return patch.object(sources, "check_clone", check_as_if_unprotected)
+
+
+# Places
+
+
+@regression("chaos", faults.WRONG_PLACE)
+def preferring_the_selected_node():
+    usual = requirement._for_node
+    return patch.object(requirement, "_for_node", lambda *args: usual(*args)._replace(start=0))
+
+
+@regression("key_has_a_preset", faults.WRONG_PLACE)
+def guarding_a_translated_volume():
+    return patch.object(translation, "guards_for", lambda *_: ())
+
+
+@regression("zonal_disk_outlives_its_nodes", faults.WRONG_PLACE)
+def passing_on_the_term_as_written():
+    return patch.object(allowed, "_in_own_right", lambda *_: ((), ()))
+
+
+@regression("class_names_a_key_of_few_nodes", faults.WRONG_PLACE)
+def keeping_every_key_of_a_term():
+    usual = allowed._of_term
+
+    def with_the_keys_that_all_nodes_have(index, policy, choices, selected):
+        common = {key: values for key, values in choices.items() if all(key in keys for keys in index.key_sets())}
+        return usual(index, policy, common, selected)
+
+    return patch.object(allowed, "_of_term", with_the_keys_that_all_nodes_have)

@@ -1,4 +1,4 @@
-"""The driver's container is dead or frozen. The Go sidecar would exit, and ours must do no worse."""
+"""A replica loses its driver or its API server. The Go sidecar would exit, and ours must do no worse."""
 
 import asyncio
 
@@ -8,9 +8,10 @@ from tests.simulation.faults import Violation
 from tests.simulation.plots.steps import (
     SERVED_SECONDS,
     TAKEOVER_SECONDS,
+    break_class,
     deploy_and_wait,
 )
-from tests.simulation.world import Mode
+from tests.simulation.world import RETRY_SECONDS, Mode
 
 # A frozen driver shows only when a Probe is due, and has timed out.
 _NOTICED_SECONDS = 45
@@ -18,6 +19,20 @@ _NOTICED_SECONDS = 45
 
 def _take_driver_away(world, pod):
     pod.set_driver(world.rng.choice((Health.DEAD, Health.FROZEN)))
+
+
+async def leader_is_cut_off(world):
+    """The standby takes over. The former leader still reaches its driver, and has a claim to retry."""
+    await deploy_and_wait(world, modes=[Mode.ELECTED])
+    former = world.judge.leader
+    break_class(world, "UNAVAILABLE")
+    claim = world.create_claim("broken")
+    await world.pause()
+    former.cut_off = True
+    await asyncio.sleep(TAKEOVER_SECONDS + RETRY_SECONDS)
+    former.cut_off = False
+    world.mend_pools()
+    await world.expect_served(claim, RETRY_SECONDS + SERVED_SECONDS)
 
 
 async def leader_loses_its_driver(world):
@@ -45,7 +60,7 @@ async def node_has_no_driver(world):
     await deploy_and_wait(world, modes=[Mode.PER_NODE])
     _take_driver_away(world, world.rng.choice(world.pods))
     await asyncio.sleep(_NOTICED_SECONDS)
-    for claim in [world.create_claim("immediate") for _ in range(4)]:
+    for claim in [world.create_claim("immediate") for _ in range(8)]:
         await world.expect_served(claim, 60 + SERVED_SECONDS)
 
 

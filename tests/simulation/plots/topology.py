@@ -60,7 +60,8 @@ async def class_names_a_key_of_few_nodes(world):
     _add_node(world, "racked", "a", **{_RACK: "r1"})
     world.set_class("racked", immediate=True, allowed=[{world.driver.zone_key: ["a"], _RACK: ["r1"]}])
     await deploy_and_wait(world)
-    await world.expect_served(world.create_claim("racked"), SERVED_SECONDS)
+    for claim in [world.create_claim("racked") for _ in range(2)]:
+        await world.expect_served(claim, SERVED_SECONDS)
 
 
 async def zonal_disk_outlives_its_nodes(world):
