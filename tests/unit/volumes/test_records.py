@@ -2,6 +2,7 @@ import itertools
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from provisioner.kube.api.types import MIGRATED_TO, PROVISIONED_BY, Volume
 from provisioner.topology.original import ORIGINAL_TOPOLOGY
@@ -123,3 +124,34 @@ def test_a_node_serves_only_the_pvs_that_it_can_reach():
 )
 def test_a_disks_place_is_in_the_drivers_own_keys(notes, segments):
     assert segments_of(volume(notes=notes, nodeAffinity=within("a", "b"))) == segments
+
+
+@pytest.mark.parametrize(
+    ("finalizers", "terminating", "position"), [(("a", "b", FINALIZER), True, 2), (("a",), False, -1)]
+)
+def test_an_action_says_where_the_finalizer_is_and_since_when_the_pv_waits(finalizers, terminating, position):
+    released = volume(finalizers=finalizers, terminating=terminating)
+    status = {"phase": "Released", "lastPhaseTransitionTime": "1970-01-01T00:01:00Z"}
+    action = pending_action_of(replace(released, status=msgspec.convert(status, type(released.status))), EBS)
+    assert (action.finalizer_at, action.terminating, action.phase_since) == (position, terminating, 60)
+
+
+def test_a_record_has_the_keys_of_the_affinity_and_no_disk_of_another_driver():
+    assert record_of(volume(nodeAffinity=within("a", "b")), EBS).affinity_keys == {"zone"}
+    assert record_of(volume(FOREIGN, {PROVISIONED_BY: EBS}, phase="Released"), EBS).disk is None
+
+
+def test_an_in_tree_pv_names_no_disk_of_a_driver_that_replaces_no_plugin():
+    assert record_of(volume(LEGACY), "other.example.com") is None
+
+
+def test_only_a_csi_pv_with_one_value_for_a_key_says_where_its_disk_is():
+    expressions = [
+        {"key": "zone", "operator": "In", "values": ["a"]},
+        {"key": "rack", "operator": "In", "values": ["1", "2"]},
+        {"key": "pool", "operator": "NotIn", "values": ["gpu"]},
+    ]
+    affinity = {"required": {"nodeSelectorTerms": [{"matchExpressions": expressions}]}}
+    assert segments_of(volume(nodeAffinity=affinity)) == [(("zone", "a"),)]
+    assert segments_of(volume(LEGACY, nodeAffinity=affinity)) == []
+    assert segments_of(volume()) == segments_of(volume(nodeAffinity={})) == []

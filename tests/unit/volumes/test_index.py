@@ -1,0 +1,52 @@
+"""The indexes, as PVs and VolumeAttachments come, change and go."""
+
+import msgspec
+
+from provisioner.kube.api.types import Attachment
+from provisioner.volumes.disks import disk_named
+from provisioner.volumes.index import Attached, AttachmentIndex, VolumeIndex, attached
+from provisioner.volumes.records import VolumeRecord
+
+DRIVER = "disk.example.com"
+
+
+def put(index, items, name, new):
+    old = items.pop(name, None)
+    if new:
+        items[name] = new
+    index.changed(name, old, new)
+
+
+def record(handle, claim_uid):
+    return VolumeRecord(handle, disk_named(handle, DRIVER), claim_uid, None)
+
+
+def test_a_disk_keeps_its_other_pvs_when_one_goes():
+    records = {name: record("shared", name) for name in ("first", "second", "third")}
+    index = VolumeIndex(DRIVER, records, AttachmentIndex({}))
+    put(index, records, "second", None)
+    assert index.volumes_of_disk("shared") == ["first", "third"]
+
+
+def test_a_pv_is_found_under_its_present_claim_alone():
+    records = {}
+    index = VolumeIndex(DRIVER, records, AttachmentIndex({}))
+    put(index, records, "pv", record("disk", "old"))
+    put(index, records, "pv", record("disk", "new"))
+    assert index.by_claim == {"new": ("pv",)}
+    put(index, records, "pv", None)
+    assert index.by_claim == {}
+
+
+def test_a_pv_is_blocked_until_its_last_attachment_goes():
+    attachments = {"on-a": Attached("pv", "a"), "on-b": Attached("pv", "b")}
+    index = AttachmentIndex(attachments)
+    put(index, attachments, "on-a", None)
+    assert index.blocker_of("pv").node == "b"
+    put(index, attachments, "on-b", None)
+    assert index.blocker_of("pv") is None
+
+
+def test_the_attachment_of_an_inline_volume_is_not_kept():
+    inline = {"metadata": {"name": "inline"}, "spec": {"nodeName": "a", "source": {"inlineVolumeSpec": {}}}}
+    assert attached(msgspec.convert(inline, Attachment)) is None
