@@ -6,6 +6,7 @@ from typing import NamedTuple
 from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.errors import CallFailed
 from tests.simulation.faults import trace
+from tests.simulation.pausing import later_elsewhere
 
 TIMEOUT = 10
 CLAIM_NAME = "csi.storage.k8s.io/pvc/name"
@@ -93,7 +94,7 @@ class Backend:
             reply.set_result(CallFailed(method, world.rng.choice(_REFUSALS), "throttled"))
         else:
             self._busy.add(name)
-            asyncio.get_running_loop().call_later(self._duration(name, request), self._finish, name, request, reply)
+            later_elsewhere(self._duration(name, request), self._finish, name, request, reply)
 
     def _duration(self, name, request):
         world = self._world

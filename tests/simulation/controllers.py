@@ -1,8 +1,7 @@
 """The parts of Kubernetes that act on claims, PVs, snapshots and events. Each is a little late."""
 
-import asyncio
-
 from provisioner.devcluster.objects import SELECTED_NODE
+from tests.simulation.pausing import later_elsewhere
 from tests.simulation.places import class_allows
 
 CLAIMS = "persistentvolumeclaims"
@@ -29,7 +28,7 @@ class Controllers:
         return self._rng.choice([name for name in self.nodes if class_allows(storage_class, labels[name])])
 
     def _soon(self, action, *args):
-        asyncio.get_running_loop().call_later(self._rng.uniform(0.01, 2), action, *args)
+        later_elsewhere(self._rng.uniform(0.01, 2), action, *args)
 
     def _volume_changed(self, change):
         if change.old is None:
@@ -48,7 +47,7 @@ class Controllers:
 
     def _event_changed(self, change):
         if change.old is None:
-            asyncio.get_running_loop().call_later(EVENT_SECONDS, self._expire, change.new["metadata"])
+            later_elsewhere(EVENT_SECONDS, self._expire, change.new["metadata"])
 
     def _expire(self, event):
         if self._store.find("events", event["name"], event["namespace"]):

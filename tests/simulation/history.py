@@ -44,7 +44,7 @@ def play(plot, seed=0):
 
 
 async def _play(plot, seed):
-    world = World(random.Random(seed))
+    world = World(seed)
     handler = _FailOnError(world)
     logging.getLogger().addHandler(handler)
     playing = asyncio.create_task(plot(world))

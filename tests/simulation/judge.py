@@ -1,7 +1,7 @@
 """The invariants. The judge sees stored objects, calls and disks, and nothing of the sidecar's own state."""
 
 from base64 import b64decode
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import chain
 
 from provisioner.devcluster.objects import APPS, ZONE
@@ -13,16 +13,16 @@ from tests.simulation.places import volume_admits
 # Every password in a Secret or in a class's mount options begins so.
 PASSWORD = "swordfish"
 _SOURCE_FINALIZERS = "provisioner.storage.kubernetes.io/"
+_KEPT_BESIDE = "-kept-"  # In the name of a PV whose usual name is taken by that of another node's disk.
 _WRITTEN_BY_SIDECAR = "storage.kubernetes.io/csiProvisionerIdentity"
 
 
 class Judge:
-    """The public sets hold names of volumes."""
-
     def __init__(self, world):
-        self.retained = set()  # Their owner or their class wants the disk kept.
-        self.may_leak = set()  # Their entry could not be stored.
-        self.may_retain = set()  # Recovery cannot rule out that their disk was used.
+        self.retained = set()  # Names of volumes whose owner or class wants the disk kept,
+        self.may_leak = set()  # whose entry could not be stored,
+        self.may_retain = set()  # and of which recovery cannot rule out that the disk was used.
+        self.named_secrets = set()  # Of (name, namespace), from each class that there has been.
         self.leader = None  # The process that last wrote the leader's Lease.
         self._world = world
         self._store = world.store
@@ -31,6 +31,7 @@ class Judge:
         self._selected_nodes = defaultdict(list)  # By the volume's name: the labels of each.
         self._past_volumes = defaultdict(set)  # By (backend, the disk's name): each PV that has named the disk.
         self._told = defaultdict(set)  # By process: the volumes that the driver has returned to it.
+        self._sent = Counter()  # By the volume's name: how often a sidecar has tried to write its PV.
         self._store.watchers["storageclasses"].append(self._class_changed)
         self._store.watchers[CLAIMS].append(self._claim_changed)
         self._store.watchers[VOLUMES].append(self._volume_changed)
@@ -42,6 +43,10 @@ class Judge:
     def volume_returned(self, process, name):
         self._told[process].add(name)
 
+    def volume_sent(self, name):
+        """The entry is marked by now, and the request may arrive though its sender hears otherwise."""
+        self._sent[name] += 1
+
     def interrupted(self, process):
         """It may have stored that it was about to write these PVs. Nobody can tell later whether it did write them."""
         self.may_retain |= self._told[process]
@@ -49,6 +54,7 @@ class Judge:
     def _class_changed(self, change):
         if change.new:
             self._classes[change.new["metadata"]["name"]].append(change.new)
+            self.named_secrets |= {promises.secret_named_by(change.new, "provisioner")} - {None}
         else:  # A stored policy counts only where the live class agrees.
             name = change.old["metadata"]["name"]
             self.may_retain |= {key for key, claim in self._claims.items() if claim["spec"]["storageClassName"] == name}
@@ -104,16 +110,18 @@ class Judge:
             self._check_new_volume(volume, disk)
 
     def _check_new_volume(self, volume, disk):
-        name, world = volume["metadata"]["name"], self._world
+        world = self._world
+        name = volume["metadata"]["name"].partition(_KEPT_BESIDE)[0]
         differences = [
             promises.difference_from_class(volume, self._claims[name], each) for each in self._classes_of(name)
         ]
         if all(differences):
             world.fail(faults.WRONG_VOLUME, differences[-1] if differences else f"no claim has asked for PV {name}")
-        if policy_of(volume) == "Retain" and name not in self.retained:
-            if name not in self.may_retain:
+        if policy_of(volume) == "Retain":
+            in_doubt = (name in self.may_retain or self._sent[name] > 1) and not claim_of(self._store, volume)
+            if name not in self.retained and not in_doubt:
                 world.fail(faults.NEEDLESS_RETAIN, f"PV {name} of a Delete class has the policy Retain")
-            self.retained.add(name)
+            self.retained.add(volume["metadata"]["name"])
         nodes = [node["metadata"]["labels"] for node in self._store.all("nodes")]
         if wrong := promises.wrong_affinity(volume, disk, nodes, world.driver.zone_key):
             world.fail(faults.WRONG_PLACE, wrong)
@@ -125,9 +133,8 @@ class Judge:
                 self._world.fail(faults.EXPOSED_SECRET, f"a password stands in {change.new['metadata']['name']}")
 
     def _secrets_of_classes(self):
-        for storage_class in chain.from_iterable(self._classes.values()):
-            named = promises.secret_named_by(storage_class, "provisioner")
-            if secret := named and self._store.find("secrets", *named):
+        for named in self.named_secrets:
+            if secret := self._store.find("secrets", *named):
                 yield {key: b64decode(value).decode() for key, value in secret["data"].items()}
 
     # What must hold in the end
@@ -175,12 +182,13 @@ class Judge:
                 yield Violation(faults.UNFINISHED, f"the journal still has an entry for {name}")
 
     def _must_wait(self, name):
-        """In per-node mode, another node's disk has the volume's name, and this one has the same id or is retained."""
+        """In per-node mode, another node's disk has the volume's name, and may have the same id as this one."""
         if len(self._world.backends) == 1 or name not in self.stored_entries():
             return False
         claim = self._store.find(CLAIMS, self._claims[name]["metadata"]["name"], APPS)
-        taken = self._store.find(VOLUMES, name) or (claim and claim["spec"].get("volumeName") == name)
-        return bool(taken) and (self._world.backends[0].id_is_name or name in self.retained)
+        if self._store.find(VOLUMES, name):
+            return self._world.backends[0].id_is_name
+        return bool(claim and claim["spec"].get("volumeName") == name)
 
     def _source_is_gone(self, name):
         source = name in self._claims and self._claims[name]["spec"].get("dataSource")

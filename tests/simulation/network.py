@@ -5,8 +5,10 @@ import asyncio
 import msgspec
 
 from provisioner.kube.transport import Reply
+from tests.simulation.controllers import VOLUMES
 from tests.simulation.faults import trace
 from tests.simulation.leases import is_page
+from tests.simulation.pausing import later_elsewhere
 from tests.simulation.rest import StoreTransport, address_of, answer
 
 _REQUEST_TIMEOUT = 15
@@ -34,6 +36,8 @@ class Network(StoreTransport):
             return Reply(500, b'{"message": "an object cannot be decrypted"}')
         if is_write and address.plural != "leases":
             self._process.about_to_act()
+        if request.method == "POST" and address.plural == VOLUMES:
+            world.judge.volume_sent(msgspec.json.decode(request.body)["metadata"]["name"])
         if is_write:
             self._process.maybe_crash()
         if self._process.cut_off or world.happens(world.odds.request_refused):
@@ -49,8 +53,7 @@ class Network(StoreTransport):
     async def _deliver(self, request):
         """A request that is on its way arrives even if its sender has died or given up."""
         world = self._world
-        loop = asyncio.get_running_loop()
-        reply = loop.create_future()
+        reply = asyncio.get_running_loop().create_future()
 
         def arrive():
             answered = answer(self.store, request)
@@ -62,7 +65,7 @@ class Network(StoreTransport):
 
         slow = world.happens(world.odds.request_slow)
         delay = world.rng.uniform(1, _REQUEST_TIMEOUT + 3) if slow else world.rng.uniform(0.001, 0.02)
-        loop.call_later(delay, arrive)
+        later_elsewhere(delay, arrive)
         if delay > _REQUEST_TIMEOUT:
             await asyncio.sleep(_REQUEST_TIMEOUT)
             raise ConnectionError("no answer in time")

@@ -1,7 +1,7 @@
-"""Stops all tasks of one simulated process while the clock goes on, as SIGSTOP or a frozen machine does."""
+"""Stops all tasks and timers of one simulated process while the clock goes on, as SIGSTOP or a frozen machine does."""
 
 import asyncio
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 
 from tests.unit.kube.virtual_time import VirtualTimeLoop
 
@@ -13,6 +13,11 @@ def start_as(process, coroutine):
     context = copy_context()
     context.run(_PROCESS.set, process)
     return asyncio.create_task(coroutine, context=context)
+
+
+def later_elsewhere(seconds, action, *args):
+    """For what a process has set going in the API server or the driver. That goes on without it."""
+    asyncio.get_running_loop().call_later(seconds, action, *args, context=Context())
 
 
 class PausingLoop(VirtualTimeLoop):
@@ -34,3 +39,17 @@ class PausingLoop(VirtualTimeLoop):
             self._held[context[_PROCESS]].append((callback, args, context))
             return None
         return super().call_soon(callback, *args, context=context)
+
+    def call_at(self, when, callback, *args, context=None):
+        process = _PROCESS.get() if context is None else context.get(_PROCESS)
+        if process is None:
+            return super().call_at(when, callback, *args, context=context)
+
+        def fire():
+            if process in self._held:
+                self._held[process].append((fire, (), copy_context()))
+            elif not timer.cancelled() and not process.task.done():
+                callback(*args)
+
+        timer = super().call_at(when, fire, context=context)
+        return timer

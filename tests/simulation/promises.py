@@ -41,7 +41,7 @@ def difference_from_class(volume, claim, storage_class):
     stage_secret = spec["csi"].get("nodeStageSecretRef")
     deletion_secret = tuple(annotations.get(f"{_DELETION_SECRET}{part}") for part in ("name", "namespace"))
     found_and_wanted = {
-        "claim": (spec["claimRef"]["uid"], claim["metadata"]["uid"]),
+        "claim": (spec["claimRef"]["name"], claim["metadata"]["name"]),
         "class": (spec["storageClassName"], storage_class["metadata"]["name"]),
         "policy": (policy_of(volume), "Retain" if policy_of(volume) == "Retain" else storage_class["reclaimPolicy"]),
         "pool": (spec["csi"]["volumeAttributes"].get("pool"), parameters.get("pool")),

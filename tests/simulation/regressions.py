@@ -8,21 +8,28 @@ from unittest.mock import patch
 from msgspec.structs import replace
 
 from provisioner.csi.connection import Driver
-from provisioner.kube.api.resources import VOLUMES
+from provisioner.kube.api.resources import LEASES, VOLUMES
 from provisioner.kube.api.types import Volume
+from provisioner.kube.client import Json
 from provisioner.kube.election import Election
 from provisioner.kube.fairness import FairLine, Priority
 from provisioner.kube.workqueue import WorkQueue
 from provisioner.sidecar import wiring
-from provisioner.sidecar.claims import reclaim
+from provisioner.sidecar.claims import reclaim, recovery, traces
+from provisioner.sidecar.claims.calls import DriverCalls
+from provisioner.sidecar.claims.confirmation import CleanUp
+from provisioner.sidecar.claims.pending import PauseDetector
 from provisioner.sidecar.claims.recovery import Recovery
 from provisioner.sidecar.claims.source_finalizers import SourceFinalizerController
+from provisioner.sidecar.claims.writer import VolumeWriter
 from provisioner.sidecar.deletion import VolumeController
 from provisioner.sidecar.evidence import Evidence
 from provisioner.sidecar.journal import entry, journal
+from provisioner.sidecar.journal import format as page_format
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.page import Page
 from provisioner.sidecar.journal.records import Records
+from provisioner.sidecar.journal.store import Store
 from provisioner.sidecar.journal.writer import PageWriter
 from provisioner.sidecar.leadership import Leadership
 from provisioner.topology import allowed, requirement, translation
@@ -71,6 +78,9 @@ def _strict_order(*priorities):
         return min(admitted, key=lambda share: priorities.index(share.priority), default=None)
 
     return patch.object(FairLine, "_next_share", next_share)
+
+
+# The journal, and fair shares
 
 
 @regression("broken_class", faults.STARVATION)
@@ -157,6 +167,9 @@ def storing_entries():
     return patch.multiple(Records, add=_returning(False), _store_what_is_missing=lambda _: None)
 
 
+# Deletion
+
+
 @regression("crash_after_deletion", faults.SECOND_DISK)
 def removing_the_entry_before_the_disk():
     return patch.object(journal.Journal, "wait_until_removed", _returning(None))
@@ -191,6 +204,155 @@ def showing_that_the_cache_of_volumes_is_current():
 @regression("second_volume_spells_the_id_otherwise", faults.WRONG_DELETION)
 def one_identity_for_a_disk():
     return patch.object(disks, "_AZURE_RESOURCE", "/no-such-prefix/")
+
+
+# Evidence that a disk without a PV is unused
+
+
+@regression("disk_is_kept_by_hand_after_a_crash", faults.WRONG_DELETION)
+def marking_the_entry_before_the_volume():
+    return patch.object(journal.Journal, "mark", _returning(None))
+
+
+@regression("crash_just_before_the_volume_is_written", faults.NEEDLESS_RETAIN)
+def reading_the_history_of_volumes():
+    return patch.object(traces, "volume_in_history", _returning(None))
+
+
+@regression("disk_is_kept_during_a_roll_back", faults.WRONG_DELETION)
+def looking_for_another_sidecars_event():
+    return patch.object(traces, "succeeded_event", _returning(False))
+
+
+@regression("disk_is_kept_during_a_roll_back", faults.WRONG_DELETION)
+def knowing_that_events_expire():
+    return patch.object(reclaim, "EVENT_SECONDS", float("inf"))
+
+
+@regression("disk_is_kept_during_a_roll_back", faults.WRONG_DELETION)
+def noticing_another_programs_term():
+    return patch.object(reclaim, "only_we_led", lambda *_: True)
+
+
+@regression("disk_is_kept_beside_a_paused_sidecar", faults.WRONG_DELETION)
+def noticing_a_pause():
+    return patch.object(PauseDetector, "was_paused_lately", lambda _: False)
+
+
+@regression("namespace_is_restored", faults.WRONG_DELETION)
+def noticing_a_restored_page():
+    return patch.object(Page, "was_restored", lambda *_: False)
+
+
+@regression("larger_claim_is_offered_a_retained_disk", faults.WRONG_DELETION)
+def deleting_nothing_under_retain():
+    usual = reclaim.decide_without_traces
+    return patch.object(reclaim, "decide_without_traces", lambda known: usual(known._replace(reclaim_policy="Delete")))
+
+
+@regression("claim_is_made_again_for_its_retained_disk", faults.STARVATION)
+def passing_over_a_released_volume():
+    def any_other_volume(writer, entry):
+        return next(iter(writer._informers.volumes_of_disk(entry.handle)), None)
+
+    return patch.object(VolumeWriter, "_other_volume_in_use", any_other_volume)
+
+
+# Following a disk to its end
+
+
+@regression("error_after_making_the_disk", faults.LEAK)
+def following_a_disk_under_retain():
+    async def give_up(recovering, unwanted, *_):
+        recovering._journal.report(unwanted, Outcome.GIVEN_UP)
+
+    return patch.object(Recovery, "_find_and_keep", give_up)
+
+
+@regression("slow_copy_outlives_its_claim", faults.LEAK)
+def holding_the_source_of_a_slow_copy():
+    return patch.object(State, "needs_source", property(lambda state: state.pins_claim))
+
+
+@regression("claim_moves_to_a_node_with_other_ids", faults.LEAK)
+def comparing_two_nodes_ids():
+    return patch.object(Recovery, "_judge_displaced", _returning(None))
+
+
+@regression("claim_goes_while_the_driver_is_away", faults.NEEDLESS_DISK)
+def checking_the_claim_after_a_wait():
+    async def wait_for_the_driver(calls, _):
+        await calls._context.driver.wait_if_away("CreateVolume")
+
+    return patch.object(DriverCalls, "_wait_until_ready", wait_for_the_driver)
+
+
+@regression("nodes_are_replaced_while_a_claim_fails", faults.WRONG_PLACE)
+def following_the_nodes_for_as_long_as_a_claim_fails():
+    usual = journal.Journal.entry_for
+
+    async def stop_at_three(self, request, *args):
+        earlier = self.of_claim(request.claim.uid)
+        return earlier[-1] if len(earlier) >= 3 else await usual(self, request, *args)
+
+    return patch.object(journal.Journal, "entry_for", stop_at_three)
+
+
+# A Lease is no authority
+
+
+def _believing_a_waiting_claims_entry():
+    def with_the_classes_mount_options(stored, built):
+        return replace(stored, mount_options=built.mount_options)
+
+    return patch.object(recovery, "confirmed_request", with_the_classes_mount_options)
+
+
+def _believing_a_deleted_claims_entry():
+    return patch.object(recovery, "clean_up_of", lambda stored, *_: CleanUp(stored, may_write_volume=True))
+
+
+@regression("entry_names_another_secret", faults.EXPOSED_SECRET)
+def confirming_an_entrys_secret():
+    return _believing_a_waiting_claims_entry()
+
+
+@regression("entry_asks_for_another_volume", faults.WRONG_VOLUME)
+def confirming_an_entrys_volume():
+    return _believing_a_waiting_claims_entry()
+
+
+@regression("page_is_forged", faults.EXPOSED_SECRET)
+def distrusting_a_new_page():
+    return _believing_a_deleted_claims_entry()
+
+
+@regression("class_is_gone_after_a_crash", faults.EXPOSED_SECRET)
+def reading_no_secret_without_a_class():
+    return _believing_a_deleted_claims_entry()
+
+
+@regression("entry_gets_the_policy_delete", faults.WRONG_DELETION)
+def taking_the_policy_from_the_class():
+    return _believing_a_deleted_claims_entry()
+
+
+@regression("crash_during_a_call", faults.EXPOSED_SECRET)
+def storing_no_mount_options():
+    return patch.object(page_format, "_without_mount_options", lambda request: request)
+
+
+@regression("entry_holds_nonsense", faults.EXCEPTION)
+def checking_an_entrys_values():
+    return patch.object(page_format, "_check_request", lambda _: None)
+
+
+@regression("pages_cannot_be_listed", faults.STARVATION)
+def going_ahead_without_a_list_of_pages():
+    async def only_list(store):
+        return await store._client.list_all(LEASES, Json, store._options.namespace)
+
+    return patch.multiple(Store, _read_pages=only_list, _server_answers=_returning(False))
 
 
 # Leading, and a driver that is away

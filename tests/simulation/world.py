@@ -1,6 +1,7 @@
 """A cluster for one history: the store, the disks, the sidecars and their kubelets, and what users do."""
 
 import asyncio
+import random
 import time
 from base64 import b64encode
 from enum import Enum
@@ -51,8 +52,8 @@ def _timestamp():
 
 
 class World:
-    def __init__(self, rng):
-        self.rng = rng
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
         self.odds = Odds()
         self.store = Store(_timestamp)
         self.judge = Judge(self)
@@ -66,11 +67,17 @@ class World:
         self.violation = asyncio.get_running_loop().create_future()
         self._kubelets = []
         self._serial = count()
-        self.controllers = Controllers(self.store, rng, NODES)
+        self._variant = seed
+        self.controllers = Controllers(self.store, self.rng, NODES)
         self.use_driver(MOCK)
 
     def happens(self, chance):
         return chance > 0 and self.rng.random() < chance
+
+    def vary(self, *options):
+        """A choice that is a digit of the seed, so that the first seeds try each combination of such choices once."""
+        self._variant, index = divmod(self._variant, len(options))
+        return options[index]
 
     def fail(self, kind, detail):
         if not self.violation.done():

@@ -13,8 +13,14 @@ PLOTS = {
     for name, plot in inspect.getmembers(module, inspect.iscoroutinefunction)
     if plot.__module__ == module.__name__ and not name.startswith("_")
 }
+_MORE_HISTORIES = {
+    "chaos": 300,
+    "disk_is_kept_beside_a_paused_sidecar": 16,
+    "disk_is_kept_during_a_roll_back": 8,
+    "entry_gets_the_policy_delete": 8,
+}
 
 
 def histories_of(name):
-    """How many seeds `make test` plays. A plot of one kind of trouble has few choices, so a few seeds try them."""
-    return 300 if name == "chaos" else 6
+    """How many seeds `make test` plays. They must reach each combination that the plot makes with `World.vary`."""
+    return _MORE_HISTORIES.get(name, 6)

@@ -18,7 +18,7 @@ _NOTICED_SECONDS = 45
 
 
 def _take_driver_away(world, pod):
-    pod.set_driver(world.rng.choice((Health.DEAD, Health.FROZEN)))
+    pod.set_driver(world.vary(Health.DEAD, Health.FROZEN))
 
 
 async def leader_is_cut_off(world):

@@ -31,6 +31,9 @@ async def chaos(world):
     if world.happens(0.1):
         world.add_zones(12)  # So many are stored apart from the entries.
     world.deploy(mode, f"--worker-threads={rng.choice((1, 100))}")
+    if mode is Mode.PER_NODE and world.happens(0.5):
+        for backend in world.backends:
+            backend.id_is_name = False
     lives = [_life_of_a_claim(world) for _ in range(rng.randint(1, 3))]
     accidents = [_accident(world) for _ in range(rng.randint(0, 2))]
     await asyncio.gather(*lives, *accidents)

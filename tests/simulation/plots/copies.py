@@ -12,7 +12,7 @@ from tests.simulation.world import NODES
 
 async def _source(world):
     """Everything is on one node, as per-node mode needs it."""
-    return world.create_snapshot() if world.happens(0.5) else await world.bound_claim(node=NODES[0])
+    return world.create_snapshot() if world.vary(True, False) else await world.bound_claim(node=NODES[0])
 
 
 async def slow_copy_outlives_its_claim(world):

@@ -13,7 +13,9 @@ from tests.simulation.plots.steps import (
     HOUR,
     SERVED_SECONDS,
     answer_again,
+    crash_when,
     deploy_and_wait,
+    maybe_forget_history,
     unanswered_claim,
     until_gone,
 )
@@ -27,15 +29,11 @@ async def _keep(world, claim):
 
 async def disk_is_kept_by_hand_after_a_crash(world):
     """The sidecar dies as it writes the PV, so its entry stays and it records no event."""
-
-    def crash(change):
-        world.store.watchers[VOLUMES].remove(crash)
-        world.kill_all()
-
     await deploy_and_wait(world, modes=list(Mode))
-    world.store.watchers[VOLUMES].append(crash)
+    crash_when(world, VOLUMES, lambda change: change.old is None)
     claim = await world.bound_claim()
     await owners.keep_by_hand(world, claim)
+    maybe_forget_history(world)
     world.start()
     await world.settle()
 
@@ -49,7 +47,8 @@ async def disk_is_kept_during_a_roll_back(world):
     other_sidecar.take_the_lease(world)
     other_sidecar.serve(world, claim)
     await _keep(world, claim)
-    await asyncio.sleep(world.rng.choice((1, 2 * HOUR)))
+    maybe_forget_history(world)
+    await asyncio.sleep(world.vary(1, 2 * HOUR))
     world.start()
     await world.settle()
 
@@ -58,20 +57,27 @@ async def disk_is_kept_beside_a_paused_sidecar(world):
     """Its successor serves the claim. Without leader election, nothing tells the paused one that it was replaced."""
 
     async def serve_and_keep():
-        answer_again(world)
         if len(world.pods) == 1:
             world.add_pod(Pod("successor", paused.pod.backend, paused.pod.arguments))
         await _keep(world, claim)
         await until_gone(world, claim)
         await asyncio.sleep(world.rng.choice((1, 200)))
+        maybe_forget_history(world)
+        if world.vary(True, False):  # The connections of its watches have died meanwhile, and it does not know yet.
+            world.late_watches |= {CLAIMS, VOLUMES}
 
     await deploy_and_wait(world)
     paused = world.judge.leader or world.processes["only"]
     claim = world.create_claim()
     world.judge.may_retain.add(volume_name(claim))
-    world.backends[0].slow_pools.add(None)
-    await asyncio.sleep(world.rng.uniform(1, TIMEOUT + 1))
+    if world.vary(True, False):
+        world.backends[0].slow_pools.add(None)
+        await asyncio.sleep(world.rng.uniform(1, TIMEOUT + 1))
+    else:
+        await asyncio.sleep(world.rng.uniform(0, 0.1))
     await paused.pause_while(serve_and_keep())
+    await asyncio.sleep(60)
+    world.late_watches.clear()
     await world.settle()
 
 
@@ -88,6 +94,7 @@ async def namespace_is_restored(world):
     for event in world.store.all("events"):  # As in a new cluster, since backup tools leave events out.
         world.store.delete("events", event["metadata"]["name"], event["metadata"]["namespace"])
     await asyncio.sleep(world.rng.uniform(60, 600))
+    maybe_forget_history(world)
     leases.restore(world, backup)
     world.start()
     await world.settle()

@@ -7,14 +7,16 @@ from provisioner.devcluster.objects import APPS, CSI, SELECTED_NODE
 from tests.simulation import faults
 from tests.simulation.controllers import CLAIMS
 from tests.simulation.faults import Violation
-from tests.simulation.leases import limit_pages
+from tests.simulation.leases import is_page, limit_pages
 from tests.simulation.plots.steps import (
     HOUR,
     SERVED_SECONDS,
     answer_again,
     break_class,
     crash_and_delete,
+    crash_when,
     deploy_and_wait,
+    maybe_forget_history,
     unanswered_claim,
 )
 from tests.simulation.world import NODES, Mode
@@ -48,7 +50,7 @@ async def claim_changes_nodes(world):
 
 
 async def error_after_making_the_disk(world):
-    world.set_class("either", policy=world.rng.choice(("Delete", "Retain")))
+    world.set_class("either", policy=world.vary("Delete", "Retain"))
     await deploy_and_wait(world, modes=list(Mode))
     world.odds.call_fails_late = 1
     claim = world.create_claim("either")
@@ -73,7 +75,7 @@ async def crash_after_deletion(world):
 
 async def long_outage(world):
     """Claims come and go while their back end is down. Hours later it is back, and so is the sidecar."""
-    mode = world.rng.choice(list(Mode))
+    mode = world.vary(*Mode)
     await deploy_and_wait(world, modes=[mode])
     break_class(world, "UNAVAILABLE")
     claims = [world.create_claim("broken") for _ in range(2)]
@@ -84,6 +86,7 @@ async def long_outage(world):
         await asyncio.sleep(60)
     world.kill_all()
     await asyncio.sleep(world.rng.uniform(2, 48) * HOUR)
+    maybe_forget_history(world)
     world.mend_pools()
     world.start()
     await world.settle()
@@ -91,10 +94,11 @@ async def long_outage(world):
 
 async def claim_moves_to_a_node_with_other_ids(world):
     """The first node's disk cannot be the one in use, so it need not wait for the claim to go."""
+    world.set_class("either", policy=world.vary("Delete", "Retain"))
     await deploy_and_wait(world, modes=[Mode.PER_NODE])
     for backend in world.backends:
         backend.id_is_name = False
-    claim = await unanswered_claim(world, node=NODES[0])
+    claim = await unanswered_claim(world, "either", node=NODES[0])
     world.backends[1].mute_pools.clear()
     world.store.patch(CLAIMS, claim["metadata"]["name"], {"metadata": {"annotations": {SELECTED_NODE: NODES[1]}}}, APPS)
     await world.expect_bound(claim)
@@ -109,7 +113,28 @@ async def crash_during_a_call(world):
     await deploy_and_wait(world, modes=list(Mode))
     claims = [await unanswered_claim(world, name) for name in ("good", "locked", "locked")]
     await world.pause()
+    maybe_forget_history(world)
     await crash_and_delete(world, claims[:2])
+
+
+async def crash_just_before_the_volume_is_written(world):
+    """The entry is marked by then. The API server's history shows that no PV followed, so the disk goes."""
+    await deploy_and_wait(world, modes=list(Mode))
+    claim = world.create_claim()
+    crash_when(world, "leases", lambda change: world.disks_of(claim) and is_page(change.new))
+    await asyncio.sleep(5)
+    world.judge.may_retain.clear()
+    await crash_and_delete(world, [claim])
+
+
+async def class_is_replaced_during_a_crash(world):
+    """The disk has the old class's parameters, and the name that the new class's request needs."""
+    world.set_class("changing", pool="first")
+    await deploy_and_wait(world, modes=list(Mode))
+    claim = await unanswered_claim(world, "changing")
+    world.kill_all()
+    world.set_class("changing", pool="second")
+    await crash_and_delete(world, world.vary([], [claim]))
 
 
 async def secret_is_away_during_recovery(world):

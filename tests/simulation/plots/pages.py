@@ -5,9 +5,9 @@ import json
 
 from provisioner import metrics
 from provisioner.devcluster.objects import CSI
-from tests.simulation import leases, owners
+from tests.simulation import faults, leases, owners
 from tests.simulation.controllers import exists, volume_name
-from tests.simulation.faults import trace
+from tests.simulation.faults import Violation, trace
 from tests.simulation.leases import limit_pages, pages
 from tests.simulation.plots.steps import (
     HOUR,
@@ -17,6 +17,7 @@ from tests.simulation.plots.steps import (
     break_class,
     crash_and_delete,
     deploy_and_wait,
+    maybe_forget_history,
     unanswered_claim,
     until_gone,
 )
@@ -115,12 +116,12 @@ async def entry_holds_nonsense(world):
 async def _edit_after_a_crash(world, old, new):
     world.set_locked_class()
     world.set_secret("payroll-login")
-    await deploy_and_wait(world, modes=list(Mode))
+    await deploy_and_wait(world, modes=[Mode.SINGLE])
     claim = await unanswered_claim(world, "locked")
     world.kill_all()
     leases.edit(world, old, new)
     answer_again(world)
-    if world.happens(0.5):
+    if world.vary(False, True):
         world.delete_claim(claim)
     world.start()
     await world.expect_served(world.create_claim(), TAKEOVER_SECONDS)
@@ -134,7 +135,7 @@ async def entry_names_another_secret(world):
 
 
 async def entry_asks_for_another_volume(world):
-    old, new = world.rng.choice([("mount-login", "payroll-login"), ('"pool":"locked"', '"pool":"payroll"')])
+    old, new = world.vary(("mount-login", "payroll-login"), ('"pool":"locked"', '"pool":"payroll"'))
     await _edit_after_a_crash(world, old, new)
 
 
@@ -158,6 +159,24 @@ async def page_is_forged(world):
     await asyncio.sleep(60)
 
 
+async def class_is_gone_after_a_crash(world):
+    """Then nothing vouches for the entry's Secret."""
+    world.set_locked_class()
+    await deploy_and_wait(world, modes=[Mode.SINGLE])
+    claim = await unanswered_claim(world, "locked")
+    world.kill_all()
+    world.store.delete("storageclasses", "locked")
+    world.judge.named_secrets.clear()
+    answer_again(world)
+    if world.vary(False, True):
+        world.delete_claim(claim)
+    world.start()
+    await world.expect_served(world.create_claim(), SERVED_SECONDS)
+    await asyncio.sleep(60)
+    if world.volume_of(claim):
+        raise Violation(faults.WRONG_VOLUME, "a PV was written from an entry whose class is gone")
+
+
 async def entry_gets_the_policy_delete(world):
     """An old entry of a Retain class is written back, after its disk was used and its PV was removed."""
     world.set_class("kept", policy="Retain")
@@ -169,7 +188,8 @@ async def entry_gets_the_policy_delete(world):
     await owners.keep_with_retain(world, claim)
     await until_gone(world, claim)
     world.kill_all()
-    await asyncio.sleep(world.rng.choice((1, 2 * HOUR)))
+    await asyncio.sleep(world.vary(2 * HOUR, 1))
+    maybe_forget_history(world)
     leases.edit(world, "Retain", "Delete", saved)
     world.start()
     await world.expect_served(world.create_claim(), TAKEOVER_SECONDS)

@@ -4,6 +4,7 @@ import asyncio
 
 from tests.simulation import faults
 from tests.simulation.backend import TIMEOUT
+from tests.simulation.faults import trace
 from tests.simulation.world import Mode
 
 HOUR = 3600
@@ -15,13 +16,13 @@ BROKEN = ("ABORTED", "UNAVAILABLE", "INTERNAL", "hang")
 
 
 async def deploy_and_wait(world, *arguments, modes=(Mode.SINGLE, Mode.ELECTED)):
-    world.deploy(world.rng.choice(modes), *arguments)
+    world.deploy(world.vary(*modes), *arguments)
     await asyncio.sleep(10)
 
 
 def break_class(world, how=None, **parameters):
     world.set_class("broken", pool="broken", **parameters)
-    world.break_pool("broken", how or world.rng.choice(BROKEN))
+    world.break_pool("broken", how or world.vary(*BROKEN))
 
 
 async def unanswered_claim(world, class_name="good", **options):
@@ -37,6 +38,24 @@ async def unanswered_claim(world, class_name="good", **options):
 def answer_again(world):
     for backend in world.backends:
         backend.mute_pools.clear()
+
+
+def maybe_forget_history(world):
+    """An API server remembers the changes of only a few minutes, and none from before its restart."""
+    if world.vary(True, False):
+        trace.info("The API server forgets its history")
+        world.store.compact()
+
+
+def crash_when(world, plural, condition):
+    """All sidecars die with the first change for which the condition holds."""
+
+    def crash(change):
+        if condition(change):
+            world.store.watchers[plural].remove(crash)
+            world.kill_all()
+
+    world.store.watchers[plural].append(crash)
 
 
 async def until_gone(world, claim):

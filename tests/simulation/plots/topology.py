@@ -47,7 +47,7 @@ async def nodes_are_replaced_while_a_claim_fails(world):
 async def key_has_a_preset(world):
     """The PVs get the standard label. The judge asks whether they admit a later node that lacks the driver."""
     world.use_driver(AZURE)
-    world.set_class("pinned", immediate=world.happens(0.5), allowed=[{ZONE: [world.rng.choice(ZONES)]}])
+    world.set_class("pinned", immediate=world.vary(True, False), allowed=[{ZONE: [world.rng.choice(ZONES)]}])
     await deploy_and_wait(world)
     for name in ("good", "pinned"):
         await world.expect_served(world.create_claim(name), SERVED_SECONDS)
@@ -68,7 +68,9 @@ async def zonal_disk_outlives_its_nodes(world):
     """The class names only a zone, the nodes have a key of their own too, and the driver echoes the request."""
     world.remove_nodes()
     _add_node(world, "old", "a", **{_HOST: "old"})
-    world.set_class("zonal", immediate=world.happens(0.5), allowed=[{world.driver.zone_key: ["a"]}], pool="echoing")
+    world.set_class(
+        "zonal", immediate=world.vary(True, False), allowed=[{world.driver.zone_key: ["a"]}], pool="echoing"
+    )
     await deploy_and_wait(world)
     world.backends[0].echoing_pools.add("echoing")
     world.controllers.nodes = ["old"]
