@@ -9,6 +9,7 @@ from provisioner.diagnose.explain.claims import claim_report, explain_claim
 from provisioner.diagnose.explain.placement import RuleConflict, autoscaler_hint, conflict_of, danger_warning
 from provisioner.diagnose.explain.pods import PodDiagnosis
 from provisioner.diagnose.explain.prediction import predict_claim, source_warnings
+from provisioner.diagnose.explain.repairs import repair_problem
 from provisioner.diagnose.explain.reported import quoted
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.plan.reports import Replica, WorkloadPlan
@@ -124,7 +125,7 @@ class _Planner:
         predecessor = self._cluster.evict(key_of(pod))
         claims = {name: self._settle(claim) for name, claim in claims_of(self._state, pod).items() if claim}
         verdict = Verdict(self._cluster, pod)
-        if conflict := conflict_of(pod, verdict, claims):
+        if conflict := self._held_by_repair(verdict) or conflict_of(pod, verdict, claims):
             if predecessor:
                 self._cluster.place(predecessor)
             run.replicas[number] = _unplaced(run, number, pod, conflict, list(claims.values()))
@@ -161,6 +162,14 @@ class _Planner:
             claims=reports,
         )
         return True
+
+    def _held_by_repair(self, verdict: Verdict) -> RuleConflict | None:
+        """A PV that is being moved admits no node, and its affinity says nothing of where it will be."""
+        for claim in filter(None, verdict.storage.claims.values()):
+            if problem := repair_problem(claim, self._state.volumes.get(claim.spec.volume_name)):
+                clause = f"a move, rebind or conversion of claim {claim.metadata.name} has not ended"
+                return RuleConflict([Cause(rule="repair", message=clause, remedy=problem.remedy)], problem.cause)
+        return None
 
     def _choose(self, run: _Run, verdict: Verdict, predecessor: Pod | None) -> str:
         """Where it is now; else by preference, then spread as the scheduler's defaults do, then the emptiest node."""

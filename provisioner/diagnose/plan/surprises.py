@@ -11,7 +11,7 @@ from provisioner.diagnose.state.cluster_state import ClusterState, Manifest, key
 from provisioner.diagnose.state.manifests import Workload
 from provisioner.diagnose.wording import listed
 from provisioner.kube.api.quantity import format_bytes
-from provisioner.kube.api.types import Claim
+from provisioner.kube.api.types import Claim, Volume
 from provisioner.volumes.repairs import repair_of
 
 
@@ -28,10 +28,19 @@ def warnings_about(state: ClusterState, manifest: Manifest) -> Iterator[str]:
             f"A {repair.operation} of {manifest.kind} {manifest.name} is under way, or was interrupted. Finish it with "
             f"`{repair.command}` before you apply the manifest."
         )
-    is_retained = manifest.kind == "PersistentVolume" and existing and existing.spec.reclaim_policy == "Retain"
-    if is_retained and manifest.obj.spec.reclaim_policy != "Retain":
-        when = "at once" if existing.status.phase == "Released" else "when its claim is deleted"
-        yield f"PV {manifest.name} would lose the reclaim policy Retain, so its data would be deleted {when}."
+    if manifest.kind == "PersistentVolume" and existing:
+        yield from _changed_volume(existing, manifest.obj)
+
+
+def _changed_volume(old: Volume, new: Volume) -> Iterator[str]:
+    name = old.metadata.name
+    if old.spec.reclaim_policy == "Retain" and new.spec.reclaim_policy != "Retain":
+        when = "at once" if old.status.phase == "Released" else "when its claim is deleted"
+        yield f"PV {name} would lose the reclaim policy Retain, so its data would be deleted {when}."
+    holder, wanted = old.spec.claim_ref, new.spec.claim_ref
+    if holder and holder.uid and wanted and (holder.namespace, holder.name) != (wanted.namespace, wanted.name):
+        warning = f"PV {name} keeps the UID of claim {holder.name} in its claimRef, so it would become Released."
+        yield f"{warning} {remedies.hand_over(old, (wanted.namespace, wanted.name))}"
 
 
 def left_behind(cluster: Cluster, claim: Claim) -> Iterator[str]:

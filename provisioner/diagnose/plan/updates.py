@@ -14,7 +14,7 @@ from provisioner.diagnose.reports import Json
 from provisioner.diagnose.state.cluster_state import ClusterState, Manifest, key_of
 from provisioner.diagnose.state.manifests import Workload
 from provisioner.diagnose.wording import kubectl, listed
-from provisioner.kube.api.pods import Pod
+from provisioner.kube.api.pods import NodeAffinity, Pod
 from provisioner.kube.api.quantity import format_bytes, size_of
 from provisioner.kube.api.types import BETA_CLASS, Claim
 from provisioner.volumes.repairs import move_command
@@ -111,6 +111,7 @@ def _for_pod(state: ClusterState, old: Pod, new: Pod) -> Iterator[Objection]:
     differs = {
         "spec.volumes": any(claims.get(volume.name) != new.claim_name(volume) for volume in new.spec.volumes),
         "spec.nodeSelector": not new.spec.node_selector.items() <= old.spec.node_selector.items(),
+        "spec.affinity": new.spec.affinity.node_affinity not in (NodeAffinity(), old.spec.affinity.node_affinity),
         "spec.nodeName": new.spec.node_name not in ("", old.spec.node_name),
     }
     if (fields := [name for name in differs if differs[name]]) and not old.spec.scheduling_gates:

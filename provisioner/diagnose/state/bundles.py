@@ -27,6 +27,7 @@ _BUNDLE_ROOT = re.compile(r"(.*?/|)(?:cluster-resources|cluster-scoped-resources
 
 _LOG_START = b"==== START logs for "
 _LOG_START_LINE = re.compile(rb"==== START (logs for container \S{1,300} of pod \S{1,400} ====)")
+_OLD_LAST_LINE = re.compile(rb"(?<=\n)Cluster info dumped to standard output\s*\Z")
 _LONGEST_MARK = 1000
 
 _MAY_BE_OBJECTS = re.compile(rb"\b(apiVersion|kind|metadata)\\?[\"']?\s*:")
@@ -61,7 +62,7 @@ def without_logs(pieces: Iterator[bytes]) -> Iterator[bytes]:
                 break
             end_mark = b"==== END " + start[1]
     if not end_mark:
-        yield rest[is_first:]
+        yield _OLD_LAST_LINE.sub(b"", rest[is_first:])
 
 
 def has_logs(content: Content) -> bool:

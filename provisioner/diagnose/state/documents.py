@@ -30,6 +30,7 @@ _TYPED_SCALARS = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float
 
 
 class _Identity(msgspec.Struct, gc=False):
+    name: str = ""
     uid: str = ""
 
 
@@ -151,7 +152,7 @@ def _from_json_value(value: msgspec.Raw, content: Content, version: str, kind: s
                 yield from _from_json_value(item, content, item_version, item_kind or kind)
             return
         kind = envelope.kind or kind
-        if kind and envelope.metadata and envelope.metadata.uid:
+        if kind and envelope.metadata and envelope.metadata.uid and envelope.metadata.name:
             obj = _decoder(KINDS[kind].shape).decode(value) if is_ours(version, kind) else None
             yield Found(kind, obj, value, is_stored=True)
             return

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER, ZONE, named
-from tests.unit.diagnose.scenes import BETA_ZONE, deployment, in_place, volume
+from tests.unit.diagnose.scenes import BETA_ZONE, REQUIRED, deployment, in_place, volume
 
 CLASSES = [objects.storage_class("fixed"), objects.storage_class("growing", allowVolumeExpansion=True)]
 SNAPSHOT = {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "nightly"}
@@ -90,6 +90,7 @@ REFUSED_UPDATES = [
     (CSI_DRIVER, {"spec/volumeLifecycleModes": ["Persistent", "Ephemeral"]}),
     (POD, {"spec/volumes/0/persistentVolumeClaim/claimName": "other"}),
     (POD, {"spec/nodeSelector": {"a": "b"}}),
+    (POD, {f"spec/affinity/nodeAffinity/{REQUIRED}": in_place(ZONE, "a")}),
 ]
 ACCEPTED_UPDATES = [
     *((obj, {}) for obj in (SET, WEB, BOUND, PV, NFS, CLASS, CSI_DRIVER, POD)),

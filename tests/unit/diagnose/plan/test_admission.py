@@ -5,7 +5,7 @@ import yaml
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, ZONE, apart, named
-from provisioner.volumes.repairs import REPAIR
+from provisioner.volumes.repairs import HELD, REPAIR
 from tests.harness.manifests import DEPLOY
 from tests.unit.diagnose.plan.cases import BOUND, CASES, CLASSES, REFUSED, SIZE, TEMPLATE, edited, refusals
 from tests.unit.diagnose.running import run, saved
@@ -132,6 +132,10 @@ def _warnings():
             [stored(released), edited(released, {"spec/persistentVolumeReclaimPolicy": "Delete", "status": None})],
             "deleted at once",
         ),
+        "another claimRef": (
+            [stored(released), edited(released, {"spec/claimRef": {"namespace": APPS, "name": "new"}, "status": None})],
+            "rebind pvc/new pv/old",
+        ),
         "a move": ([moving, edited(pv, {"status": None})], "move pvc/data -n apps --apply"),
         "trouble with a claim": ([resizing, stored(pv), objects.pod("web", ["data"])], "Unheard"),
         "Immediate volumes for pods that keep apart": (
@@ -154,6 +158,13 @@ def test_a_workload_that_runs_but_is_not_in_the_dump_gets_no_tick(ask):
     assert ask([*SCENE, *volumes, pod, existing, manifest], "plan").json["confirmed"]
     said = ask([*SCENE, *volumes, pod, manifest], "plan").json
     assert not said["confirmed"] and "kubectl get statefulsets" in " ".join(said["notes"])
+
+
+def test_a_pod_whose_volume_is_being_moved_gets_the_command_that_finishes_the_move(ask):
+    claim, held = bound("data", in_place(HELD, "true"))
+    scene = [stored(claim), stored(held, annotations={REPAIR: "move"}), objects.pod("web", ["data"])]
+    ran = ask([*SCENE, *scene], "plan", output="text")
+    assert ran.status == 1 and "move pvc/data -n apps --apply" in ran.out
 
 
 def test_nothing_to_judge_is_no_success(ask, tmp_path):

@@ -136,6 +136,7 @@ def test_each_bundle_gives_its_objects_and_nothing_else(tmp_path, texts, form):
 def test_a_cluster_info_dump_is_read_around_its_logs(tmp_path, printed, encoding):
     logs = log("") + log(as_json(stored(objects.pod("logged"))) + "no end of line")
     text = printed(typed("Node", NODE)) + logs + printed(typed("Pod", POD)) + logs
+    text += "Cluster info dumped to standard output\n"
     (file := tmp_path / "dump.txt").write_text(text, encoding, newline="\r\n")
     state = state_of(file)
     assert (list(state.nodes), list(state.pods)) == (["a-1"], [(APPS, "web")])
@@ -171,10 +172,11 @@ def test_a_sample_a_failed_listing_and_a_broken_part_are_not_taken_for_the_whole
     assert state.knows("PersistentVolume") and not state.knows("Pod") and not state.knows(CLAIMS)
 
 
-def test_one_stored_object_that_cannot_be_read_does_not_stop_the_others(tmp_path):
-    odd = stored(objects.pod("odd")) | {"spec": []}
+@pytest.mark.parametrize("fault", [{"spec": []}, {"metadata": {"uid": "nameless"}}])
+def test_one_stored_object_that_cannot_be_read_does_not_stop_the_others(tmp_path, fault):
+    odd = stored(objects.pod("odd")) | fault
     state = state_of(folder_of(tmp_path, {"pods.json": as_json(typed("Pod", odd, POD))}) / "pods.json")
-    assert list(state.pods) == [(APPS, "web")] and not state.knows("Pod") and "Pod odd" in state.notes[0]
+    assert list(state.pods) == [(APPS, "web")] and not state.knows("Pod") and "is left out" in state.notes[0]
 
 
 def test_a_broken_manifest_beside_a_dump_is_still_an_error(tmp_path):
