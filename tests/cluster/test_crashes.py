@@ -7,6 +7,7 @@ import itertools
 import os
 import random
 import threading
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -110,6 +111,7 @@ class World:
         witness = Case(f"restart {len(self.cases)}", "Delete", True, False)
         self._submit(witness, stopped=False)
         self._wait_until_bound(witness)
+        self._witness = witness
 
     def faults(self):
         """What is not as promised. Once this is empty, nothing is left that could change it."""
@@ -132,6 +134,8 @@ class World:
 
     def settles(self, expected=()):
         def check():
+            # An old etcd lets the sidecar read the history of PVs to its end only while some PV is being written.
+            self.api.patch("PersistentVolume", self._witness.volume, {"metadata": {"labels": {"at": str(time.time())}}})
             assert sorted(self.faults()) == sorted(expected), f"CRASH_SEED={SEED}: {self.faults()}"
             return True
 
@@ -166,7 +170,7 @@ class World:
             "entry removal": ("update", "leases", removes_it),
             "PV write": ("create", "persistentvolumes", names_it),
             "PV delete": ("delete", "persistentvolumes", names_it),
-            "finalizer": ("patch", "persistentvolumes", names_it),
+            "finalizer": ("patch", "persistentvolumes", lambda call: names_it(call) and "finalizers" in call.body),
         }[case.effect]
         return self.proxy.hold(verb, resource, when=when, after=case.after)
 

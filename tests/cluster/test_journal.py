@@ -8,6 +8,7 @@ import pytest
 from csi_provisioner_drivers.mock import Fault, Status
 from grpc import StatusCode
 
+from provisioner.csi import csi_pb2
 from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import CSI, DRIVER_ZONE, SELECTED_NODE
@@ -18,6 +19,7 @@ from provisioner.volumes.pv import FINALIZER
 from provisioner.volumes.volume_request import SecretRef
 from tests.harness import eventually, handed_claim, journal, release, wait_for_event, wait_for_volume
 
+MULTI_WRITER = csi_pb2.VolumeCapability.AccessMode.SINGLE_NODE_MULTI_WRITER
 ENTRIES = "csi_provisioner_journal_entries"
 DURABLE = "csi_provisioner_journal_durable"
 RECOVERIES = "csi_provisioner_journal_recoveries_total"
@@ -108,7 +110,8 @@ def test_each_kind_of_entry_that_a_run_can_inherit_meets_its_own_end(api, driver
     names = ("fresh", "marked", "served", "old", "written", "expired", "newer")
     fresh, marked, served, old, written, expired, newer = map(journal.volume_request, names)
     class_uid = api.get("StorageClass", "fast")["metadata"]["uid"]
-    wanted = journal.volume_request("live", live["metadata"]["uid"], node="a-1", class_uid=class_uid, topology=True)
+    as_built = {"class_uid": class_uid, "topology": True, "csi_access_modes": (MULTI_WRITER,)}
+    wanted = journal.volume_request("live", live["metadata"]["uid"], node="a-1", **as_built)
     locked = journal.volume_request("locked", class_name="locked", secrets={"provisioner": SecretRef(CSI, CSI)})
     forged = journal.volume_request("forged", reclaim_policy="Retain", secrets={"provisioner": SecretRef(CSI, "x")})
     [(newer_key, text)] = journal.entry(newer).items()

@@ -205,7 +205,7 @@ def test_a_disk_that_a_pv_uses_is_never_deleted_on_account_of_another(api, drive
     api.create(objects.named("PersistentVolume", "by-hand", spec=spec | {"csi": source}))
     driver.hook = too_small
     greedy = submit(api, "greedy", size="2Gi")
-    wait_for_event(api, greedy, "ProvisioningFailed", "the PV by-hand already uses")
+    wait_for_event(api, greedy, "ProvisioningFailed", "The PV by-hand refers to it")
     assert not driver.calls("DeleteVolume")
 
 
