@@ -28,7 +28,7 @@ from provisioner.sidecar.context import Context
 from provisioner.sidecar.secrets import read_secret
 from provisioner.sidecar.waiting import Waiting, WaitingGauges
 from provisioner.volumes.builder import as_csi
-from provisioner.volumes.disks import handle_if_readable
+from provisioner.volumes.disks import handle_if_readable, handle_of
 from provisioner.volumes.index import Attached, Blocker
 from provisioner.volumes.parameters import PROVISIONER, resolve_secret, secret_template
 from provisioner.volumes.pv import DELETION_SECRET, FINALIZER
@@ -208,13 +208,17 @@ class VolumeController:
         record = self._informers.volumes.items.get(about.name)
         if record is None:
             return None
-        if not progress.disk_deleted:
+        if progress.disk_deleted:
+            return await self._still_to_delete(about)
+        if record.handle:
             evidence = self._informers.evidence
             _raise_if_blocked(await evidence.deletion_blocker(about.name, record.handle, progress.changed_at))
         volume = await self._still_to_delete(about)
-        if volume and not progress.disk_deleted:  # The watches may have brought news meanwhile.
-            handle = handle_if_readable(volume, self._context.options.driver)
-            _raise_if_blocked(self._informers.volume_index.deletion_blocker(about.name, handle))
+        # The evidence is about the cache's handle. `handle_of` raises a Refusal that says why a source is unreadable.
+        if volume is None or (handle_of(volume, self._context.options.driver) or "") != record.handle:
+            return None
+        # The watches may have brought news meanwhile.
+        _raise_if_blocked(self._informers.volume_index.deletion_blocker(about.name, record.handle))
         return volume
 
     async def _still_to_delete(self, about: Reference) -> Volume | None:

@@ -1,11 +1,11 @@
 """What is true of PVs and VolumeAttachments now. A watch can be minutes late without a sign, so a cache is no evidence.
 
 Versions cannot show that a cache is current: a list carries the version of the whole cluster, which the watch of a
-quiet kind never reaches. But a watch delivers changes in order. So we write a random mark on the PV that is to be
-deleted, and once the cache shows that mark, it shows every PV that was written before. If the mark cannot be written,
+quiet kind never reaches. But a watch delivers changes in order. So we write a nonce on the PV that is to be
+deleted, and once the cache shows that nonce, it shows every PV that was written before. If the nonce cannot be written,
 or does not arrive soon, the PVs are listed. We may not write VolumeAttachments, so those are always listed.
 
-Each mark and each list serves all the deletions that were due when it began, and their rate is limited.
+Each nonce and each list serves all the deletions that were due when it began, and their rate is limited.
 """
 
 import asyncio
@@ -24,12 +24,13 @@ from provisioner.kube.informer import Informer
 from provisioner.kube.ratelimit import RateLimiter
 from provisioner.shared_listing import SharedListing
 from provisioner.volumes.index import AttachmentIndex, Blocker, VolumeIndex, attached
-from provisioner.volumes.records import WATCH_MARK, VolumeRecord, record_of
+from provisioner.volumes.records import WATCH_NONCE, VolumeRecord, record_of
 
 log = logging.getLogger(__name__)
 T = TypeVar("T", Volume, Attachment)
 S = TypeVar("S")
-_MARK_ARRIVES_SECONDS = 2
+_NONCE_WRITTEN_SECONDS = 10  # Every deletion waits for this write, which a webhook may hold up for one PV.
+_NONCE_ARRIVES_SECONDS = 2
 _VOLUMES_LIFETIME_SECONDS = 1
 # No pod can use a Released PV, so a VolumeAttachment that is newer than its release is all but impossible.
 _ATTACHMENTS_LIFETIME_SECONDS = 10
@@ -119,7 +120,7 @@ class Evidence:
         return volumes.deletion_blocker(name, handle, attachments)
 
     async def volumes_of_disk(self, handle: str) -> dict[str, VolumeRecord]:
-        """For a disk that has no PV to carry a mark. It lists the PVs, in per-node mode those of all nodes."""
+        """For a disk that has no PV to carry a nonce. It lists the PVs, in per-node mode those of all nodes."""
         now = asyncio.get_running_loop().time()
         list_all = partial(self._list_volumes, partial(record_of, driver=self._driver))
         volumes = await self._all_volumes.after(now, list_all)
@@ -127,31 +128,32 @@ class Evidence:
 
     async def _current_volumes(self, name: str) -> VolumeIndex:
         try:
-            await self._send_mark_through_watch(name)
+            await self._send_nonce_through_watch(name)
         except TimeoutError:
-            log.info("Listing the PVs before a deletion, because their watch is late")
+            log.info("Listing the PVs before a deletion, because a write to one did not show in their watch in time")
         except ApiError as error:
             log.info("Listing the PVs before a deletion, because %s cannot be annotated. %s", name, error)
         else:
             return self._cached
         return await self._list_volumes(self._trim)
 
-    async def _send_mark_through_watch(self, name: str) -> None:
-        mark = str(uuid.uuid4())
+    async def _send_nonce_through_watch(self, name: str) -> None:
+        nonce = str(uuid.uuid4())
         arrived = asyncio.Event()
 
-        def look_for_mark(_name: str, _old: VolumeRecord | None, new: VolumeRecord | None) -> None:
-            if new and new.watch_mark == mark:
+        def look_for_nonce(_name: str, _old: VolumeRecord | None, new: VolumeRecord | None) -> None:
+            if new and new.watch_nonce == nonce:
                 arrived.set()
 
-        self._volumes.listeners.append(look_for_mark)
+        self._volumes.listeners.append(look_for_nonce)
         try:
-            await self._client.patch(VOLUMES, name, {"metadata": {"annotations": {WATCH_MARK: mark}}})
-            async with asyncio.timeout(_MARK_ARRIVES_SECONDS):
+            async with asyncio.timeout(_NONCE_WRITTEN_SECONDS):
+                await self._client.patch(VOLUMES, name, {"metadata": {"annotations": {WATCH_NONCE: nonce}}})
+            async with asyncio.timeout(_NONCE_ARRIVES_SECONDS):
                 await arrived.wait()
-                await self._volumes.whole.wait()  # The mark may have come with a list that is only half applied.
+                await self._volumes.whole.wait()  # The nonce may have come with a list that is only half applied.
         finally:
-            self._volumes.listeners.remove(look_for_mark)
+            self._volumes.listeners.remove(look_for_nonce)
 
     async def _list_volumes(self, trim: Callable[[Volume], VolumeRecord | None]) -> VolumeIndex:
         records = await self._list(VOLUMES, Volume, trim, self._volumes_pace)

@@ -13,7 +13,7 @@ from provisioner.volumes.builder import serves
 from provisioner.volumes.disks import DiskId, disk_behind, handle_if_readable
 from provisioner.volumes.pv import FINALIZER
 
-WATCH_MARK = "csi-provisioner/watch-mark"  # sidecar/evidence.py says what it is for.
+WATCH_NONCE = "csi-provisioner/watch-nonce"  # sidecar/evidence.py says what it is for.
 
 
 class Action(Enum):
@@ -39,7 +39,7 @@ class VolumeRecord(NamedTuple):
     action: PendingAction | None
     released_with_retain: bool = False  # Its claim is gone, and its disk is kept.
     affinity_keys: frozenset[str] = frozenset()  # The labels that its node affinity names.
-    watch_mark: str = ""
+    watch_nonce: str = ""
 
     @property
     def due_for_deletion(self) -> bool:
@@ -105,7 +105,7 @@ def record_of(volume: Volume, driver: str) -> VolumeRecord | None:
         action=action,
         released_with_retain=volume.status.phase == "Released" and volume.spec.reclaim_policy == "Retain",
         affinity_keys=_affinity_keys(volume),
-        watch_mark=volume.metadata.annotations.get(WATCH_MARK, ""),
+        watch_nonce=volume.metadata.annotations.get(WATCH_NONCE, ""),
     )
 
 

@@ -198,7 +198,7 @@ def listing_attachments_before_deleting():
 
 @regression("second_volume_behind_a_late_watch", faults.WRONG_DELETION)
 def showing_that_the_cache_of_volumes_is_current():
-    return patch.object(Evidence, "_send_mark_through_watch", _returning(None))
+    return patch.object(Evidence, "_send_nonce_through_watch", _returning(None))
 
 
 @regression("second_volume_spells_the_id_otherwise", faults.WRONG_DELETION)

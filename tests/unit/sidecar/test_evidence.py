@@ -16,7 +16,7 @@ from tests.simulation.store import Store
 from tests.unit.kube.virtual_time import now, on_virtual_time
 
 VOLUMES, ATTACHMENTS = "persistentvolumes", "volumeattachments"
-LIST_VOLUMES, MARK, LIST_ATTACHMENTS = ("GET", VOLUMES), ("PATCH", VOLUMES), ("GET", ATTACHMENTS)
+LIST_VOLUMES, NONCE, LIST_ATTACHMENTS = ("GET", VOLUMES), ("PATCH", VOLUMES), ("GET", ATTACHMENTS)
 
 
 class Server(StoreTransport):
@@ -24,13 +24,14 @@ class Server(StoreTransport):
         super().__init__(Store(lambda: "2026-01-01T00:00:00Z"))
         self.requests = Counter()
         self.forbidden = set()
+        self.hanging = set()
         self.watches_flow = asyncio.Event()
         self.watches_flow.set()
 
     async def exchange(self, request, authorization):
         kind = request.method, address_of(request.target).plural
         self.requests[kind] += 1
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(65 if kind in self.hanging else 0.01)
         if kind in self.forbidden:
             return Reply(403, b'{"message": "the user cannot do this"}')
         return await super().exchange(request, authorization)
@@ -76,14 +77,14 @@ async def test_a_lone_deletion_in_a_quiet_cluster_lists_no_pv_and_waits_for_no_t
     async with watching() as (server, informers):
         began = now()
         assert await blocker(informers) is None
-        assert server.requests == {MARK: 1, LIST_ATTACHMENTS: 1} and now() - began < 0.1
+        assert server.requests == {NONCE: 1, LIST_ATTACHMENTS: 1} and now() - began < 0.1
 
 
 @on_virtual_time
 async def test_attachments_are_not_listed_for_a_driver_that_attaches_nothing():
     async with watching(capabilities=()) as (server, informers):
         assert await blocker(informers) is None
-        assert server.requests == {MARK: 1}
+        assert server.requests == {NONCE: 1}
 
 
 @pytest.mark.parametrize("late_by", [1, 600])
@@ -120,7 +121,7 @@ async def test_evidence_grows_old_while_a_deletion_waits_for_its_turn():
 @on_virtual_time
 async def test_without_permission_to_patch_the_pvs_are_listed_and_without_a_list_nothing_is_shown():
     async with watching() as (server, informers):
-        server.forbidden.add(MARK)
+        server.forbidden.add(NONCE)
         assert await blocker(informers) is None
         assert server.requests[LIST_VOLUMES] == 1
 
@@ -128,6 +129,15 @@ async def test_without_permission_to_patch_the_pvs_are_listed_and_without_a_list
         await asyncio.sleep(1)
         with pytest.raises(Forbidden):
             await blocker(informers)
+
+
+@on_virtual_time
+async def test_a_write_that_hangs_does_not_hold_up_deletions_for_long():
+    async with watching() as (server, informers):
+        server.hanging.add(NONCE)
+        began = now()
+        assert await blocker(informers) is None
+        assert server.requests[LIST_VOLUMES] == 1 and now() - began < 11
 
 
 @pytest.mark.parametrize("seconds_apart", [0, 0.01, 0.1])
