@@ -31,7 +31,8 @@ _BY_KEY = {
     "topology.diskplugin.csi.alibabacloud.com/zone": Scaling(
         blocked=True,
         effect="Cluster Autoscaler on Alibaba Cloud cannot scale a group from zero for that key, "
-        "unless a tag supplies it.",
+        "unless a tag supplies it. A PV does without the key only if it is written with "
+        "--topology-key-map=topology.diskplugin.csi.alibabacloud.com/zone=topology.kubernetes.io/zone.",
     ),
 }
 _NOT_KNOWN = Scaling(

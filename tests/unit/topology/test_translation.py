@@ -2,11 +2,12 @@ import random
 
 import pytest
 
+from provisioner.kube.api.selectors import parse_selector
 from provisioner.topology.affinity import flaw, from_segments, place_labels
 from provisioner.topology.index import NodeFacts
 from provisioner.topology.policy import Policy
 from provisioner.topology.segments import REGION, ZONE, segment
-from provisioner.topology.translation import translate
+from provisioner.topology.translation import as_reported, translate
 from tests.unit.topology.clusters import KEY, RACK, index_of, random_nodes, shuffled, zonal
 
 NOW = 1000
@@ -142,3 +143,39 @@ def test_segments_that_are_no_labels_are_found():
     assert flaw([segment({KEY: "", RACK: "r_1.a"})]) is None
     assert "'a/b/c'" in flaw([segment({"a/b/c": "x"})])
     assert "'line\\n'" in flaw([segment({KEY: "line\n"})])
+
+
+def test_an_affinity_has_changed_only_if_it_says_something_else_than_the_driver_did():
+    index, selector = index_of(zonal("a")), parse_selector("!metal")
+    reply = [segment({RACK: "1"}), segment({RACK: "1"})]
+    assert translate(index, Policy(), reply, NOW) == as_reported(reply)
+    assert (as_reported(reply).changed, len(as_reported(reply).required.node_selector_terms)) == (False, 1)
+    assert translate(index, Policy(), [], NOW) == ((), None, False, ())
+    selected = translate(index, Policy(node_selector=selector), reply, NOW)
+    assert (selected.changed, selected.affinity) == (True, from_segments(reply))
+    assert not translate(index, Policy(), [segment({KEY: "a", ZONE: "b"})], NOW).changed
+
+
+def test_a_reply_that_is_too_large_to_record_keeps_its_keys():
+    reply = [segment({KEY: "a", RACK: f"{number:063}"}) for number in range(2000)]
+    result = translate(index_of(zonal("a")), Policy(), reply, NOW)
+    assert result[:3] == as_reported(reply)[:3]
+    [objection] = result.objections
+    assert "too many segments" in objection and objection.endswith(f"give --topology-key-map={KEY}={KEY}.")
+
+
+def test_segments_that_become_equal_give_one_term():
+    result = translate(index_of(zonal("a")), EXPLICIT, [segment({KEY: "a"}), segment({ZONE: "a"})], NOW)
+    assert (len(result.affinity), len(result.required.node_selector_terms)) == (1, 1)
+
+
+def test_a_value_map_is_cut_down_to_the_zone_that_the_segment_names():
+    assert written(zonal("a", "b"), {KEY: "nova", ZONE: "b"}, policy=NOVA)[0] == [{ZONE: "b"}]
+
+
+def test_maps_that_chain_onto_each_other_lose_nothing_of_a_segment():
+    chained = Policy(key_map={RACK: KEY, KEY: ZONE})
+    assert written({}, {RACK: "1", KEY: "a"}, policy=chained)[0] == [{KEY: "1", ZONE: "a"}]
+    assert written({}, {RACK: "a", KEY: "a", ZONE: "b"}, policy=chained)[0] == [{KEY: "a", ZONE: "b"}]
+    contradictory = {RACK: "1", KEY: "a", ZONE: "b"}
+    assert written({}, contradictory, policy=chained)[0] == [contradictory]
