@@ -45,7 +45,7 @@ TOPOLOGY_FLAGS = (
         "topology-key-map",
         _key_map,
         "",
-        "CSI_KEY=LABEL names the node label that stands for one of the driver's topology keys.",
+        "CSI_KEY=LABEL names the node label that PVs get in place of one of the driver's keys, with no guard.",
         repeatable=True,
     ),
     Flag(
@@ -65,7 +65,7 @@ TOPOLOGY_FLAGS = (
         "topology-node-grace",
         duration,
         "5m",
-        "How long a new node may lack the driver before it stops translation and its claims go back to the scheduler.",
+        "How long a new node may lack the driver before its claims are rescheduled and it stops EBS translation.",
     ),
 )
 

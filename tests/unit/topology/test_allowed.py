@@ -212,3 +212,21 @@ def test_claims_share_one_list_of_segments_and_a_new_node_copies_no_segment():
     index.set_registration("new", Registration((HOSTNAME, KEY)))
     after = requirement(index, AUTO, placement(node="n0")).requisite
     assert set(map(id, before)) < set(map(id, after))
+
+
+def test_a_beta_label_matches_a_node_that_has_only_the_beta_label():
+    assert ask(registering(A1, **{BETA_ZONE: "x"}), {BETA_ZONE: "x"})[0] == [A1]
+
+
+def test_copies_of_different_sources_and_classes_do_not_get_each_others_answers():
+    index = index_of(zonal(*"abcd"))
+    for terms, zones, wanted in [
+        ([], "a", "a"),
+        ([], "b", "b"),
+        ([], "ab", "ab"),
+        ([], "ac", "ac"),
+        ([{KEY: "cd"}], "ac", "c"),
+    ]:
+        claim = placement(terms)._replace(source=pv_in(f"{ZONE} in ({','.join(zones)})"))
+        first = requirement(index, AUTO, claim).preferred[: len(wanted)]
+        assert sorted(value for [(_, value)] in first) == list(wanted)

@@ -10,6 +10,7 @@ from provisioner.kube.api.types import NodeSelector, SelectorTerm, Volume
 from provisioner.topology.guard import guarded_affinity, nodes_let_in, place_keys
 from provisioner.topology.original import ORIGINAL_TOPOLOGY
 from provisioner.topology.policy import Policy
+from provisioner.topology.presets import PRESETS
 from provisioner.topology.segments import ZONE, segment
 from provisioner.topology.translation import translate
 from tests.unit.topology.clusters import DRIVER, KEY, index_of, zonal
@@ -83,3 +84,10 @@ def test_an_old_ebs_pv_gets_the_exclusion():
 def test_an_old_pv_is_left_alone(nodes, reported, policy):
     pv, index = old_pv(f"{ZONE}=a", reported=reported), index_of(nodes, driver=GCE)
     assert (guarded_affinity(pv, index, policy), nodes_let_in(pv, index)) == (None, [])
+
+
+@pytest.mark.parametrize("driver", sorted(PRESETS.keys() - {DRIVER}))
+def test_every_preset_but_that_of_ebs_asks_for_its_key(driver):
+    [(key, label)] = PRESETS[driver].items()
+    index = index_of({"worker": ({key: "a", label: "a"}, [key])}, driver=driver)
+    assert spelled(translate(index, Policy(), [segment({key: "a"})], now=1000).required) == [f"{label} in (a),{key}"]

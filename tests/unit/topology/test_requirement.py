@@ -70,6 +70,7 @@ def test_a_place_without_nodes_is_passed_on_only_in_the_drivers_keys():
 def test_spreading_is_fnv_1_of_the_sets_name_plus_the_ordinal():
     foobar = 0x31F0B262  # A published test vector of 32-bit FNV-1.
     assert spread("foobar") == spread("data-foobar-0") == foobar
+    assert spread("my-data-foobar-0") == foobar
     assert spread("data-foobar-7") == spread("logs-foobar-7") == foobar + 7
     assert spread(f"data-foobar-{2**32 - 1}") == foobar - 1
     assert spread(f"data-foobar-{2**32}") != spread(f"logs-foobar-{2**32}")

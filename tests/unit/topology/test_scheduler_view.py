@@ -21,6 +21,7 @@ from tests.unit.volumes.samples import volume_request
 
 EBS, COMPUTE, NEVER_EBS = "ebs.csi.aws.com", "eks.amazonaws.com/compute-type", ("fargate", "auto", "hybrid")
 REQUEST = volume_request()
+DRIVERS = [EBS, "pd.csi.storage.gke.io", "csi.hetzner.cloud"]  # Each kind of guard, for a zone and for a region.
 RACK, HOST = "example.com/rack", "kubernetes.io/hostname"
 PLACE_LABELS = ("topology.kubernetes.io/zone", "topology.kubernetes.io/region")
 
@@ -101,7 +102,7 @@ def echoing(asked):
     return asked.requisite
 
 
-@pytest.mark.parametrize("driver", sorted(PRESETS))
+@pytest.mark.parametrize("driver", DRIVERS)
 def test_a_pv_admits_no_node_that_the_drivers_key_keeps_out_and_each_node_with_the_driver_that_it_admits(driver):
     seen = Counter()
     for seed in range(250):
@@ -126,7 +127,7 @@ def test_a_pv_admits_no_node_that_the_drivers_key_keeps_out_and_each_node_with_t
     assert seen["translated"] > 50 and seen["kept"] > 20 and bool(seen["let in"]) == (driver == EBS), seen
 
 
-@pytest.mark.parametrize("driver", sorted(PRESETS))
+@pytest.mark.parametrize("driver", DRIVERS)
 def test_the_volume_of_a_driver_that_echoes_admits_every_later_worker_that_the_class_allows(driver):
     checked = 0
     for seed in range(150):
