@@ -103,7 +103,9 @@ class Judge:
         name = volume["metadata"]["name"]
         backend, disk = self._disk_of(volume)
         if disk is None:
-            self._world.fail(faults.WRONG_VOLUME, f"PV {name} names a disk that is not where it says")
+            # A write can arrive after its sender has given up and deleted the disk. Without a claim, the PV just goes.
+            if claim_of(self._store, volume) or policy_of(volume) != "Delete":
+                self._world.fail(faults.WRONG_VOLUME, f"PV {name} names a disk that is not where it says")
             return
         self._past_volumes[backend, disk.name].add(name)
         if _WRITTEN_BY_SIDECAR in volume["spec"]["csi"].get("volumeAttributes", ()):

@@ -64,6 +64,7 @@ class World:
         self.forbidden = set()  # The resources that RBAC withholds.
         self.unlistable = set()  # The resources whose every list fails.
         self.late_watches = set()  # The resources whose watches deliver nothing for now.
+        self.before_write = {}  # By resource: what happens once, just before a sidecar next writes one.
         self.violation = asyncio.get_running_loop().create_future()
         self._kubelets = []
         self._serial = count()

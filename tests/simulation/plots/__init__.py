@@ -15,7 +15,7 @@ PLOTS = {
 }
 _MORE_HISTORIES = {
     "chaos": 300,
-    "disk_is_kept_beside_a_paused_sidecar": 16,
+    "disk_is_kept_beside_a_paused_sidecar": 12,
     "disk_is_kept_during_a_roll_back": 8,
     "entry_gets_the_policy_delete": 8,
 }

@@ -57,12 +57,13 @@ async def disk_is_kept_beside_a_paused_sidecar(world):
     """Its successor serves the claim. Without leader election, nothing tells the paused one that it was replaced."""
 
     async def serve_and_keep():
+        world.mend_pools()
         if len(world.pods) == 1:
             world.add_pod(Pod("successor", paused.pod.backend, paused.pod.arguments))
         await _keep(world, claim)
         await until_gone(world, claim)
-        await asyncio.sleep(world.rng.choice((1, 200)))
-        maybe_forget_history(world)
+        await asyncio.sleep(world.rng.choice((15, 200)))
+        world.store.compact()
         if world.vary(True, False):  # The connections of its watches have died meanwhile, and it does not know yet.
             world.late_watches |= {CLAIMS, VOLUMES}
 
@@ -70,11 +71,15 @@ async def disk_is_kept_beside_a_paused_sidecar(world):
     paused = world.judge.leader or world.processes["only"]
     claim = world.create_claim()
     world.judge.may_retain.add(volume_name(claim))
-    if world.vary(True, False):
-        world.backends[0].slow_pools.add(None)
-        await asyncio.sleep(world.rng.uniform(1, TIMEOUT + 1))
-    else:
-        await asyncio.sleep(world.rng.uniform(0, 0.1))
+    match world.vary("between two tries", "in a call", "at the start"):
+        case "between two tries":
+            world.break_pool(None, "PERMISSION_DENIED")
+            await asyncio.sleep(5)
+        case "in a call":
+            world.backends[0].slow_pools.add(None)
+            await asyncio.sleep(world.rng.uniform(1, TIMEOUT + 1))
+        case "at the start":
+            await asyncio.sleep(world.rng.uniform(0, 0.1))
     await paused.pause_while(serve_and_keep())
     await asyncio.sleep(60)
     world.late_watches.clear()

@@ -109,8 +109,12 @@ async def entry_holds_nonsense(world):
     world.kill_all()
     leases.edit(world, f'"size":{1 << 30}', f'"size":{1 << 70}')
     answer_again(world)
+    if world.vary(False, True):
+        world.delete_claim(claim)
+        claim = world.create_claim()
     world.start()
     await world.expect_served(claim, SERVED_SECONDS)
+    await asyncio.sleep(10)
 
 
 async def _edit_after_a_crash(world, old, new):
