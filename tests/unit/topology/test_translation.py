@@ -162,6 +162,8 @@ def test_a_reply_that_is_too_large_to_record_keeps_its_keys():
     assert result[:3] == as_reported(reply)[:3]
     [objection] = result.objections
     assert "too many segments" in objection and objection.endswith(f"give --topology-key-map={KEY}={KEY}.")
+    with_selector = translate(index_of(zonal("a")), Policy(node_selector=parse_selector("!metal")), reply, NOW)
+    assert (with_selector.affinity, with_selector.changed) == (result.affinity, True)
 
 
 def test_segments_that_become_equal_give_one_term():
