@@ -1,4 +1,4 @@
-"""Plants small faults in the modules that decide on a disk or a place, and names each that the quick tests miss.
+"""Plants small faults in the modules that decide on a disk or a place, and names each that the unit tests miss.
 
 mutmut does the work, with its settings in pyproject.toml. A mutant may survive only if tests/mutants.toml says why.
 """
@@ -22,8 +22,6 @@ from mutmut.stats import status_by_exit_code
 from mutmut.utils.format_utils import orig_function_and_class_names_from_key
 
 REASONS = Path("tests/mutants.toml")
-# A package's mutants meet its unit tests, and these besides.
-MORE_TESTS = {"sidecar": ["tests/simulation/test_deletion.py", "tests/simulation/test_histories.py"]}
 # A mutant that makes a test run for ever is noticed too.
 NOTICED = ("killed", "timeout")
 
@@ -98,7 +96,7 @@ def _try_package(package: str, files: list[Path]) -> None:
     """mutmut keeps its state in its modules, so each package needs a process of its own."""
     settings = config()
     settings.only_mutate = [str(path) for path in files]
-    settings.pytest_add_cli_args_test_selection = [f"tests/unit/{package}", *MORE_TESTS.get(package, ())]
+    settings.pytest_add_cli_args_test_selection = [f"tests/unit/{package}"]
     # mutmut would trust an old result, also after a change to the code that the mutant calls.
     shutil.rmtree(settings.mutants_dir, ignore_errors=True)
     cli.main(["run"], standalone_mode=False)

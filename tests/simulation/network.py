@@ -36,8 +36,8 @@ class Network(StoreTransport):
             return Reply(500, b'{"message": "an object cannot be decrypted"}')
         if is_write and address.plural != "leases":
             self._process.about_to_act()
-        if is_write and address.plural in world.before_write:
-            world.before_write.pop(address.plural)()
+        if happening := (world.before_write if is_write else world.before_read).pop(address.plural, None):
+            happening()
         if request.method == "POST" and address.plural == VOLUMES:
             world.judge.volume_sent(msgspec.json.decode(request.body)["metadata"]["name"])
         if is_write:

@@ -65,6 +65,7 @@ class World:
         self.unlistable = set()  # The resources whose every list fails.
         self.late_watches = set()  # The resources whose watches deliver nothing for now.
         self.before_write = {}  # By resource: what happens once, just before a sidecar next writes one.
+        self.before_read = {}  # The same for a read.
         self.violation = asyncio.get_running_loop().create_future()
         self._kubelets = []
         self._serial = count()

@@ -1,15 +1,11 @@
 """What happens to claims over minutes and days, with the real controller on the simulation's clock."""
 
 import asyncio
-import functools
-import inspect
-import json
 import logging
 
 import pytest
 from prometheus_client import REGISTRY, generate_latest
 
-from provisioner.csi.errors import CallFailed
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, CSI, DRIVER, DRIVER_ZONE, SELECTED_NODE
 from provisioner.kube.api.types import BETA_CLASS
@@ -17,63 +13,11 @@ from provisioner.topology.segments import ZONE
 from provisioner.volumes.sources import FINALIZERS
 from provisioner.volumes.volume_request import CLAIM
 from tests.simulation.controllers import CLAIMS, VOLUMES, selected_node, volume_name
-from tests.simulation.history import play
+from tests.simulation.scenarios import messages, metric, provisioned, script, simulated
 from tests.simulation.store import Refused
 from tests.simulation.world import Mode
 
 HOUR = 3600
-
-
-def simulated(test):
-    """Runs an async test as a history, whose invariants must hold too."""
-
-    def run(**fixtures):
-        assert play(functools.partial(test, **fixtures)) is None
-
-    run.__name__ = test.__name__
-    signature = inspect.signature(test)
-    run.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
-    return run
-
-
-def metric(name, **labels):
-    return REGISTRY.get_sample_value(name, labels) or 0
-
-
-def provisioned(class_name):
-    return metric("controller_persistentvolumeclaim_provision_total", **{"class": class_name, "source": ""})
-
-
-def messages(world, reason, claim=None):
-    events = [json.loads(body) for body in world.events]
-    found = [event for event in events if event.get("reason") == reason]
-    return [
-        event["message"] for event in found if not claim or event["involvedObject"]["uid"] == claim["metadata"]["uid"]
-    ]
-
-
-def script(backend, *steps):
-    """The next CreateVolume calls each make the disk or not, and fail with a code. The last step lasts until cleared.
-
-    Returns the list of all requests, and the list of the steps that are left.
-    """
-    requests, steps, receive = [], list(steps), backend.receive
-
-    def scripted(method, request):
-        if method != "CreateVolume":
-            return receive(method, request)
-        requests.append(request)
-        if not steps:
-            return receive(method, request)
-        makes_disk, code = steps.pop(0) if len(steps) > 1 else steps[0]
-        if makes_disk:
-            receive(method, request)
-        reply = asyncio.get_running_loop().create_future()
-        asyncio.get_running_loop().call_later(1, reply.set_result, CallFailed(method, code, "scripted"))
-        return reply
-
-    backend.receive = scripted
-    return requests, steps
 
 
 def finalizers(world, claim):
