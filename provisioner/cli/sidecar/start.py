@@ -1,6 +1,5 @@
 """The sidecar's start: everything that can be refused is checked before the heavy imports."""
 
-import gc
 import logging
 import os
 import signal
@@ -36,7 +35,6 @@ def main(argv: list[str]) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # A credential plugin is started with exec at once, so gRPC need not prepare for a fork.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    gc.disable()
     _import_aiohttp_without_system_cas()
     import uvloop
 
@@ -51,11 +49,13 @@ def main(argv: list[str]) -> int:
         clock = Clock(time.monotonic, time.time)
         return await run(settings, process, clock, ApiServer(cluster), Channel(settings.csi_address))
 
-    # Modules live for ever, and the caches hold no cycles: the collector has little to find, so it looks seldom.
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 20)
-    gc.enable()
-    return uvloop.run(run_here())
+    try:
+        return uvloop.run(run_here())
+    except UsageError:
+        raise
+    except Exception:
+        log.exception("The sidecar cannot go on")
+        return 1
 
 
 def _listen(settings: Settings) -> socket.socket | None:
@@ -66,7 +66,10 @@ def _listen(settings: Settings) -> socket.socket | None:
 
 
 def _import_aiohttp_without_system_cas() -> None:
-    """A third of its import goes into parsing them for a default TLS context, which we never use."""
+    """It would parse them for default TLS contexts, which we never use.
+
+    That is a third of all the instructions that the sidecar's imports take, and those are most of its start.
+    """
     original = os.environ.get("SSL_CERT_FILE")
     os.environ["SSL_CERT_FILE"] = os.devnull
     import aiohttp  # noqa: F401
