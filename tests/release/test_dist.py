@@ -23,7 +23,8 @@ def test_every_file_has_its_checksum():
 def test_the_wheel_installs_outside_the_checkout_and_its_demo_tells_the_story(workspace, tmp_path):
     venv.create(tmp_path, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python"]
-    subprocess.run([*pip, "install", "--quiet", "--no-index", "--find-links", WHEELS, DIST / WHEEL], check=True)
+    offline = ["--no-index", "--find-links", WHEELS]
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", *offline, DIST / WHEEL], check=True)
 
     demo = start_demo(workspace, command=[tmp_path / "bin/csi-provisioner"], PYTHONPATH="")
     assert demo.wait(180) == 0
