@@ -77,17 +77,17 @@ async def run(settings: Settings, process: Process, clock: Clock, api: wiring.Ap
             tasks.create_task(stop_after(leadership.hold))
             wiring.fence(election, clients, driver)
 
-        # Build the controllers.
+        # Build the controllers. Each listens to the informers, whose changes put keys into its queue.
         journal_options = wiring.journal_options(settings, process, name, journal_namespace, clock)
         capacity = wiring.capacity_publisher(settings, process, clients, driver, informers, options)
         context = wiring.context(
             settings, process, clients, driver, informers, options, journal_options, election, capacity
         )
-        protection = SourceFinalizerController(
+        source_finalizers = SourceFinalizerController(
             context, settings.cloning_protection_threads, settings.snapshot_orphan_sweep_interval
         )
-        claims = ClaimController(context, protection, wiring.node_election(settings, context))
-        queues = (claims.queue, VolumeController(context).queue, protection.queue)
+        claims = ClaimController(context, source_finalizers, wiring.node_election(settings, context))
+        queues = (claims.queue, VolumeController(context).queue, source_finalizers.queue)
         driver.return_listeners += [queue.end_backoffs for queue in queues]
 
         # Nothing is made or deleted until the caches have synced and the journal is read. The caches come first:
@@ -101,7 +101,7 @@ async def run(settings: Settings, process: Process, clock: Clock, api: wiring.Ap
 
         # Work.
         tasks.create_task(context.journal.run())
-        tasks.create_task(protection.sweep_forever())
+        tasks.create_task(source_finalizers.sweep_forever())
         for queue in queues:
             tasks.create_task(queue.run())
         stop_at_once.cancel()

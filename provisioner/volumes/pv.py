@@ -135,7 +135,7 @@ def build_volume(
         "finalizers": [FINALIZER],
         **_given(labels=location.labels),
     }
-    stored = {"apiVersion": "v1", "group": "PersistentVolume", "metadata": metadata, "spec": spec}
+    stored = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}
     plugin = intree.plugin_for(driver)
     if plugin and request.provisioner == plugin.name:
         stored = plugin.to_in_tree(stored)

@@ -42,7 +42,7 @@ def volume_request(name="data", uid=None, **fields):
 
 def entry(request, age=0, **fields):
     """The annotation that an earlier run would have left for this request."""
-    text, _ = stored.encode(stored.Record(request, None, time.time() - age, **fields))
+    text, _ = stored.encode(stored.Record(request, None, time.time() - age, **{"volumes_version": "1"} | fields))
     return {f"{stored.ENTRY}{request.claim.uid}.00000000": text}
 
 

@@ -21,7 +21,7 @@ from provisioner.sidecar.claims.confirmation import CleanUp
 from provisioner.sidecar.claims.pending import PauseDetector
 from provisioner.sidecar.claims.recovery import Recovery
 from provisioner.sidecar.claims.source_finalizers import SourceFinalizerController
-from provisioner.sidecar.claims.writer import VolumeWriter
+from provisioner.sidecar.claims.volume_writer import VolumeWriter
 from provisioner.sidecar.deletion import VolumeController
 from provisioner.sidecar.evidence import Evidence
 from provisioner.sidecar.journal import entry, journal
@@ -289,13 +289,13 @@ def checking_the_claim_after_a_wait():
 
 @regression("nodes_are_replaced_while_a_claim_fails", faults.WRONG_PLACE)
 def following_the_nodes_for_as_long_as_a_claim_fails():
-    usual = journal.Journal.entry_for
+    usual = journal.Journal.store_call
 
     async def stop_at_three(self, request, *args):
         earlier = self.of_claim(request.claim.uid)
         return earlier[-1] if len(earlier) >= 3 else await usual(self, request, *args)
 
-    return patch.object(journal.Journal, "entry_for", stop_at_three)
+    return patch.object(journal.Journal, "store_call", stop_at_three)
 
 
 # A Lease is no authority

@@ -71,7 +71,7 @@ class DriverCalls:
         try:
             await self._context.driver.wait_if_away("CreateVolume")
             if entry.state is State.NEW:
-                claim = await self._pending.waiting(entry.request.claim.uid)
+                claim = await self._pending.claim_if_waiting(entry.request.claim.uid)
                 if claim is None or claim.selected_node != entry.request.node:
                     raise Overtaken
             if entry.state is State.ENDED:

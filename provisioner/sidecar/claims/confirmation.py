@@ -51,7 +51,9 @@ def clean_up_of(stored: VolumeRequest, classes: Mapping[str, StorageClass], driv
         with suppress(Refusal):
             parameters = for_driver(as_csi(named, driver).parameters) | claims_own
     secret = stored.secrets.get(PROVISIONER)
-    is_named = any(_secrets_of(each, stored, driver).get(PROVISIONER) == secret for each in classes.values())
+    # A parameter can name the server that is sent the Secret, so the two must come from one class.
+    same_parameters = (each for each in classes.values() if for_driver(each.parameters) == for_driver(parameters))
+    is_named = any(_secrets_of(each, stored, driver).get(PROVISIONER) == secret for each in same_parameters)
     request = replace(
         stored,
         parameters=parameters,

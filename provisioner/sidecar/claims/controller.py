@@ -21,7 +21,7 @@ from provisioner.sidecar.claims.node_election import NodeElection
 from provisioner.sidecar.claims.pending import PendingClaims
 from provisioner.sidecar.claims.recovery import Recovery
 from provisioner.sidecar.claims.source_finalizers import SourceFinalizerController
-from provisioner.sidecar.claims.writer import VolumeWriter
+from provisioner.sidecar.claims.volume_writer import VolumeWriter
 from provisioner.sidecar.context import Context
 from provisioner.sidecar.journal.batching import Arrival
 from provisioner.sidecar.journal.journal import Entry
@@ -70,7 +70,7 @@ class ClaimController:
         try:
             if self._journal.of_claim(uid) and (not_yet := await self._recovery.settle(uid)):
                 return not_yet
-            claim = await self._pending.without_volume(uid)
+            claim = await self._pending.claim_to_serve(uid)
             if claim is None:
                 self._failures.forget(uid)
                 return None
@@ -109,7 +109,7 @@ class ClaimController:
             arrival = Arrival.RETRY
         else:
             arrival = Arrival.BACKLOG if self.queue.backlog else Arrival.FIRST_TRY
-        return await self._journal.entry_for(request, call.requirement, self._informers.volumes.version, arrival)
+        return await self._journal.store_call(request, call.requirement, self._informers.volumes.version, arrival)
 
     def _check_name_is_free(self, request: VolumeRequest) -> None:
         """The driver answers a name that it knows with the disk that it has: another claim's, if UIDs are cut short."""

@@ -38,7 +38,7 @@ class Disposal:
         we_led_throughout = self._journal.election is not None and not any(each.recovered for each in siblings)
         evidence = DiskEvidence(
             reclaim_policy=reclaim_policy,
-            claim_waits=claim.uid in self._informers.pending and await self._pending.still_waits(claim),
+            claim_waits=claim.uid in self._informers.pending and await self._pending.waits_by_api_server(claim),
             kept_before=any(sibling.record.keep for sibling in siblings),
             seen_unused=entry.record.claim_gone or entry.being_deleted or (we_led_throughout and not marked),
             marked=marked,
@@ -89,7 +89,7 @@ class Disposal:
 
     def _only_we_led(self, oldest: Entry) -> bool | None:
         election = self._journal.election
-        if election is None:
+        if election is None or oldest.appeared_late:
             return None
         our_earlier_terms = range(election.unbroken_since, election.term)
         return reclaim.only_we_led(oldest.record, our_earlier_terms, election.lease_created)
@@ -107,5 +107,11 @@ class Disposal:
             return evidence._replace(succeeded_event=True)
         evidence = evidence._replace(succeeded_event=event)
         tries = 1 if reclaim.decide(evidence).deletes else _HISTORY_TRIES_BEFORE_KEEPING
-        history = await traces.volume_in_history(client, request.name, entry.volumes_version, may_be_of_our_disk, tries)
+        try:
+            since = entry.volumes_version
+            history = await traces.volume_in_history(client, request.name, since, may_be_of_our_disk, tries)
+        except traces.HistoryLost:
+            # An entry that was stored without a version comes from a release that wrote PVs without a mark.
+            predates_marks = entry.recovered and not entry.record.volumes_version
+            return evidence._replace(marked=evidence.marked or predates_marks)
         return evidence._replace(volume_in_history=history)

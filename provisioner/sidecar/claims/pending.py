@@ -55,12 +55,12 @@ class PendingClaims:
     def forget(self, uid: str) -> None:
         self._doubted.discard(uid)
 
-    def waits_for_certain(self, uid: str) -> bool:
+    def waits_by_trusted_cache(self, uid: str) -> bool:
         """Whether the cache shows the claim waiting without a PV, and can be believed."""
-        has_no_volume = uid not in self._informers.volumes_by_claim
-        return uid in self._informers.pending and has_no_volume and not self._is_doubted(uid)
+        claim = self._informers.pending.get(uid)
+        return claim is not None and not self._has_volume(claim) and not self._is_doubted(uid)
 
-    async def waiting(self, uid: str) -> Claim | None:
+    async def claim_if_waiting(self, uid: str) -> Claim | None:
         """The claim, if it is not bound and is ours to serve."""
         claim = self._informers.pending.get(uid)
         if claim is None or not self._is_doubted(uid):
@@ -71,20 +71,20 @@ class PendingClaims:
             return None
         return self._informers.pending.get(uid)
 
-    async def without_volume(self, uid: str) -> Claim | None:
-        """The same, if no PV is about to be bound to it either."""
+    async def claim_to_serve(self, uid: str) -> Claim | None:
+        """The same, if its PV has not been written either."""
         claim = self._informers.pending.get(uid)
-        if claim is None or uid in self._informers.volumes_by_claim:
+        if claim is None or self._has_volume(claim):
             return None
         if not self._is_doubted(uid):
             return claim
         if await self._context.client.get(VOLUMES, Object, self._context.options.naming.name(claim.reference)):
             return None
-        if claim := await self.waiting(uid):
+        if claim := await self.claim_if_waiting(uid):
             self._doubted.discard(uid)
         return claim
 
-    async def still_waits(self, reference: Reference) -> bool:
+    async def waits_by_api_server(self, reference: Reference) -> bool:
         """By the API server's word, whatever the cache says."""
         claim, own_node = await self.read(reference), self._informers.own_node
         return claim is not None and is_pending(claim, self._context.options.driver, own_node.name if own_node else "")
@@ -93,6 +93,11 @@ class PendingClaims:
         """From the API server. A claim that was created again under the same name is another claim."""
         claim = await self._context.client.get(CLAIMS, Claim, reference.name, reference.namespace)
         return claim if claim and claim.metadata.uid == reference.uid else None
+
+    def _has_volume(self, claim: Claim) -> bool:
+        """A PV of another name that is reserved for the claim does not count, since it may be unfit to bind."""
+        reserved = self._informers.volumes_by_claim.get(claim.metadata.uid)
+        return reserved is not None and self._context.options.naming.name(claim.reference) in reserved
 
     def _is_doubted(self, uid: str) -> bool:
         was_paused = self._pauses is not None and self._pauses.was_paused_lately()

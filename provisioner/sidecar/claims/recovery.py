@@ -29,7 +29,7 @@ from provisioner.sidecar.claims.failures import Displaced, Failures, Overtaken
 from provisioner.sidecar.claims.lookups import LiveLookups
 from provisioner.sidecar.claims.pending import PendingClaims
 from provisioner.sidecar.claims.reclaim import Verdict
-from provisioner.sidecar.claims.writer import VolumeWriter
+from provisioner.sidecar.claims.volume_writer import VolumeWriter
 from provisioner.sidecar.context import Context
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.journal import Entry
@@ -71,7 +71,7 @@ class Recovery:
             await self._verify(entry)
         if not self._journal.of_claim(uid):
             return None
-        claim = await self._pending.without_volume(uid)
+        claim = await self._pending.claim_to_serve(uid)
         if claim is None:
             self._failures.forget(uid)
             return await self._try_each(self._journal.of_claim(uid), self._clean_up)
@@ -122,7 +122,7 @@ class Recovery:
         request, began = entry.request, self._clock()
         if entry.state is State.WITHDRAWN:
             self._pending.doubt(request.claim.uid)  # Another sidecar may have served the claim, and ended the entry.
-        claim = await self._pending.waiting(request.claim.uid) or await self._pending.read(request.claim)
+        claim = await self._pending.claim_if_waiting(request.claim.uid) or await self._pending.read(request.claim)
         volume = await self._context.client.get(VOLUMES, Volume, request.name)
         outcome = self._outcome_of(entry, claim, volume)
         if outcome is not Outcome.PV_EXISTS:
@@ -140,7 +140,7 @@ class Recovery:
         return (
             entry.state in (State.UNVERIFIED, State.DISPLACED, State.WITHDRAWN)
             or entry.request.name in self._informers.volumes.items
-            or not (entry.is_judged or self._pending.waits_for_certain(entry.request.claim.uid))
+            or not (entry.is_judged or self._pending.waits_by_trusted_cache(entry.request.claim.uid))
         )
 
     def _outcome_of(self, entry: Entry, claim: Claim | None, volume: Volume | None) -> Outcome:
@@ -201,8 +201,8 @@ class Recovery:
     # Step 3: the claim does not wait
 
     async def _clean_up(self, entry: Entry) -> None:
-        if not entry.is_judged and await self._pending.still_waits(entry.request.claim):
-            return  # The cache is late, or the claim is about to be bound to another PV.
+        if not entry.is_judged and await self._pending.waits_by_api_server(entry.request.claim):
+            return  # The cache is late, or the claim is about to be bound.
         request, may_write_volume = self._clean_up_of(entry)
         if entry.state is State.DISPLACED:
             verdict = await self._judge_displaced(entry, request)

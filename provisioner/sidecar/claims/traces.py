@@ -18,6 +18,10 @@ from provisioner.kube.errors import ApiError, Expired
 _WATCH_SECONDS = 3
 
 
+class HistoryLost(Exception):
+    """The API server does not remember that far back, or will not tell."""
+
+
 async def volume_in_history(
     client: Client, name: str, since: str, counts: Callable[[Volume], bool], tries: int = 1
 ) -> bool | None:
@@ -26,10 +30,10 @@ async def volume_in_history(
     A watch from that version replays the changes that the API server remembers, which are at least those of the last
     75 s unless it has restarted. The replay is whole once a bookmark has reached the version of a fresh list. That
     list brings the server's cache up to date, but with an etcd before 3.4.31 or 3.5.13 only the next write of some PV
-    does. Further `tries`, of a second or two each, wait for one.
+    does. Further `tries`, of a second or two each, wait for one. Raises HistoryLost.
     """
-    if not since.isdecimal():
-        return None
+    if not since.isdecimal() or int(since) == 0:  # To a watch, version 0 means any version.
+        raise HistoryLost
     retrying = AsyncRetrying(
         retry=retry_if_result(lambda found: found is None),
         stop=stop_after_attempt(tries),
@@ -42,7 +46,7 @@ async def volume_in_history(
     except ApiError as error:
         if error.transient and not isinstance(error, Expired):
             raise
-        return None
+        raise HistoryLost from None
     return found
 
 

@@ -28,7 +28,7 @@ PAGE_UID = "csi-provisioner/page-uid"
 CHUNK_BYTES = 100_000
 _INLINE_PAIRS = 12
 _ACCESS_MODES = range(256)
-_MAX_TABLE_BYTES = 64 << 20
+_MAX_TABLE_BYTES = 8 << 20  # Room for a segment of four keys for each of 15,000 nodes.
 
 
 class Unreadable(Exception):

@@ -51,6 +51,7 @@ class Entry(Struct, eq=False):
     unbound_at: float  # The same in Unix time, which goes on while a machine is suspended.
     volumes_version: str  # The PVs' resourceVersion at that moment.
     recovered: bool = False  # Another process wrote it.
+    appeared_late: bool = False  # It was put on a page after this process had read the pages, perhaps from a backup.
     confirmed: bool = True  # This process has built its request from the claim and the class.
     may_have_had_volume: bool = False  # The stored mark errs towards True, and this is what it stands for.
     failed_calls: int = 0
@@ -89,6 +90,7 @@ class Journal:
         self._entries: dict[StoredRecord, Entry] = {}
         self._by_claim: dict[str, list[Entry]] = {}
         self._by_volume: dict[str, list[Entry]] = {}
+        self._opened = False
         self._last_unprotected_call = float("-inf")
         self._export_metrics()
 
@@ -111,6 +113,7 @@ class Journal:
     async def open(self) -> None:
         """Reads the entries of earlier runs. Nothing may be made or deleted before it returns."""
         await self._store.open()
+        self._opened = True
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -119,7 +122,7 @@ class Journal:
             tasks.create_task(self._refresh_forever())
             tasks.create_task(self._check_forever())
 
-    async def entry_for(
+    async def store_call(
         self, request: VolumeRequest, requirement: Requirement | None, volumes_version: str, arrival: Arrival
     ) -> Entry:
         """The entry of this very call, or a new one. Raises JournalUnavailable.
@@ -339,8 +342,9 @@ class Journal:
             State.UNVERIFIED,
             wanted_at=self._clock() - max(0, time.time() - record.created),
             unbound_at=record.created,
-            volumes_version=record.volumes_version,
+            volumes_version=record.volumes_version or self._store.page_of(stored.keys[0]).version_before_marks,
             recovered=True,
+            appeared_late=self._opened,
             confirmed=False,
             may_have_had_volume=record.marked,
         )

@@ -33,6 +33,11 @@ class Page(Struct, eq=False):
         return self.lease["metadata"]["resourceVersion"] if self.lease else ""
 
     @property
+    def version_before_marks(self) -> str:
+        """The version of a page that release 0.1.0 wrote last. Its entries' PVs kept their finalizers until then."""
+        return "" if self.lease is None or PAGE_UID in self.lease["metadata"].get("annotations", {}) else self.version
+
+    @property
     def in_use(self) -> bool:
         return self.lease is not None or bool(self.wanted)
 

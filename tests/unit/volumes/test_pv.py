@@ -33,6 +33,7 @@ def test_a_pv_names_its_claim_its_secrets_and_the_drivers_context():
     made = stored(volume_request(default), volume_context={"pool": "7"})
     source, reference = made["spec"]["csi"], {"name": "key", "namespace": "csi"}
 
+    assert (made["apiVersion"], made["kind"]) == ("v1", "PersistentVolume")
     assert made["spec"]["claimRef"].uid == UID
     assert source["volumeAttributes"] == {"pool": "7", "storage.kubernetes.io/csiProvisionerIdentity": "run-1"}
     uses = ("controllerPublish", "controllerExpand", "nodeStage", "nodePublish", "nodeExpand")

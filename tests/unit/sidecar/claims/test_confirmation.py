@@ -82,8 +82,8 @@ def test_the_stored_policy_deletes_nothing_that_the_live_class_retains():
     assert clean_up_of(STORED, classes(uid="2", policy="Retain"), DRIVER).request.reclaim_policy == "Retain"
 
 
-def test_without_its_class_an_entry_cleans_up_with_a_secret_that_another_class_names():
-    assert clean_up_of(STORED, classes(uid="2", share="corrected"), DRIVER) == (STORED, False)
+def test_without_its_class_an_entry_cleans_up_with_a_secret_only_if_a_class_names_it_for_those_parameters():
+    assert clean_up_of(STORED, classes(uid="2", share="corrected"), DRIVER) == (replace(STORED, secrets={}), False)
     assert clean_up_of(STORED, classes("other"), DRIVER) == (STORED, False)
     assert clean_up_of(STORED, classes("other", secret="its-own"), DRIVER) == (replace(STORED, secrets={}), False)
 

@@ -47,13 +47,19 @@ async def test_only_a_volume_of_that_name_which_counts_and_is_recent_enough_is_f
     assert await server.has_had_volume(since=str(server.store.version)) is False
 
 
-@pytest.mark.parametrize("since", ["", "not-a-number", "1", "1000"], ids=["none", "odd", "forgotten", "etcd restored"])
+@pytest.mark.parametrize("since", ["", "not-a-number", "0", "1"], ids=["none", "odd", "any", "forgotten"])
 @on_virtual_time
 async def test_a_version_from_which_nothing_can_be_replayed_is_no_evidence(since):
     server = Server()
     server.add_and_remove_volume("pv")
     server.store.compact()
-    assert await server.has_had_volume(since) is None
+    with pytest.raises(traces.HistoryLost):
+        await server.has_had_volume(since)
+
+
+@on_virtual_time
+async def test_a_version_from_after_a_restored_etcds_present_is_no_evidence():
+    assert await Server().has_had_volume("1000") is None
 
 
 @pytest.mark.parametrize("version", ["2", "not-a-number"])
@@ -74,7 +80,8 @@ async def test_a_bookmark_that_has_not_reached_the_present_is_waited_for_only_so
 
 @on_virtual_time
 async def test_a_refusal_is_no_evidence_and_an_outage_is_raised():
-    assert await Server(GET=403).has_had_volume() is None
+    with pytest.raises(traces.HistoryLost):
+        await Server(GET=403).has_had_volume()
     assert await traces.succeeded_event(client_of(Server(GET=403)), CLAIM) is None
     with pytest.raises(ApiError):
         await Server(GET=503).has_had_volume()

@@ -94,7 +94,7 @@ class Cluster(StoreTransport):
 
 async def add(journal, name="data", requirement=THREE_ZONES, padding=0, arrival=Arrival.FIRST_TRY, **fields):
     request = volume_request(name, parameters={"padding": "x" * padding}, **fields)
-    entry = await journal.entry_for(request, requirement, "1", arrival)
+    entry = await journal.store_call(request, requirement, "1", arrival)
     journal.call_begins(entry)
     journal.call_failed(entry, Outcome.UNKNOWN)
     return entry

@@ -85,7 +85,7 @@ class VolumeWriter:
     def note_served(self, entry: Entry, began: float) -> None:
         request, claim = entry.request, entry.request.claim
         self._failures.forget(claim.uid)
-        self._pending.doubt(claim.uid)
+        self._pending.doubt(claim.uid)  # The cache will show it waiting for a moment longer.
         labels = request.class_name, request.source.kind if request.source else ""
         metrics.PROVISIONED.labels(*labels).inc()
         metrics.PROVISION_SECONDS.labels(*labels).observe(self._clock() - began)
@@ -111,7 +111,7 @@ class VolumeWriter:
 
     async def _check_still_wanted(self, entry: Entry) -> None:
         """Otherwise recovery decides what becomes of the disk."""
-        if entry.state is not State.UNVERIFIED or not await self._pending.waiting(entry.request.claim.uid):
+        if entry.state is not State.UNVERIFIED or not await self._pending.claim_if_waiting(entry.request.claim.uid):
             raise Overtaken
 
     async def _create(self, entry: Entry, body: Json) -> Object:
