@@ -31,9 +31,10 @@ class Server(StoreTransport):
         self.store.delete(VOLUMES, name)
 
     async def has_had_volume(self, since="1", counts=lambda _: True, **options):
-        found = await traces.volume_in_history(client_of(self), "pv", since, counts, **options)
-        await asyncio.sleep(0.001)  # The loop closes the watch's generators a moment later.
-        return found
+        try:
+            return await traces.volume_in_history(client_of(self), "pv", since, counts, **options)
+        finally:
+            await asyncio.sleep(0.001)  # The loop closes the watch's generators a moment later.
 
 
 @on_virtual_time
