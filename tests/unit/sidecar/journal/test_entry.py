@@ -6,8 +6,12 @@ import pytest
 
 from provisioner.sidecar.journal.entry import Effect, Outcome, State, transition
 
-STEPS = [(state, outcome, *transition(state, outcome)) for state, outcome in itertools.product(State, Outcome)]
+
 FAILURES = (Outcome.NOT_SENT, Outcome.UNKNOWN, Outcome.INTERNAL_ERROR, Outcome.REFUSED, Outcome.STALLED)
+
+
+def steps():
+    return [(state, outcome, *transition(state, outcome)) for state, outcome in itertools.product(State, Outcome)]
 
 
 def after(*outcomes, state=State.NEW):
@@ -29,14 +33,14 @@ def test_a_first_refusal_ends_the_entry_quietly():
 
 
 def test_an_entry_that_may_have_a_disk_ends_quietly_only_if_the_disk_is_accounted_for():
-    for state, outcome, following, effects in STEPS:
+    for state, outcome, following, effects in steps():
         ends = following is State.ENDED and state is not State.ENDED
         accounted_for = outcome in (Outcome.PV_EXISTS, Outcome.DISK_DISPOSED, Outcome.MERGED) or state is State.NEW
         assert (Effect.WARN_ABANDONED in effects) == (ends and not accounted_for), (state, outcome)
 
 
 def test_whoever_waits_for_an_entry_is_told_when_it_lets_go():
-    for state, outcome, following, effects in STEPS:
+    for state, outcome, following, effects in steps():
         if following is State.ENDED and state is not State.ENDED:
             assert {Effect.REMOVE, Effect.UNBLOCK_DELETION} <= set(effects), (state, outcome)
         assert (Effect.RELEASE_SOURCE in effects) == (state.needs_source and not following.needs_source)
