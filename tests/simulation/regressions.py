@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 from unittest.mock import patch
 
 from msgspec.structs import replace
 
 from provisioner.csi.connection import Driver
+from provisioner.errors import Refusal
 from provisioner.kube.api.resources import LEASES, VOLUMES
 from provisioner.kube.api.types import Volume
 from provisioner.kube.client import Json
@@ -410,6 +412,22 @@ def cloning_a_deleted_source():
         return usual(request, claim and replace(claim, metadata=replace(claim.metadata, finalizers=())), *args)
 
     return patch.object(sources, "check_clone", check_as_if_unprotected)
+
+
+@regression("source_goes_as_its_copy_begins", faults.LEAK)
+def refusing_a_source_that_has_just_gone():
+    usual = SourceFinalizerController.protect
+
+    async def protect_if_it_is_there(controller, source):
+        with suppress(Refusal):
+            await usual(controller, source)
+
+    return patch.object(SourceFinalizerController, "protect", protect_if_it_is_there)
+
+
+@regression("source_is_cloned_behind_a_late_watch", faults.HELD_SOURCE)
+def looking_at_a_source_when_its_volume_appears():
+    return patch.object(SourceFinalizerController, "_volume_changed", lambda *_: None)
 
 
 # Places

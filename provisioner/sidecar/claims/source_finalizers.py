@@ -35,6 +35,7 @@ class SourceFinalizerController:
         self._sweep_seconds = sweep_seconds
         self._lookups = LiveLookups(context.client)
         self._waiting: dict[Source, set[str]] = {}
+        self._protected_claims: dict[str, Source] = {}  # By UID.
         self._locks: WeakValueDictionary[Source, asyncio.Lock] = WeakValueDictionary()
         self.queue = WorkQueue(
             "cloning", self._release, workers, context.retry_policy.first_delay, context.retry_policy.longest_delay
@@ -48,9 +49,14 @@ class SourceFinalizerController:
             self.queue.add(source)
 
     async def protect(self, source: Source) -> None:
+        """Raises Refusal if the source has gone since it was read: a copy of it could not be found again."""
+        was_protected = False
+
         def add(whole: Json) -> bool:
+            nonlocal was_protected
             meta = whole["metadata"]
             if FINALIZERS[source.kind] in meta.get("finalizers", ()):
+                was_protected = True
                 return False
             if meta.get("deletionTimestamp"):
                 raise Refusal(f"The {source} is being deleted.", "Copy another.")
@@ -59,12 +65,15 @@ class SourceFinalizerController:
 
         try:
             async with self._locks.setdefault(source, asyncio.Lock()):
-                await self._context.client.edit(_RESOURCES[source.kind], source.name, source.namespace, add)
+                added = await self._context.client.edit(_RESOURCES[source.kind], source.name, source.namespace, add)
         except Forbidden as error:
             # Older charts grant no update on snapshots.
             if source.kind != SNAPSHOT:
                 raise
             log.warning("Restoring %s without protecting it from deletion. %s", source, error)
+            return
+        if not added and not was_protected:
+            raise Refusal(f"The {source} has just been deleted.", "Copy another.")
 
     async def sweep_forever(self) -> None:
         """Snapshots are not watched, so those that a crash left protected are found by a list."""
@@ -92,12 +101,17 @@ class SourceFinalizerController:
             # Another driver's sidecar releases its own snapshots, and our role may not let us read them.
             if before.kind == CLAIM or old.handed_to(self._context.options.driver):
                 self.check(before)
+        if old:
+            self._protected_claims.pop(old.metadata.uid, None)
         if new and FINALIZERS[CLAIM] in new.metadata.finalizers:
-            self.queue.add_unless_waiting(Source(CLAIM, new.metadata.namespace, new.metadata.name))
+            source = self._protected_claims[new.metadata.uid] = Source(CLAIM, new.metadata.namespace, new.metadata.name)
+            self.queue.add_unless_waiting(source)
 
     def _volume_changed(self, _: str, old: VolumeRecord | None, new: VolumeRecord | None) -> None:
         if new and not old:
             self.check(_needed_by(self._context.informers.pending.get(new.claim_uid)))
+            # Until a late watch has shown a source's own PV, the source passes for another driver's.
+            self.check(self._protected_claims.get(new.claim_uid))
 
     async def _release(self, source: Source) -> Requeue | None:
         def remove(whole: Json) -> bool:

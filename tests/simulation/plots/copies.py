@@ -2,12 +2,14 @@
 
 import asyncio
 
+from tests.simulation.controllers import VOLUMES
 from tests.simulation.plots.steps import (
+    answer_again,
     crash_and_delete,
     deploy_and_wait,
     unanswered_claim,
 )
-from tests.simulation.world import NODES
+from tests.simulation.world import NODES, Mode
 
 
 async def _source(world):
@@ -51,3 +53,27 @@ async def crash_during_a_copy(world):
     copies = [await unanswered_claim(world, "mute", node=NODES[0], source=source) for _ in range(2)]
     world.delete_source(source)
     await crash_and_delete(world, copies[: world.rng.randint(0, 2)])
+
+
+async def source_goes_as_its_copy_begins(world):
+    """The sidecar has read the source, and has not yet put its finalizer on it."""
+    world.set_class("mute", pool="mute")
+    await deploy_and_wait(world, modes=[Mode.SINGLE])
+    source = await _source(world)
+    world.backends[0].mute_pools.add("mute")
+    world.before_write[f"{source['kind'].lower()}s"] = lambda: world.delete_source(source)
+    world.create_claim("mute", node=NODES[0], source=source)
+    await asyncio.sleep(30)
+    answer_again(world)
+    await world.settle()
+
+
+async def source_is_cloned_behind_a_late_watch(world):
+    """The clone is bound before the sidecar's cache shows the PV of its source."""
+    await deploy_and_wait(world, modes=list(Mode))
+    world.late_watches.add(VOLUMES)
+    source = await world.bound_claim(node=NODES[0])
+    await world.bound_claim(node=NODES[0], source=source)
+    await world.pause()
+    world.late_watches.clear()
+    await world.settle()
