@@ -77,8 +77,7 @@ def _serve(store, request):
         case "GET" if name:
             return store.get(plural, name, namespace)
         case "GET":
-            items = [obj for obj in store.all(plural) if selected(obj, address)]
-            return {"metadata": {"resourceVersion": str(store.version)}, "items": items}
+            return _page(store, address)
         case "POST":
             return store.create(plural, body, namespace, dry_run="dryRun" in query)
         case "PUT":
@@ -88,6 +87,20 @@ def _serve(store, request):
         case "DELETE":
             return store.delete(plural, name, namespace, body.get("preconditions"))
     raise NotImplementedError(request.method)
+
+
+def _page(store, address):
+    """Each page shows the objects as they were when the first was asked for."""
+    if token := address.query.get("continue"):
+        version, items = store.unfinished_lists[int(token)]
+    else:
+        version, items = store.version, [obj for obj in store.all(address.plural) if selected(obj, address)]
+    limit = int(address.query.get("limit", len(items)))
+    metadata = {"resourceVersion": str(version)}
+    if items[limit:]:
+        metadata["continue"] = str(len(store.unfinished_lists))
+        store.unfinished_lists.append((version, items[limit:]))
+    return {"metadata": metadata, "items": items[:limit]}
 
 
 class Watch:

@@ -38,6 +38,7 @@ class Store:
         self.history = defaultdict(list)
         self.watchers = defaultdict(list)
         self.admission = []
+        self.unfinished_lists = []  # Of (version, the objects that are left).
         self.version = 1
         self.compacted = 0
         self._timestamp = timestamp

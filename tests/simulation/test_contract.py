@@ -109,6 +109,17 @@ async def test_finalizers_keep_a_volume_and_patches_change_only_what_they_name(c
     assert await client.get(VOLUMES, Json, "pv") is None
 
 
+async def test_the_pages_of_a_list_show_one_moment(client):
+    for name in ("a", "b", "c"):
+        await create_lease(client, name)
+    names, versions = [], set()
+    async for leases, listed_at in client.pages(LEASES, Json, CSI, {"limit": "2"}):
+        names.append([lease["metadata"]["name"] for lease in leases])
+        versions.add(listed_at)
+        await create_lease(client, f"late-{len(names)}")
+    assert names == [["a", "b"], ["c"]] and len(versions) == 1
+
+
 async def test_events_are_found_by_their_objects_uid_and_their_reason(client):
     for name, uid, reason in [("wanted", "1", "Done"), ("other-object", "2", "Done"), ("other-reason", "1", "Failed")]:
         about = {"kind": "PersistentVolumeClaim", "namespace": APPS, "name": "data", "uid": uid}

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from prometheus_client import REGISTRY
 
+from provisioner.csi.connection import Driver
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, CSI
 from provisioner.volumes.pv import DELETION_SECRET, FINALIZER
@@ -266,7 +267,7 @@ async def test_the_decision_is_made_again_after_a_wait_for_the_driver(world, new
         world.attach(claim)
     world.pods[0].set_driver(Health.WELL)
     await asyncio.sleep(10)
-    assert world.disks_of(claim) and world.volume_of(claim)
+    assert world.disks_of(claim) and world.volume_of(claim) and not warnings(world)
 
 
 @pytest.mark.parametrize("reads", ["secrets", "storageclasses"])
@@ -321,7 +322,7 @@ def without_permission_for_classes(world, _):
 )
 @simulated
 async def test_the_secret_comes_from_the_volume_or_else_its_class_and_its_lack_stops_nothing(
-    world, changes, has_secret
+    world, caplog, changes, has_secret
 ):
     world.set_locked_class()
     claim = await served_claim(world, "locked")
@@ -331,3 +332,72 @@ async def test_the_secret_comes_from_the_volume_or_else_its_class_and_its_lack_s
     release(world, claim)
     await asyncio.sleep(0.5)
     assert [bool(request.secrets) for request in requests] == [has_secret]
+    assert ("without secrets" in caplog.text) == (without_its_secret in changes)
+
+
+@pytest.mark.parametrize("moment", ["first look", "second look"])
+@simulated
+async def test_a_volume_that_was_retained_for_a_moment_is_deleted_though_the_watch_shows_no_change(world, moment):
+    def set_policy(policy):
+        world.late_watches.add(VOLUMES)
+        patch_volume(world, claim, spec={"persistentVolumeReclaimPolicy": policy})
+
+    world.set_locked_class()
+    claim = await served_claim(world, "locked")
+    world.before_read[VOLUMES if moment == "first look" else "secrets"] = lambda: set_policy("Retain")
+    release(world, claim)
+    await asyncio.sleep(5)
+    assert world.disks_of(claim)
+    set_policy("Delete")
+    await asyncio.sleep(20)
+    assert not world.disks_of(claim)
+
+
+@simulated
+async def test_a_volume_that_somebody_removes_at_the_last_moment_keeps_its_disk(world):
+    def remove():
+        world.late_watches.add(VOLUMES)
+        owners.remove_volume(world, claim)
+
+    claim = await served_claim(world)
+    world.before_read[VOLUMES] = remove
+    release(world, claim)
+    await asyncio.sleep(5)
+    assert world.disks_of(claim) and not world.volume_of(claim)
+
+
+@simulated
+async def test_a_deleted_volume_is_not_looked_at_again_however_late_the_watch_is(world):
+    claim = await served_claim(world)
+    world.before_read[VOLUMES] = lambda: world.late_watches.add(VOLUMES)
+    release(world, claim)
+    while world.volume_of(claim):
+        await asyncio.sleep(0.05)
+    world.before_read[VOLUMES] = lambda: None
+    await asyncio.sleep(10)
+    assert VOLUMES in world.before_read
+
+
+@simulated
+async def test_the_end_of_another_drivers_attachment_concerns_no_volume(world):
+    claim = await served_claim(world)
+    world.attach({"metadata": {"uid": "of-another-driver"}})
+    await asyncio.sleep(1)
+    world.store.delete("volumeattachments", "pvc-of-another-driver")
+    await asyncio.sleep(1)
+    assert world.disks_of(claim)
+
+
+@simulated
+async def test_the_deletion_of_a_csi_volume_is_not_counted_as_migrated(world, monkeypatch):
+    claim = await served_claim(world)
+    options, usual = [], Driver.call
+
+    def call(*args, **kwargs):
+        options.append(kwargs)
+        return usual(*args, **kwargs)
+
+    monkeypatch.setattr(Driver, "call", call)
+    release(world, claim)
+    await asyncio.sleep(2)
+    assert options == [{"migrated": False}]

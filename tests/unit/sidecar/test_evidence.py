@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from provisioner.devcluster.objects import DRIVER
+from provisioner.kube.client import PAGE_SIZE
 from provisioner.kube.errors import Forbidden
 from provisioner.kube.transport import Reply
 from provisioner.sidecar.informers import Informers, OwnNode
@@ -166,3 +167,31 @@ async def test_a_node_deletes_by_its_own_pvs_but_cleans_up_by_those_of_all_nodes
         assert await blocker(informers) is None
         assert informers.volumes_of_disk("disk") == ["old"]
         assert (await informers.volumes_of_disk_now("disk")).keys() == {"old", "elsewhere"}
+
+
+@on_virtual_time
+async def test_a_change_that_does_not_carry_the_nonce_is_no_sign_that_the_watch_is_current():
+    async with watching() as (server, informers):
+        server.watches_flow.clear()
+        server.add_volume("new", "disk", "Bound")
+        asking = asyncio.create_task(blocker(informers))
+        await asyncio.sleep(1)
+        record = informers.volumes.items["old"]
+        for listener in informers.volumes.listeners:
+            listener("old", record, record)
+        assert "the PV new" in (await asking).cause
+
+
+@on_virtual_time
+async def test_every_page_of_a_list_is_read_and_counts_against_the_rate():
+    async with watching() as (server, informers):
+        server.forbidden.add(NONCE)
+        server.watches_flow.clear()
+        for name in ("old", *map(str, range(2 * PAGE_SIZE - 2))):
+            server.attach(name)
+        began = now()
+        for _ in range(15):
+            assert (await blocker(informers, since=asyncio.get_running_loop().time())).node == "a"
+        assert server.requests[LIST_ATTACHMENTS] == 30
+        # A list pays for its pages before the next one, and 20 requests are the burst.
+        assert now() - began == pytest.approx((29 - 20) / 2, abs=0.2)

@@ -11,6 +11,7 @@ from tests.simulation import leases, other_sidecar, owners
 from tests.simulation.channel import Health
 from tests.simulation.controllers import CLAIMS, VOLUMES, policy_of, volume_name
 from tests.simulation.plots.steps import HOUR, answer_again, crash_when, unanswered_claim
+from tests.simulation.rest import Watch
 from tests.simulation.scenarios import (
     fail_deletions,
     messages,
@@ -224,7 +225,89 @@ async def test_a_claim_whose_entry_another_sidecar_has_ended_gets_no_second_volu
     assert not world.volume_of(claim) and not messages(world, "VolumeAbandoned")
 
 
+@simulated
+async def test_a_repeat_that_fails_is_reported_on_the_claim(world):
+    claim = await crash_in_a_call(world)
+    world.break_pool(None, "PERMISSION_DENIED")
+    await restart(world, 0.5)
+    assert "PERMISSION_DENIED" in messages(world, "ProvisioningFailed", claim)[-1]
+
+
+@simulated
+async def test_a_restore_is_confirmed_against_its_snapshot_though_other_nodes_have_gone(world):
+    world.deploy(Mode.SINGLE)
+    await unanswered_claim(world, node="a-1", source=world.create_snapshot())
+    world.kill_all()
+    answer_again(world)
+    world.store.delete("nodes", "b-1")
+    assert await restart(world) == ([CREATE], {"written": 1})
+
+
+@simulated
+async def test_an_older_request_gets_no_turn_when_the_new_ones_disk_is_refused(world):
+    world.set_class("changing", policy="Retain", pool="broken")
+    world.deploy(Mode.SINGLE)
+    world.break_pool("broken", "INTERNAL")
+    world.backends[0].short_pools.add("short")
+    world.create_claim("changing")
+    await asyncio.sleep(0.5)
+    world.set_class("changing", policy="Retain", pool="short")
+    requests, _ = script(world.backends[0])
+    await asyncio.sleep(10)
+    assert {request.parameters["pool"] for request in requests} == {"short"}
+
+
+@simulated
+async def test_a_volume_that_two_entries_ask_for_is_counted_once(world):
+    world.deploy(Mode.SINGLE)
+    world.break_pool(None, "INTERNAL")
+    claim = world.create_claim(node="a-1")
+    await asyncio.sleep(0.5)
+    crash_when(world, VOLUMES, lambda _: True)
+    world.mend_pools()
+    move(world, claim, "b-1")
+    await world.expect_bound(claim)
+    assert len(world.judge.stored_entries()) == 2
+    assert await restart(world) == ([], {"already_written": 1})
+
+
+@pytest.mark.parametrize("claim_waits", [True, False])
+@simulated
+async def test_the_retries_of_a_failing_call_do_not_ask_for_its_volume_again(world, claim_waits):
+    world.deploy(Mode.SINGLE)
+    claim = await unanswered_claim(world)
+    if not claim_waits:
+        world.delete_claim(claim)
+    await asyncio.sleep(10)
+    calls = record_calls(world.backends[0])
+    world.before_read[VOLUMES] = lambda: None
+    await asyncio.sleep(30)
+    assert calls and VOLUMES in world.before_read
+
+
+@simulated
+async def test_an_entry_rests_while_only_a_late_cache_says_that_its_claim_does_not_wait(world):
+    def hand_the_claim_to(provisioner):
+        patch = {"metadata": {"annotations": {objects.PROVISIONER: provisioner}}}
+        world.store.patch(CLAIMS, claim["metadata"]["name"], patch, APPS)
+
+    claim = await crash_in_a_call(world)
+    hand_the_claim_to("another.example.com")
+    world.late_watches.add(CLAIMS)
+    world.before_read["leases"] = lambda: hand_the_claim_to(world.driver.name)
+    assert await restart(world) == ([], {})
+
+
 # The claim is gone
+
+
+@simulated
+async def test_a_released_volume_is_left_to_its_policy(world):
+    world.deploy(Mode.SINGLE)
+    crash_when(world, VOLUMES, lambda _: True)
+    claim = await world.bound_claim()
+    world.delete_claim(claim)
+    assert await restart(world) == ([DELETE], {"already_written": 1})
 
 
 @simulated
@@ -313,10 +396,10 @@ async def test_where_no_trace_can_be_read_only_the_leaders_lease_is_evidence(wor
     assert (bool(world.disks_of(claim)), policies(world)) == (kept, ["Retain"] * kept)
 
 
-@pytest.mark.parametrize("hours", [0, 2], ids=["by its event", "by its term"])
+@pytest.mark.parametrize(("mode", "hours"), [(Mode.SINGLE, 0), (Mode.ELECTED, 2)], ids=["its event", "its term"])
 @simulated
-async def test_a_leader_keeps_a_disk_that_another_program_may_have_served(world, hours):
-    claim = await crash_in_a_call(world, mode=Mode.ELECTED)
+async def test_a_disk_is_kept_if_another_program_has_left_a_sign(world, mode, hours):
+    claim = await crash_in_a_call(world, mode=mode)
     other_sidecar.take_the_lease(world)
     other_sidecar.serve(world, claim)
     await owners.keep_by_hand(world, claim)
@@ -325,9 +408,10 @@ async def test_a_leader_keeps_a_disk_that_another_program_may_have_served(world,
     assert await restart(world, 100) == ([CREATE], {"retained": 1})
 
 
+@pytest.mark.parametrize("mode", [Mode.SINGLE, Mode.PER_NODE])
 @simulated
-async def test_a_young_entry_without_an_event_is_evidence_enough(world):
-    world.delete_claim(await crash_in_a_call(world))
+async def test_a_young_entry_without_an_event_is_evidence_enough(world, mode):
+    world.delete_claim(await crash_in_a_call(world, mode=mode))
     world.store.compact()
     assert await restart(world) == ([CREATE, DELETE], {"cleaned_up": 1})
 
@@ -385,6 +469,38 @@ async def test_a_verdict_outlasts_its_evidence_and_a_restart(world, unused, outc
     assert (await restart(world))[1] == {outcome: 1}
 
 
+@simulated
+async def test_the_mark_of_an_older_entry_keeps_the_disk_of_a_newer_one(world):
+    world.deploy(Mode.ELECTED)
+    refuse_writes(world, VOLUMES, 503)
+    claim = world.create_claim()
+    await asyncio.sleep(3)
+    world.break_pool(None, "UNAVAILABLE")
+    world.set_class("good")
+    await asyncio.sleep(10)
+    assert len(world.judge.stored_entries()) == 2
+    world.delete_claim(claim)
+    world.store.compact()
+    world.store.admission.clear()
+    world.mend_pools()
+    await asyncio.sleep(20)
+    assert policies(world) == ["Retain"]
+
+
+@pytest.mark.parametrize(("hours", "tries", "outcome"), [(0, 1, "cleaned_up"), (2, 5, "retained")])
+@simulated
+async def test_a_history_that_lags_is_waited_for_only_if_the_disk_would_be_kept(
+    world, monkeypatch, hours, tries, outcome
+):
+    claim = await crash_in_a_call(world)
+    world.judge.may_retain.add(volume_name(claim))
+    world.delete_claim(claim)
+    await asyncio.sleep(hours * HOUR)
+    watches = []
+    monkeypatch.setattr(Watch, "_send_bookmark", lambda watch: watches.append(watch))
+    assert (await restart(world, 30))[1] == {outcome: 1} and len(watches) == tries
+
+
 # Faulty disks
 
 
@@ -405,6 +521,27 @@ async def first_warning(world):
 async def test_a_disk_that_is_too_small_gets_no_volume_and_its_fate_is_told(world, policy, words):
     claim_with_a_short_disk(world, policy)
     assert words in await first_warning(world) and not policies(world)
+
+
+@simulated
+async def test_a_claim_that_waits_is_evidence_enough_to_delete_its_faulty_disk(world):
+    world.forbidden.add("events")
+    claim_with_a_short_disk(world)
+    world.before_write["leases"] = lambda: asyncio.get_running_loop().call_later(0.05, world.store.compact)
+    assert "was deleted again" in await first_warning(world)
+
+
+@simulated
+async def test_a_claim_that_only_a_late_cache_shows_waiting_is_no_such_evidence(world):
+    claim = claim_with_a_short_disk(world)
+    world.backends[0].mute_pools.add("short")
+    await asyncio.sleep(1.5)
+    world.late_watches |= {CLAIMS, VOLUMES}
+    other_sidecar.serve(world, claim)
+    await owners.keep_by_hand(world, claim)
+    answer_again(world)
+    await asyncio.sleep(40)
+    assert any("It is kept" in each for each in messages(world, "ProvisioningFailed"))
 
 
 @simulated
@@ -516,13 +653,36 @@ async def test_another_nodes_volume_in_the_history_counts_only_if_it_was_retaine
     assert (await restart(world))[1] == {outcome: 1}
 
 
-@simulated
-async def test_a_node_waits_while_the_claim_is_bound_to_a_volume_that_is_away(world):
+async def served_by_the_second_node(world):
+    """Its disk has an id of its own, and the first node has not run since its call."""
     claim = await claim_that_moved(world, id_is_name=False)
     start_only_the_second_node(world)
     await world.expect_bound(claim)
     await asyncio.sleep(2)
     world.kill_all()
-    owners.remove_volume(world, claim)
+    return claim
+
+
+@simulated
+async def test_a_node_waits_while_the_claim_is_bound_to_a_volume_that_is_away(world):
+    owners.remove_volume(world, await served_by_the_second_node(world))
     assert await restart(world) == ([], {})
     assert world.judge.stored_entries()
+
+
+@pytest.mark.parametrize(("is_the_claims", "outcome"), [(True, "cleaned_up"), (False, "retained")])
+@simulated
+async def test_another_nodes_volume_is_evidence_only_if_it_is_the_claims(world, is_the_claims, outcome):
+    claim = await served_by_the_second_node(world)
+    if not is_the_claims:
+        world.store.patch(VOLUMES, volume_name(claim), {"spec": {"claimRef": {"uid": "another"}}})
+    await forget_all_evidence(world, claim)
+    assert (await restart(world))[1] == {outcome: 1}
+
+
+@simulated
+async def test_a_node_keeps_a_disk_that_turns_out_to_have_the_other_ones_id(world):
+    claim = await served_by_the_second_node(world)
+    ours, theirs = world.disks_of(claim)
+    world.backends[0].disks[ours.name] = ours._replace(id=theirs.id)
+    assert await restart(world) == ([CREATE], {})

@@ -6,7 +6,6 @@ import pytest
 
 from provisioner.sidecar.journal.entry import Effect, Outcome, State, transition
 
-
 FAILURES = (Outcome.NOT_SENT, Outcome.UNKNOWN, Outcome.INTERNAL_ERROR, Outcome.REFUSED, Outcome.STALLED)
 
 
