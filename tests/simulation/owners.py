@@ -1,5 +1,7 @@
 """The ways in which the owner of a claim keeps its disk, and gets rid of the claim and the PV."""
 
+import asyncio
+
 from tests.simulation.controllers import VOLUMES, volume_name
 from tests.simulation.faults import trace
 
@@ -34,3 +36,11 @@ async def keep_by_hand(world, claim):
     if world.happens(0.5):
         await world.pause()
     world.delete_claim(claim)
+
+
+async def retain_just_after_the_release(world, claim):
+    """The sidecar may see the release and not the new policy, but none of its requests is quicker than the user."""
+    world.delete_claim(claim)
+    world.store.set_phase(VOLUMES, volume_name(claim), "Released")
+    await asyncio.sleep(0.0005)
+    set_retain(world, claim)

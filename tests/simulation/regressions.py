@@ -164,7 +164,7 @@ def telling_nodes_disks_apart():
     return patch.object(Recovery, "_outcome_of", judge)
 
 
-@regression("chaos", faults.LEAK)
+@regression("crash_during_a_call", faults.LEAK)
 def storing_entries():
     return patch.multiple(Records, add=_returning(False), _store_what_is_missing=lambda _: None)
 
@@ -177,7 +177,7 @@ def removing_the_entry_before_the_disk():
     return patch.object(journal.Journal, "wait_until_removed", _returning(None))
 
 
-@regression("chaos", faults.WRONG_DELETION)
+@regression("retain_behind_a_late_watch", faults.WRONG_DELETION)
 def reading_the_volume_before_deleting():
     async def believe_the_cache(deletion, about):
         return await deletion._context.client.get(VOLUMES, Volume, about.name)

@@ -14,7 +14,7 @@ PLOTS = {
     if plot.__module__ == module.__name__ and not name.startswith("_")
 }
 _MORE_HISTORIES = {
-    "chaos": 300,
+    "chaos": 250,
     "disk_is_kept_beside_a_paused_sidecar": 12,
     "disk_is_kept_during_a_roll_back": 8,
     "entry_gets_the_policy_delete": 8,

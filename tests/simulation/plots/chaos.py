@@ -53,7 +53,7 @@ async def _life_of_a_claim(world):
     fates_of_a_volume = (
         owners.keep_with_retain,
         owners.keep_by_hand,
-        _retain_late,
+        owners.retain_just_after_the_release,
         _delete_volume_first,
         _detach_late,
         _clone,
@@ -102,14 +102,6 @@ async def _delete(world, claim):
 async def _replace(world, claim):
     world.delete_claim(claim)
     world.create_claim(name=claim["metadata"]["name"])
-
-
-async def _retain_late(world, claim):
-    """The sidecar may see the release and not the new policy, but none of its requests is quicker than the user."""
-    world.delete_claim(claim)
-    world.store.set_phase(VOLUMES, volume_name(claim), "Released")
-    await asyncio.sleep(0.0005)
-    owners.set_retain(world, claim)
 
 
 async def _delete_volume_first(world, claim):

@@ -123,6 +123,16 @@ async def restart_while_attached(world):
     await world.settle()
 
 
+async def retain_behind_a_late_watch(world):
+    await deploy_and_wait(world, modes=list(Mode))
+    claim = await world.bound_claim()
+    asyncio.get_running_loop().call_later(0.0001, world.late_watches.add, VOLUMES)
+    await owners.retain_just_after_the_release(world, claim)
+    await asyncio.sleep(world.rng.uniform(5, 60))
+    world.late_watches.clear()
+    await world.settle()
+
+
 async def attachment_behind_a_late_watch(world):
     await deploy_and_wait(world, modes=list(Mode))
     claim = await world.bound_claim()
