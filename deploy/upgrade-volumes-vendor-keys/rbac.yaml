@@ -9,8 +9,11 @@ rules:
     verbs: [update, delete, create]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
-    verbs: [get]
-  # Its UID tells one cluster's backups from another's.
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims/status]
+    verbs: [patch]
+  # Its UID shows whether an unfinished conversion in --backup-dir is this cluster's.
   - apiGroups: [""]
     resources: [namespaces]
     resourceNames: [kube-system]
@@ -28,5 +31,14 @@ kind: ClusterRoleBinding
 metadata:
   name: csi-provisioner-convert-volumes
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: csi-provisioner-convert-volumes}
+subjects:
+  - {kind: ServiceAccount, name: csi-provisioner-upgrade-volumes, namespace: csi-provisioner-upgrade-volumes}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: csi-provisioner-convert-volumes
+  namespace: csi-provisioner-repair
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: records}
 subjects:
   - {kind: ServiceAccount, name: csi-provisioner-upgrade-volumes, namespace: csi-provisioner-upgrade-volumes}

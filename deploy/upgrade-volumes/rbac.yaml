@@ -17,6 +17,12 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [csinodes, volumeattachments]
     verbs: [list]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -2,24 +2,19 @@
 
 from itertools import groupby
 
-from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from provisioner.repair.upgrade.results import ReportedVolume, Result, ResultGroup, Status, UpgradeReport
+from provisioner.cli.repairing import plain_console
+from provisioner.repair.upgrade.results import PLANNED, ReportedVolume, Result, ResultGroup, Status, UpgradeReport
 from provisioner.topology.segments import short_list
 
 _NAMESPACES_SHOWN = 8
 _VOLUMES_SHOWN = 3  # For each namespace.
 _PROGRESS_LINES = 10
-_PLANNED = (Status.TO_UPGRADE, Status.TO_CONVERT)
 _STYLES = {
-    **dict.fromkeys((*_PLANNED, Status.UPGRADED, Status.CONVERTED, Status.RESUMED), "green"),
+    **dict.fromkeys((*PLANNED, Status.UPGRADED, Status.CONVERTED, Status.RESUMED), "green"),
     **dict.fromkeys((Status.UNFINISHED, Status.FAILED), "red"),
 }
-
-
-def _console(*, stderr: bool) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class ProgressDisplay:
@@ -27,7 +22,7 @@ class ProgressDisplay:
 
     def __init__(self, *, every_volume: bool) -> None:
         self._every_volume = every_volume
-        self._console = _console(stderr=True)
+        self._console = plain_console(stderr=True)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         self._bar = Progress(*columns, console=self._console, transient=True)
         self._task = self._bar.add_task("PVs", total=0)
@@ -55,8 +50,8 @@ class ProgressDisplay:
             self._console.print(f"[{self.finished}/{self._expected}] {result.status} {result.name}")
 
 
-def print_report(report: UpgradeReport, flags_to_apply: str, *, wide: bool) -> None:
-    console = _console(stderr=False)
+def print_report(report: UpgradeReport, *, wide: bool) -> None:
+    console = plain_console(stderr=False)
     for group in report.groups:
         heading = f"{_count(len(group.volumes))} {group.status}: {group.summary}"
         console.print(heading, style=_STYLES.get(group.status, "yellow"))
@@ -67,8 +62,8 @@ def print_report(report: UpgradeReport, flags_to_apply: str, *, wide: bool) -> N
         console.print()
     counts = [f"{count:,} {status}" for status, count in report.counts.items()]
     summary = ", ".join([*counts, f"{report.nothing_to_do:,} with nothing to do."])
-    if any(report.counts.get(status) for status in _PLANNED):
-        summary += f" Nothing was changed: add {flags_to_apply}."
+    if any(report.counts.get(status) for status in PLANNED):
+        summary += " Nothing was changed: add --apply."
     console.print(summary, style="bold")
 
 

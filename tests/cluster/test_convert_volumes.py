@@ -3,11 +3,9 @@
 The sidecar gets no flag of ours, so these tests also run beside the Go sidecar: see TEST_SIDECAR in the harness.
 """
 
-import asyncio
 import itertools
 import json
 import signal
-from contextlib import asynccontextmanager
 
 import pytest
 
@@ -16,39 +14,40 @@ from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER_ZONE, ZONE
 from provisioner.kube import config
 from provisioner.kube.client import Client
+from provisioner.repair.replace.manifests import for_creation
+from provisioner.repair.replace.records import NAMESPACE
+from provisioner.repair.replace.replacer import Replacer
+from provisioner.repair.replace.waiting import Patience
 from provisioner.repair.upgrade.command import Selection, UpgradeVolumes
-from provisioner.repair.upgrade.converter import Patience
-from provisioner.repair.upgrade.manifests import CONVERSION, HOLD_REGION
 from provisioner.repair.upgrade.results import Status
 from provisioner.topology.policy import Policy
-from tests.harness import MAP_ZONE, affinity, bind, eventually, stays
+from provisioner.volumes.repairs import REPAIR, REPAIR_STEP
+from tests.harness import MAP_ZONE, affinity, bind, eventually
 from tests.harness.labelling import REGION, Shipped, labels_of, node_of, volume
 
 PV, CLAIM = "PersistentVolume", "PersistentVolumeClaim"
 FINALIZERS = {"kubernetes.io/pv-protection", "external-provisioner.volume.kubernetes.io/finalizer"}
 FOREIGN_FINALIZER = "external-attacher/mock-csi-example-com"
 
-# Each write of a conversion: its verb, what its body holds, and which such request it is. A create and a write without
-# the mark each come twice: first as the dry run, and as the try to change the affinity in place.
+# Each write to a PV: its verb, what its body holds, and which such request it is. Two creates come first as dry runs,
+# and a write without the mark as the try to change the affinity in place.
 WRITES = {
-    "hold": ("update", lambda body: "Held" in body, 1),
-    "retain": ("update", lambda body: "Retained" in body, 1),
+    "mark": ("update", lambda body: REPAIR in body, 1),
     "delete": ("delete", lambda body: "uid" in body, 1),
     "remove": ("update", lambda body: "deletionTimestamp" in body, 1),
-    "create": ("create", lambda body: True, 2),
-    "restore": ("update", lambda body: "stage" not in body, 2),
+    "create": ("create", lambda body: True, 3),
+    "settle": ("update", lambda body: REPAIR not in body, 2),
 }
-# Where a run is killed, and what the cluster shows then. Before the delete, the backup has been written.
+# Where a run is killed, and what the cluster shows then.
 KILL_POINTS = {
-    "before-hold": None,
-    "after-hold": "Held",
-    "after-retain": "Retained",
-    "before-delete": "Retained",
+    "before-mark": None,
+    "after-mark": "original",
+    "before-delete": "original",
     "after-delete": "Terminating",
     "after-remove": "Missing",
-    "after-create": "Recreated",
-    "before-restore": "Recreated",
-    "after-restore": None,
+    "after-create": "new",
+    "before-settle": "new",
+    "after-settle": None,
 }
 
 
@@ -60,10 +59,10 @@ def command(cluster):
 
 
 @pytest.fixture
-def convert(command, tmp_path):
+def convert(command):
     """The flags that carry a conversion out."""
-    assert command.args[1:] == ["--vendor-keys", "--backup-dir=/backups"]
-    return ["--vendor-keys", "--apply", f"--backup-dir={tmp_path}/backups", MAP_ZONE]
+    assert command.args[1:] == ["--vendor-keys"]
+    return ["--vendor-keys", "--apply", MAP_ZONE]
 
 
 @pytest.fixture
@@ -95,7 +94,7 @@ def state_of(api, old):
         return "Missing"
     if "deletionTimestamp" in pv["metadata"]:
         return "Terminating"
-    return json.loads(pv["metadata"].get("annotations", {}).get(CONVERSION, "{}")).get("stage")
+    return pv["metadata"].get("annotations", {}).get(REPAIR_STEP)
 
 
 def is_write(pv, write):
@@ -125,7 +124,9 @@ def assert_converted(api, old):
         annotations | {"csi-provisioner/accessible-topology": f'[{{"{DRIVER_ZONE}":"b"}}]'},
         finalizers,
     )
-    assert api.get(CLAIM, spec["claimRef"]["name"])["status"]["phase"] == new["status"]["phase"] == "Bound"
+    claim = api.get(CLAIM, spec["claimRef"]["name"])
+    assert claim["status"]["phase"] == new["status"]["phase"] == "Bound"
+    assert not {REPAIR, REPAIR_STEP} & set(claim["metadata"]["annotations"])
 
 
 def assert_only_a_deleted_claim_loses_its_disk(api, driver, pv):
@@ -142,7 +143,8 @@ def attachment(pv):
 
 
 def kill_at_each_point(api, command, proxy, workspace, flags, volumes):
-    """One run, in which each PV gets as far as the point that its claim is named after."""
+    """One run, in which each PV gets as far as the point that its claim is named after. A second is refused."""
+    direct = command.kubeconfig
     command.go_through(proxy)
     rules = []
     for point, pv in volumes.items():
@@ -151,6 +153,8 @@ def kill_at_each_point(api, command, proxy, workspace, flags, volumes):
     running = command.child(workspace, *flags)
     for rule in rules:
         rule.wait()
+    command.kubeconfig = direct
+    assert "Another command is changing PVs: upgrade-volumes on" in command.run(*flags, status=1)
     running.kill()
     for rule in rules:
         rule.drop()
@@ -177,9 +181,15 @@ def test_it_plans_then_converts_what_is_free_and_selected(cluster, api, command,
     plan = command.run("--vendor-keys", MAP_ZONE)
     assert f"3 PVs to convert: {DRIVER_ZONE}=b becomes {ZONE}=b.\n  namespace apps: one (PV pvc-" in plan
     assert "; attached to b-1), mounted (PV" in plan
-    assert "4 to convert, 2 in use, 0 with nothing to do. Nothing was changed: add --apply --backup-dir DIR." in plan
+    assert "4 to convert, 2 in use, 0 with nothing to do. Nothing was changed: add --apply." in plan
     assert [write for write in command.writes() if write.resource == "persistentvolumes"] == []
 
+    assert "0 to convert, 0 with" in command.run("--vendor-keys", MAP_ZONE, "-n", "default")
+    named = command.run("--vendor-keys", MAP_ZONE, "-n", "apps", "pvc/two", "pv/spare", "-o", "json")
+    assert sorted(groups_of(named)["to convert"]) == ["spare", "two"]
+    assert "There is no claim 'tow' in namespace apps" in command.run("-n", "apps", "pvc/tow", status=2)
+
+    convert = [*convert, f"--backup-dir={tmp_path}/backups"]
     first = groups_of(command.run(*convert, "-o", "json", "--selector=for in (one, two)", "--limit=1"))
     assert sorted(first["converted"] + first["postponed"]) == ["one", "two"]
     assert_unchanged(api, volumes["three"])
@@ -201,12 +211,16 @@ def test_killed_between_any_two_writes_it_finishes_when_run_again(
     api, command, convert, provision, driver, proxy, workspace
 ):
     volumes = provision(*KILL_POINTS)
+    growing = {"capacity": {"storage": "512Mi"}, "currentVolumeAttributesClassName": "gold"}
+    api.patch(CLAIM, "after-remove", {"status": growing}, subresource="status")
     kill_at_each_point(api, command, proxy, workspace, convert, volumes)
     api.wait(CLAIM, "after-remove", lambda claim: claim["status"]["phase"] == "Lost")
     plan = groups_of(command.run(*(flag for flag in convert if flag != "--apply"), "-o", "json", status=1))
-    assert sorted(plan["unfinished"]) == sorted(point for point, state in KILL_POINTS.items() if state)
+    assert sorted(plan["unfinished"]) == sorted(KILL_POINTS)
 
-    assert "4 converted, 4 resumed, 1 with nothing to do." in command.run(*convert)
+    assert "0 converted, 8 resumed, 0 with nothing to do." in command.run(*convert)
+    assert growing.items() <= api.get(CLAIM, "after-remove")["status"].items()
+    assert api.list("Secret", NAMESPACE) == []
     for pv in volumes.values():
         assert_converted(api, pv)
     assert_only_a_deleted_claim_loses_its_disk(api, driver, volumes["after-remove"])
@@ -215,7 +229,7 @@ def test_killed_between_any_two_writes_it_finishes_when_run_again(
 def test_a_claim_that_is_deleted_in_mid_conversion_leaves_its_disk(
     api, command, convert, provision, driver, proxy, workspace
 ):
-    volumes = provision(*(point for point, state in KILL_POINTS.items() if state not in (None, "Held")))
+    volumes = provision(*(point for point, state in KILL_POINTS.items() if state))
     kill_at_each_point(api, command, proxy, workspace, convert, volumes)
     for name in volumes:
         api.delete(CLAIM, name)
@@ -247,8 +261,8 @@ def test_lost_answers_and_refusals_leave_every_claim_its_volume(api, command, co
 
     late = volumes["refused-late"]
     proxy.refuse("create", "persistentvolumes", 403, when=is_write(late, "create"), times=1)
-    assert "1 unfinished" in command.run(*convert, "--selector=for=refused-late", status=1)
-    assert affinity(api.get(PV, name_of(late))) == affinity(late)
+    assert "1 failed" in command.run(*convert, "--selector=for=refused-late", status=1)
+    assert essentials(api.get(PV, name_of(late))) == essentials(late)
     command.run(*convert, "--selector=for=refused-late")
     assert_converted(api, late)
     assert_only_a_deleted_claim_loses_its_disk(api, driver, late)
@@ -257,7 +271,7 @@ def test_lost_answers_and_refusals_leave_every_claim_its_volume(api, command, co
 def test_a_pod_that_comes_after_the_plan_is_noticed(api, command, convert, provision, proxy, workspace):
     pv = provision("data")["data"]
     command.go_through(proxy)
-    hold = proxy.hold("update", "persistentvolumes")
+    hold = proxy.hold("list", "volumeattachments")
     running = command.child(workspace, *convert)
     hold.wait()
     api.create(objects.pod("late", ["data"], nodeName="b-1"))
@@ -272,30 +286,84 @@ def test_with_wait_a_rolling_restart_converts_a_stateful_set(api, command, conve
     api.create(objects.stateful_set("db", "fast", 2))
     assert [node_of(api, pod) for pod in ("db-0", "db-1")] == ["b-1", "b-1"]
     api.create_all(map(attachment, volumes.values()))
-    running = command.child(workspace, *convert, "--wait")
+    provision("data-db-backup")
+    running = command.child(workspace, *convert, "--wait", "-n", "apps", "sts/db")
     eventually(lambda: "Working on 2 PVs" in running.log)
 
-    def restart(pod):
-        pv = volumes[f"data-{pod}"]
-        api.request("DELETE", api.path("Pod", pod), {"gracePeriodSeconds": 30})
-        api.wait(PV, name_of(pv), lambda pv: labels_of(pv).get(REGION) == HOLD_REGION)
-        api.delete("Pod", pod)
-        api.wait("Pod", pod, lambda pod: "Unschedulable" in str(pod["status"]))
-        return pv
-
-    pv = restart("db-1")
-    stays(lambda: state_of(api, pv) == "Held", 0.3)
-    assert_unchanged(api, volumes["data-db-0"])
-    api.delete("VolumeAttachment", name_of(pv))
+    api.request("DELETE", api.path("Pod", "db-1"), {"gracePeriodSeconds": 30})
+    eventually(lambda: f"converted {name_of(volumes['data-db-1'])}" in running.log)
+    assert_converted(api, volumes["data-db-1"])
+    api.delete("Pod", "db-1")
     assert node_of(api, "db-1") == "b-1"
-    eventually(lambda: f"converted {name_of(pv)}" in running.log)
-    assert_converted(api, pv)
 
-    pv = restart("db-0")
     running.signal(signal.SIGTERM)
-    assert (running.wait(), "1 converted, 1 in use" in running.log) == (143, True)
-    assert_unchanged(api, pv)
-    assert node_of(api, "db-0") == "b-1"
+    assert (running.wait(), "1 converted, 1 postponed" in running.log) == (143, True)
+    assert_unchanged(api, volumes["data-db-0"])
+
+
+def leave_as_release_0_1_0_did(api, pv, stage, folder):
+    """Its annotation, its label and its backup files, spelt out here because no code writes them any more."""
+    name, old = name_of(pv), for_creation(pv)
+    term = {"matchExpressions": [{"key": ZONE, "operator": "In", "values": ["b"]}]}
+    change = {
+        "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}},
+        "labels": {ZONE: "b"},
+        "annotations": {"csi-provisioner/accessible-topology": f'[{{"{DRIVER_ZONE}":"b"}}]'},
+    }
+    metadata = {field: old["metadata"][field] | change[field] for field in ("labels", "annotations")}
+    new = old | {"metadata": old["metadata"] | metadata, "spec": old["spec"] | {"nodeAffinity": change["nodeAffinity"]}}
+    taken = {"reclaimPolicy": "Delete", "finalizers": old["metadata"]["finalizers"]}
+    retain = {"persistentVolumeReclaimPolicy": "Retain"}
+
+    def marked(**mark):
+        return {"csi-provisioner/conversion": json.dumps(mark)}
+
+    held = {"labels": {REGION: "csi-provisioner-converting"}, "annotations": marked(stage="Held")}
+    api.patch(PV, name, {"metadata": held})
+    if stage == "held":
+        return
+    mark = marked(stage="Retained", change=change, **taken)
+    protected = {"finalizers": ["kubernetes.io/pv-protection"]}
+    api.patch(PV, name, {"metadata": {"annotations": mark, **protected}, "spec": retain})
+    saved = folder / f"{name}_{pv['metadata']['uid']}"
+    saved.mkdir()
+    (saved / "old.json").write_text(json.dumps(old))
+    (saved / "new.json").write_text(json.dumps(new))
+    (saved / "unfinished").write_text(api.get("Namespace", "kube-system")["metadata"]["uid"])
+    if stage != "retained":
+        api.delete(PV, name, force=stage != "terminating")
+    if stage == "recreated":
+        annotations = new["metadata"]["annotations"] | marked(stage="Recreated", **taken)
+        metadata = new["metadata"] | {"annotations": annotations} | protected
+        api.create(new | {"metadata": metadata, "spec": new["spec"] | retain})
+
+
+def test_what_release_0_1_0_left_half_done_is_finished(api, command, convert, provision, driver, tmp_path):
+    volumes = provision("held", "retained", "terminating", "missing", "recreated")
+    for stage, pv in volumes.items():
+        leave_as_release_0_1_0_did(api, pv, stage, tmp_path)
+    folder = f"--backup-dir={tmp_path}"
+    plan = groups_of(command.run("--vendor-keys", MAP_ZONE, folder, "-o", "json", status=1))
+    assert sorted(plan["unfinished"]) == sorted(volumes)
+
+    assert "2 converted, 3 resumed, 0 with nothing to do." in command.run(*convert, folder)
+    for pv in volumes.values():
+        assert_converted(api, pv)
+    assert list(tmp_path.glob("*/unfinished")) == []
+    assert_only_a_deleted_claim_loses_its_disk(api, driver, volumes["missing"])
+
+
+def test_a_translated_volume_gets_the_guard_only_when_asked(api, command, controller_manager):
+    gce, key = "pd.csi.storage.gke.io", "topology.gke.io/zone"
+    api.create_all(objects.zonal_nodes(["a"], 1, key, gce))
+    reported = {"csi-provisioner/accessible-topology": json.dumps([{key: "a"}])}
+    api.create(volume("translated", driver=gce, terms=[{ZONE: ["a"]}], annotations=reported))
+    api.create(volume("vendor", driver=gce, terms=[{key: ["a"]}]))
+    assert groups_of(command.run("--vendor-keys", "-o", "json")) == {"to convert": ["vendor"]}
+    assert groups_of(command.run("--guard", "--apply", "-o", "json")) == {"converted": ["translated"]}
+    [term] = api.get(PV, "translated")["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"]
+    assert term["matchExpressions"][1:] == [{"key": key, "operator": "Exists"}]
+    assert groups_of(command.run("--guard", "-o", "json")) == {}
 
 
 def test_affinity_is_changed_in_place_where_the_api_server_allows_it(api, command, convert):
@@ -308,32 +376,13 @@ def test_affinity_is_changed_in_place_where_the_api_server_allows_it(api, comman
     assert (labels_of(new), state_of(api, old)) == ({REGION: "r"}, None)
 
 
-@asynccontextmanager
-async def in_this_process(command):
-    """So that a test can make it less patient."""
-    async with Client(config.for_command(str(command.kubeconfig)), fence=None) as client:
-        policy = Policy(key_map={DRIVER_ZONE: ZONE})
-        yield UpgradeVolumes(client, policy, Selection(), ProgressDisplay(every_volume=False))
-
-
-async def test_without_a_pv_controller_the_run_stops_after_the_volumes_in_hand(api, command, tmp_path):
+async def test_without_a_pv_controller_the_run_stops_after_the_volumes_in_hand(api, command):
     for claim in api.create_all(objects.claim(f"data-{number}", "") for number in range(10)):
         reference = {field: claim["metadata"][field] for field in ("name", "namespace", "uid")}
         bind(api, claim, api.create(volume(name_of(claim), terms=[{DRIVER_ZONE: ["b"]}], claimRef=reference)))
-    async with in_this_process(command) as run:
-        await run.convert(tmp_path, Patience(binding=0.2), wait=False)
+    async with Client(config.for_command(str(command.kubeconfig)), fence=None) as client:
+        policy = Policy(key_map={DRIVER_ZONE: ZONE})
+        run = UpgradeVolumes(client, policy, Selection(), ProgressDisplay(every_volume=False))
+        await run.convert(Replacer(client, Patience(binding=0.2)), None, wait=False)
     counts = run.report(Status.CONVERTED).counts
     assert (counts, len(api.list(PV))) == ({"converted": 0, "postponed": 2, "unfinished": 8}, 10)
-
-
-async def test_a_hold_is_lifted_if_the_volume_is_not_detached_in_time(api, command, tmp_path):
-    pv = api.create(volume("stuck", terms=[{DRIVER_ZONE: ["b"]}]))
-    api.create(attachment(pv))
-    async with in_this_process(command) as run:
-        waiting = asyncio.create_task(run.convert(tmp_path, Patience(hold=0.5), wait=True))
-        await asyncio.to_thread(eventually, lambda: state_of(api, pv) == "Held")
-        await asyncio.to_thread(eventually, lambda: state_of(api, pv) is None)
-        assert (affinity(api.get(PV, "stuck")), waiting.done()) == (affinity(pv), False)
-        api.delete("VolumeAttachment", "stuck")
-        await waiting
-    assert affinity(api.get(PV, "stuck")) == [{ZONE: ["b"]}]

@@ -1,6 +1,7 @@
 """upgrade-volumes, under its shipped permissions."""
 
 import json
+import signal
 
 import pytest
 
@@ -88,6 +89,20 @@ def test_a_volume_that_changed_since_the_plan_is_judged_again(api, command, prox
     write.release()
     assert running.wait() == 0
     assert affinity(api.get("PersistentVolume", "moved")) == [{ZONE: ["b"]}]
+
+
+def test_an_interrupted_run_reports_what_it_has_changed(api, command, proxy, workspace):
+    api.create_all(volume(name, labels={ZONE: "a"}) for name in ("one", "two", "three"))
+    command.go_through(proxy)
+    first = proxy.hold("patch", "persistentvolumes", after=True)
+    running = command.child(workspace, "--apply")
+    first.wait()
+    running.signal(signal.SIGTERM)
+    first.release()
+    assert running.wait() == 143
+    changed = sum(bool(affinity(pv)) for pv in api.list("PersistentVolume"))
+    assert f"\n{changed} upgraded, " in running.log
+    assert "Nothing was changed" not in running.log
 
 
 def test_one_volume_that_cannot_be_written_does_not_stop_the_others(cluster, api, command):

@@ -1,9 +1,10 @@
-"""The three things that `upgrade-volumes` does: upgrade labels, convert vendor keys, and print one replacement."""
+"""The three things that `upgrade-volumes` does: upgrade labels, convert PVs, and print one replacement."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -11,23 +12,28 @@ import msgspec
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from provisioner.errors import Refusal, UsageError
-from provisioner.kube.api.resources import NAMESPACES, VOLUMES
+from provisioner.kube.api.resources import VOLUMES
 from provisioner.kube.api.selectors import all_hold
-from provisioner.kube.api.types import Expression, Object, Volume
+from provisioner.kube.api.types import Expression, NodeSelector, Reference, Volume
 from provisioner.kube.client import Client, Json
 from provisioner.kube.errors import ApiError, Conflict, NotFound
 from provisioner.labelling.indexes import Indexes
-from provisioner.repair.upgrade import manifests
-from provisioner.repair.upgrade.backups import Backups, locked_for_writing
-from provisioner.repair.upgrade.batch import Batch
-from provisioner.repair.upgrade.converter import Converter, InUse, Patience
+from provisioner.repair.replace import manifests
+from provisioner.repair.replace.records import read_records, records_if_permitted
+from provisioner.repair.replace.replacer import Replacer
+from provisioner.repair.replace.waiting import to_the_end
+from provisioner.repair.selection import ClaimSelection
+from provisioner.repair.upgrade import backups, earlier_release
+from provisioner.repair.upgrade.batch import Batch, failure
+from provisioner.repair.upgrade.converter import Converter, InUse
 from provisioner.repair.upgrade.results import Result, Status, UpgradeReport, report_of
 from provisioner.repair.upgrade.usage import LiveUsage, Usage
-from provisioner.repair.upgrade.vendor_keys import Replacement, replacement_for, vendor_keys
+from provisioner.repair.upgrade.vendor_keys import Replacement, guarded_replacement, replacement_for, vendor_keys
 from provisioner.repair.upgrade.zonal import upgrade_for
+from provisioner.topology.guard import guarded_affinity
 from provisioner.topology.policy import Policy
-
-_CONVERT = "--vendor-keys --apply --backup-dir DIR"
+from provisioner.volumes.drivers import driver_behind
+from provisioner.volumes.repairs import OLD_CONVERSION, Operation, repair_of
 
 
 class Selection(NamedTuple):
@@ -35,6 +41,15 @@ class Selection(NamedTuple):
 
     selector: tuple[Expression, ...] = ()
     limit: int | None = None
+    claims: ClaimSelection | None = ClaimSelection()  # None if only PVs are named.
+    volumes: tuple[str, ...] = ()
+    vendor_keys: bool = True
+    guard: bool = False
+
+    def has(self, volume: Volume) -> bool:
+        claim = volume.spec.claim_ref or Reference()
+        by_claim = self.claims is not None and self.claims.has(claim.namespace, claim.name)
+        return (by_claim or volume.metadata.name in self.volumes) and all_hold(self.selector, volume.metadata.labels)
 
 
 class Progress(Protocol):
@@ -56,6 +71,7 @@ class UpgradeVolumes:
         self._indexes = Indexes()
         self._results: dict[str, Result] = {}
         self._selected: list[Volume] = []
+        self._in_other_repairs: set[str] = set()
 
     def report(self, goal: Status) -> UpgradeReport:
         nothing_to_do = sum(volume.metadata.name not in self._results for volume in self._selected)
@@ -65,19 +81,24 @@ class UpgradeVolumes:
         """Returns the PVs that have only labels, and are to get affinity. Those with a vendor key are only listed."""
         await self._read()
         for volume in self._selected:
-            self._note(self._plan_upgrade(volume) or self._list_vendor_key(volume))
+            self._note(_in_repair(volume) or self._plan_upgrade(volume) or self._list_vendor_key(volume))
         return self._within_limit(Status.TO_UPGRADE)
 
     async def upgrade(self) -> None:
         planned = await self.plan_upgrades()
         self._progress.expect(len(planned))
-        for each in planned:
-            try:
-                self._finish(await self._upgrade(each.volume))
-            except Refusal as refusal:
-                self._finish(Result.refused(each.volume, Status.SKIPPED, refusal))
-            except ApiError as error:
-                self._finish(Result.failed(each.volume, Status.FAILED, error, "Mend that, and run this again."))
+        stopped = asyncio.Event()
+
+        async def one_by_one() -> None:
+            for each in takewhile(lambda _: not stopped.is_set(), planned):
+                try:
+                    self._finish(await self._upgrade(each.volume))
+                except Refusal as refusal:
+                    self._finish(Result.refused(each.volume, Status.SKIPPED, refusal))
+                except ApiError as error:
+                    self._finish(failure(each.volume, Status.FAILED, error))
+
+        await to_the_end(one_by_one(), stopped.set)
 
     async def plan_conversions(self, *, wait: bool) -> list[Result]:
         """Returns the PVs to convert. With `wait`, those that are in use follow those that are free."""
@@ -91,31 +112,33 @@ class UpgradeVolumes:
                 self._note(self._plan_conversion(volume, usage, wait=wait))
         return self._within_limit(Status.TO_CONVERT)
 
-    def note_unfinished(self, backups: Backups) -> None:
-        """Adds to a plan the PVs that only the backup folder knows."""
-        for backup in backups.unfinished.values():
-            self._note(self._unfinished(msgspec.convert(backup.old, Volume)))
+    async def note_unfinished(self, folder: Path | None) -> None:
+        """Adds to a plan the PVs that an earlier run has left, whatever the selection. Some may be missing."""
+        records = await records_if_permitted(self._client)
+        saved = [record.members[0].original for record in records if record.operation is Operation.CONVERSION]
+        saved += [backup.old for backup in await earlier_release.unfinished_backups(self._client, folder)]
+        for pv in saved:
+            self._note(_unfinished(manifests.slim(pv)))
 
-    async def backups_in(self, folder: Path) -> Backups:
-        """A cluster is known by the UID of its namespace kube-system."""
-        namespace = await self._client.get(NAMESPACES, Object, "kube-system")
-        return Backups(folder, namespace.metadata.uid if namespace else "")
-
-    async def convert(self, folder: Path, patience: Patience, *, wait: bool) -> None:
+    async def convert(self, replacer: Replacer, folder: Path | None, *, wait: bool) -> None:
         """First finishes what an earlier run has left, whatever the selection."""
-        with locked_for_writing(folder):
-            backups = await self.backups_in(folder)
-            usage = Usage() if wait else None
-            batch = Batch(Converter(self._client, backups, self._replacement, patience), usage, patience, self._finish)
-            interrupted = await self._interrupted(backups)
-            self._progress.expect(len(interrupted))
-            await batch.resume(interrupted)
-            if batch.stopped:
-                return
-            planned = await self.plan_conversions(wait=wait)
-            self._progress.expect(len(planned))
-            async with self._watching(usage):
-                await batch.convert(planned)
+        if folder:
+            backups.prepare_folder(folder)
+        usage = Usage() if wait else None
+        batch = Batch(replacer, Converter(replacer, self._replacement, folder), usage, self._finish)
+        await self._adopt_earlier_conversions(replacer, folder)
+        records = await read_records(self._client)
+        interrupted = [record for record in records if record.operation is Operation.CONVERSION]
+        self._progress.expect(len(interrupted))
+        await batch.resume(interrupted)
+        if batch.stopped:
+            return
+        # A move that was killed at its very start has a record, and no marks yet.
+        self._in_other_repairs = {member.name for each in records if each not in interrupted for member in each.members}
+        planned = await self.plan_conversions(wait=wait)
+        self._progress.expect(len(planned))
+        async with self._watching(usage):
+            await batch.convert(planned)
 
     async def replacement_manifest(self, name: str) -> Json:
         await self._indexes.read(self._client)
@@ -123,10 +146,12 @@ class UpgradeVolumes:
         if pv is None:
             raise UsageError(f"There is no PV {name!r}. Run without --replacement to list those with a vendor key.")
         volume = msgspec.convert(pv, Volume)
-        if self._is_marked(volume):
-            raise UsageError(f"PV {name} is in the middle of a conversion. Finish that with {_CONVERT}.")
-        if not vendor_keys(volume, self._policy):
-            raise UsageError(f"PV {name} has no replacement: its affinity names no vendor key.")
+        if repair := repair_of(volume):
+            raise UsageError(
+                f"PV {name} is in the middle of a {repair.operation}. Finish that with `{repair.command}`."
+            )
+        if not self._needs_conversion(volume):
+            raise UsageError(f"PV {name} has no replacement: its affinity needs no conversion.")
         try:
             replacement = self._replacement(volume)
         except Refusal as refusal:
@@ -141,7 +166,11 @@ class UpgradeVolumes:
     async def _read(self) -> None:
         await self._indexes.read(self._client)
         volumes = await self._client.list_all(VOLUMES, Volume)
-        self._selected = [volume for volume in volumes if all_hold(self._selection.selector, volume.metadata.labels)]
+        self._selected = list(filter(self._selection.has, volumes))
+        known = {volume.metadata.name for volume in volumes} | self._results.keys()
+        for name in self._selection.volumes:
+            if name not in known:
+                raise UsageError(f"There is no PV {name[:300]!r}. Check its name.")
 
     def _note(self, result: Result | None) -> None:
         if result:
@@ -180,18 +209,31 @@ class UpgradeVolumes:
         return await attempt()
 
     def _replacement(self, volume: Volume) -> Replacement:
+        if guarded := self._guarded(volume):
+            return guarded_replacement(volume, guarded)
         return replacement_for(volume, self._indexes, self._policy, time.time())
+
+    def _guarded(self, volume: Volume) -> NodeSelector | None:
+        """The affinity with the guard, if the PV is to get that. One with a vendor key gets it by its translation."""
+        if not self._selection.guard or vendor_keys(volume, self._policy):
+            return None
+        return guarded_affinity(volume, self._indexes.of(driver_behind(volume)), self._policy)
+
+    def _needs_conversion(self, volume: Volume) -> bool:
+        return bool(self._guarded(volume) or (self._selection.vendor_keys and vendor_keys(volume, self._policy)))
 
     def _list_vendor_key(self, volume: Volume) -> Result | None:
         result = self._plan_conversion(volume, Usage(), wait=False)
-        if result is None or result.status is Status.UNFINISHED:
-            return result
+        if result is None:
+            return None
         return result._replace(status=Status.VENDOR_KEY, remedy=result.remedy or "To convert, add --vendor-keys.")
 
     def _plan_conversion(self, volume: Volume, usage: Usage, *, wait: bool) -> Result | None:
-        if self._is_marked(volume):
-            return self._unfinished(volume)
-        if not vendor_keys(volume, self._policy):
+        if in_repair := _in_repair(volume):
+            return in_repair
+        if volume.metadata.name in self._in_other_repairs:
+            return Result(volume, Status.SKIPPED, "A move or a rebind has begun with the PV.", "Finish that first.")
+        if not self._needs_conversion(volume):
             return None
         try:
             replacement = self._replacement(volume)
@@ -205,20 +247,20 @@ class UpgradeVolumes:
             return Result(volume, Status.TO_CONVERT, replacement.summary, detail=in_use.detail)
         return Result(volume, Status.IN_USE, in_use.cause, in_use.remedy, in_use.detail)
 
-    @staticmethod
-    def _is_marked(volume: Volume) -> bool:
-        return manifests.CONVERSION in volume.metadata.annotations
-
-    @staticmethod
-    def _unfinished(volume: Volume) -> Result:
-        remedy = f"Unless that run is still going, run this with {_CONVERT}, and the folder that it had."
-        return Result(volume, Status.UNFINISHED, "Another run has begun to convert the PV.", remedy)
-
-    async def _interrupted(self, backups: Backups) -> list[Volume]:
-        saved = {name: msgspec.convert(backup.old, Volume) for name, backup in backups.unfinished.items()}
-        volumes = await self._client.list_all(VOLUMES, Volume)
-        marked = {volume.metadata.name: volume for volume in volumes if self._is_marked(volume)}
-        return list((saved | marked).values())
+    async def _adopt_earlier_conversions(self, replacer: Replacer, folder: Path | None) -> None:
+        saved = {backup.name: backup for backup in await earlier_release.unfinished_backups(self._client, folder)}
+        volumes = {name: manifests.slim(backup.old) for name, backup in saved.items()}
+        for volume in await self._client.list_all(VOLUMES, Volume):
+            if OLD_CONVERSION in volume.metadata.annotations:
+                volumes[volume.metadata.name] = volume
+        for name, volume in volumes.items():
+            try:
+                await replacer.persist(earlier_release.adopt, replacer, name, saved.get(name))
+            except (Refusal, ApiError) as error:
+                self._note(failure(volume, Status.UNFINISHED, error))
+                continue
+            if folder and name in saved:
+                backups.mark_finished(folder, saved[name])
 
     @asynccontextmanager
     async def _watching(self, usage: Usage | None) -> AsyncIterator[None]:
@@ -232,3 +274,17 @@ class UpgradeVolumes:
         finally:
             for task in tasks:
                 task.cancel()
+
+
+def _in_repair(volume: Volume) -> Result | None:
+    repair = repair_of(volume)
+    if repair is None:
+        return None
+    if repair.operation is Operation.CONVERSION:
+        return _unfinished(volume)
+    return Result(volume, Status.SKIPPED, f"The PV is in a {repair.operation}.", "Finish that first.", repair.command)
+
+
+def _unfinished(volume: Volume) -> Result:
+    remedy = "Unless that run is still going, run this with --vendor-keys --apply."
+    return Result(volume, Status.UNFINISHED, "Another run has begun to convert the PV.", remedy)

@@ -28,6 +28,9 @@ class Status(StrEnum):
     FAILED = "failed"
 
 
+PLANNED = (Status.TO_UPGRADE, Status.TO_CONVERT)
+
+
 class Result(NamedTuple):
     """PVs with the same status, summary and remedy form a group, so only `detail` may say what is one PV's own."""
 
@@ -44,6 +47,10 @@ class Result(NamedTuple):
     @classmethod
     def failed(cls, volume: Volume, status: Status, error: ApiError, remedy: str) -> "Result":
         return cls(volume, status, f"The request to {error.request} failed.", remedy, str(error))
+
+    @classmethod
+    def not_reached(cls, volume: Volume) -> "Result":
+        return cls(volume, Status.POSTPONED, "The run stopped before it reached the PV.", "Run this again.")
 
     @property
     def name(self) -> str:
@@ -79,7 +86,10 @@ def report_of(results: Iterable[Result], nothing_to_do: int, goal: Status) -> Up
     """`goal` is the status that the run is after, which is counted even if no PV has it."""
     members: dict[tuple[Status, str, str], list[ReportedVolume]] = defaultdict(list)
     counts: Counter[Status] = Counter()
+    applied = goal not in PLANNED
     for result in results:
+        if applied and result.status in PLANNED:
+            result = Result.not_reached(result.volume)
         claim = result.volume.spec.claim_ref
         reported = ReportedVolume(result.name, detail=result.detail)
         if claim:
@@ -93,7 +103,7 @@ def report_of(results: Iterable[Result], nothing_to_do: int, goal: Status) -> Up
     ]
     groups.sort(key=lambda group: (list(Status).index(group.status), -len(group.volumes), group.summary))
     return UpgradeReport(
-        applied=goal in (Status.UPGRADED, Status.CONVERTED),
+        applied=applied,
         counts={status: counts[status] for status in Status if counts[status] or status is goal},
         nothing_to_do=nothing_to_do,
         groups=groups,

@@ -2,9 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from enum import Enum, auto
-from functools import partial
 from typing import NamedTuple
 
 from provisioner.kube.api.pods import Pod
@@ -12,6 +10,7 @@ from provisioner.kube.api.resources import ATTACHMENTS, PODS
 from provisioner.kube.api.types import Attachment, Volume
 from provisioner.kube.client import Client
 from provisioner.kube.informer import Informer, key_of
+from provisioner.shared_listing import SharedListing
 
 _UNFINISHED_PODS = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 
@@ -105,42 +104,29 @@ class Usage:
                     changed.set()
 
 
-class _FreshListing:
-    """Gives each caller a listing that began after it asked. Callers that ask together share one."""
-
-    def __init__(self, read_into: Callable[[Usage], Awaitable[None]]) -> None:
-        self._read_into = read_into
-        self._turn = asyncio.Lock()
-        self._begun = 0
-        self._latest_number = 0
-        self._latest = Usage()
-
-    async def get(self) -> Usage:
-        begun_before_asking = self._begun
-        async with self._turn:
-            if self._latest_number <= begun_before_asking:
-                self._begun += 1
-                usage = Usage()
-                await self._read_into(usage)
-                self._latest = usage
-                self._latest_number = self._begun
-            return self._latest
-
-
 class LiveUsage:
     """Asks the API server itself, for the check just before a PV is changed."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._attachments = _FreshListing(lambda usage: usage.read_attachments(client))
-        self._pods: dict[str, _FreshListing] = {}
+        self._attachments: SharedListing[Usage] = SharedListing(lambda _: self._read_attachments())
+        self._pods: dict[str, SharedListing[Usage]] = {}
 
     async def users_of(self, volume: Volume) -> frozenset[User]:
         """Pods are read first: a pod that ends in between leaves its attachment to be found."""
         users: frozenset[User] = frozenset()
         if claim := volume.spec.claim_ref:
             if claim.namespace not in self._pods:
-                read_into = partial(Usage.read_pods, client=self._client, namespace=claim.namespace)
-                self._pods[claim.namespace] = _FreshListing(read_into)
-            users = (await self._pods[claim.namespace].get()).users_of(volume)
-        return users | (await self._attachments.get()).users_of(volume)
+                self._pods[claim.namespace] = SharedListing(lambda _: self._read_pods(claim.namespace))
+            users = (await self._pods[claim.namespace].fresh()).users_of(volume)
+        return users | (await self._attachments.fresh()).users_of(volume)
+
+    async def _read_pods(self, namespace: str) -> Usage:
+        usage = Usage()
+        await usage.read_pods(self._client, namespace)
+        return usage
+
+    async def _read_attachments(self) -> Usage:
+        usage = Usage()
+        await usage.read_attachments(self._client)
+        return usage

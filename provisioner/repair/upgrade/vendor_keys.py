@@ -1,4 +1,4 @@
-"""For a PV whose node affinity names a driver's own key: the affinity that the sidecar would write today. No I/O."""
+"""The affinity that the sidecar would write today, for a PV that has a driver's own key or no guard. No I/O."""
 
 import re
 from itertools import product
@@ -10,7 +10,7 @@ from provisioner.kube.api.selectors import format_selector, keys_of, node_select
 from provisioner.kube.api.types import NodeSelector, SelectorTerm, Volume
 from provisioner.labelling.indexes import Indexes
 from provisioner.labelling.place import with_in_tree_keys
-from provisioner.repair.upgrade.manifests import VolumeChange
+from provisioner.repair.replace.manifests import VolumeChange
 from provisioner.topology.affinity import Affinity, admits, describe_affinity, from_segments, place_labels
 from provisioner.topology.allowed import MAX_SEGMENTS
 from provisioner.topology.guard import place_keys
@@ -62,7 +62,7 @@ def check_convertible(volume: Volume) -> None:
 def replacement_for(volume: Volume, indexes: Indexes, policy: Policy, now: float) -> Replacement:
     """Raises Ineligible if the PV cannot be converted, or would gain nothing."""
     check_convertible(volume)
-    if _belongs_to_one_node(volume, policy):
+    if belongs_to_one_node(volume, policy):
         raise Ineligible(
             "The PV belongs to a per-node driver, whose sidecar finds its PVs by the driver's own keys.",
             "Nothing needs to be done.",
@@ -91,7 +91,16 @@ def replacement_for(volume: Volume, indexes: Indexes, policy: Policy, now: float
     return Replacement(_summary(from_segments(segments), translation.affinity, translation.required), change)
 
 
-def _belongs_to_one_node(volume: Volume, policy: Policy) -> bool:
+def guarded_replacement(volume: Volume, guarded: NodeSelector) -> Replacement:
+    check_convertible(volume)
+    terms = (required_of(volume) or NodeSelector()).node_selector_terms
+    before = {each for term in terms for each in term.match_expressions}
+    after = dict.fromkeys(each for term in guarded.node_selector_terms for each in term.match_expressions)
+    summary = f"The affinity gains the guard {format_selector(each for each in after if each not in before)}."
+    return Replacement(summary, VolumeChange({"required": node_selector_json(guarded)}, {}, {}))
+
+
+def belongs_to_one_node(volume: Volume, policy: Policy) -> bool:
     """A sidecar in per-node mode, ours or the Go one, signs its PVs as TIME-NUMBER-DRIVER-NODE."""
     source = volume.spec.csi
     identity = source.volume_attributes.get(_PROVISIONER_IDENTITY, "") if source else ""

@@ -19,7 +19,7 @@ RESULTS = [result(number) for number in range(2000)]
 
 def test_thousands_of_volumes_fit_on_one_screen_with_their_claims(capsys):
     report = report_of(RESULTS, 3, Status.TO_CONVERT)
-    print_report(report, "--apply", wide=False)
+    print_report(report, wide=False)
     lines = capsys.readouterr().out.splitlines()
     assert lines[:2] == [
         "1,000 PVs to convert: Zone 0 changes.",
@@ -27,7 +27,7 @@ def test_thousands_of_volumes_fit_on_one_screen_with_their_claims(capsys):
     ]
     assert lines[9] == "  and 200 PVs in other namespaces. -o wide lists every PV."
     assert (len(lines), lines[-1]) == (23, "2,000 to convert, 3 with nothing to do. Nothing was changed: add --apply.")
-    print_report(report, "--apply", wide=True)
+    print_report(report, wide=True)
     assert capsys.readouterr().out.count("(PV pv-") == 2000
 
 

@@ -4,7 +4,7 @@ import pytest
 from provisioner.kube.api.selectors import parse_selector, volume_admits
 from provisioner.kube.api.types import CSINode, Volume
 from provisioner.labelling.indexes import Indexes
-from provisioner.repair.upgrade import manifests
+from provisioner.repair.replace import manifests
 from provisioner.repair.upgrade.vendor_keys import Ineligible, replacement_for, required_of, vendor_keys
 from provisioner.topology.index import NodeFacts
 from provisioner.topology.policy import Policy
