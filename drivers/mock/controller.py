@@ -57,6 +57,8 @@ class Controller:
             source_snapshot=snapshot_id,
             source_volume=volume_id,
         )
+        if self._files and (snapshot_id or volume_id):
+            self._files.copy(snapshot_id or volume_id, disk.id)
         self._store.set_disk(disk.id, disk)
         return csi.CreateVolumeResponse(volume=_volume(disk))
 
@@ -133,12 +135,16 @@ class Controller:
         if snapshot is None:
             disk = self._store.disk(request.source_volume_id)
             snapshot = Snapshot(f"snap-{secrets.token_hex(8)}", request.name, disk.id, disk.size, int(time.time()))
+            if self._files:
+                self._files.copy(disk.id, snapshot.id)
             self._store.set_snapshot(snapshot.id, snapshot)
         elif snapshot.source_volume != request.source_volume_id:
             raise Status(StatusCode.ALREADY_EXISTS, f"The snapshot {request.name!r} is of {snapshot.source_volume}.")
         return csi.CreateSnapshotResponse(snapshot=_snapshot(snapshot))
 
     def delete_snapshot(self, request: csi.DeleteSnapshotRequest) -> csi.DeleteSnapshotResponse:
+        if self._files and request.snapshot_id in self._store.snapshots:
+            self._files.delete(request.snapshot_id)
         self._store.set_snapshot(request.snapshot_id, None)
         return csi.DeleteSnapshotResponse()
 

@@ -36,6 +36,11 @@ class VolumeFiles:
             _run("umount", "--no-mtab", str(target))
             target.rmdir()
 
+    def copy(self, source_id: str, target_id: str) -> None:
+        """Each is a volume or a snapshot. One that was never published has no folder. Owners are kept."""
+        if self._folder(source_id).exists():
+            _run("cp", "-a", str(self._folder(source_id)), str(self._folder(target_id)))
+
     def delete(self, volume_id: str) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(self._folder(volume_id))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import tempfile
 import time
@@ -11,8 +12,11 @@ from pathlib import Path
 from hack.bench import BenchError, dumps
 from hack.bench.results import Figures
 from provisioner.devcluster import objects
+from provisioner.devcluster.moving import pods_become_ready, snapshot_class, start_snapshotter
 from provisioner.devcluster.objects import Object
 from provisioner.devcluster.plane import ControlPlane
+from provisioner.devcluster.processes import accepts, environment_without, python_command
+from provisioner.devcluster.waiting import eventually
 
 _NAMESPACES = 20
 
@@ -59,6 +63,38 @@ def upgrade_volumes(program: Sequence[str], volumes: int) -> Iterator[Figures]:
         if not converted == bound == volumes:
             raise BenchError(f"Of {volumes:,} PVs, {converted:,} are converted and {bound:,} have a Bound claim.")
         yield figures
+
+
+def move(program: Sequence[str], claims: int, at_once: int) -> Iterator[Figures]:
+    """Empties a zone of a StatefulSet's replicas. The mock driver and the pods take no time, so this is our share."""
+    while True:
+        with ControlPlane() as cluster, pods_become_ready(cluster.api):
+            _add_running_replicas(cluster, program, claims)
+            flags = [f"--kubeconfig={cluster.kubeconfig()}", f"--max-unavailable={at_once}", "-o", "json"]
+            figures, output = _timed("move", [*program, "move", "-A", "--from-zone=a", "--apply", *flags], 0)
+            moved = [pod for pod in cluster.api.list("Pod") if pod["spec"].get("nodeName") == "b-1"]
+        if len(moved) != claims:
+            raise BenchError(f"Of {claims:,} pods, {len(moved):,} have moved.")
+        downtimes = [group["downtimeSeconds"] for group in json.loads(output)["groups"]]
+        yield figures | {"Median downtime of a pod, s": statistics.median(downtimes)}
+
+
+def _add_running_replicas(cluster: ControlPlane, program: Sequence[str], count: int) -> None:
+    api, workspace, socket = cluster.api, cluster.workspace, cluster.folder / "csi.sock"
+    env = environment_without("KUBECONFIG", "KUBERNETES_") | {"POD_NAMESPACE": objects.CSI}
+    driver = [*python_command("csi_provisioner_drivers.mock.main:main"), f"--endpoint=unix://{socket}"]
+    workspace.child("driver", driver, env, lambda: accepts(socket)).start()
+    start_snapshotter(cluster, workspace, socket, env)
+    workspace.child(
+        "sidecar", [*program, f"--csi-address={socket}", f"--kubeconfig={cluster.kubeconfig()}"], env
+    ).start()
+    cluster.controller_manager.command.append("--pvclaimbinder-sync-period=15s")
+    cluster.controller_manager.start()
+    cluster.scheduler.start()
+    api.create_all([*objects.zonal_nodes(["a", "b"]), objects.storage_class("fast"), snapshot_class("snap")])
+    api.create_all(objects.claim(f"data-db-{number}", "fast", node="a-1") for number in range(count))
+    api.create(objects.stateful_set("db", "fast", count))
+    eventually(lambda: len(api.list("Pod", fields="status.phase=Running")) == count, 600, "the pods")
 
 
 def _timed(title: str, command: Sequence[str], status: int, words: str = "") -> tuple[Figures, str]:

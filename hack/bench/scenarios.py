@@ -27,6 +27,7 @@ SCENARIOS = {
     "explain": "explain and plan on dumps of half of --nodes and of all, with ten pods on each node",
     "compare": "compare on a dump of --nodes nodes and twice as many PVs",
     "upgrade": "upgrade-volumes --vendor-keys on twice as many Bound PVs as --claims",
+    "move": "move of a tenth as many claims as --claims, each with a pod, ten at a time",
 }
 
 
@@ -134,6 +135,7 @@ def trials_for(rounds: Mapping[str, int], scale: Scale) -> list[Trial]:
 
 def command_trials_for(rounds: Mapping[str, int], scale: Scale) -> list[CommandTrial]:
     nodes, half, converted = scale.nodes, scale.nodes // 2, scale.claims * 2
+    moved = max(scale.claims // 10, 1)
     explain_half, explain_all = (partial(commands.explain_and_plan, nodes=number) for number in (half, nodes))
     compare = partial(commands.compare, nodes=nodes, volumes=nodes * 2)
     upgrade = partial(commands.upgrade_volumes, volumes=converted)
@@ -142,5 +144,6 @@ def command_trials_for(rounds: Mapping[str, int], scale: Scale) -> list[CommandT
         CommandTrial("explain", f"A dump of {nodes:,} nodes", "explain", explain_all),
         CommandTrial("compare", f"A dump of {Size(nodes, nodes * 2)}", "compare", compare),
         CommandTrial("upgrade", f"Converting {converted:,} Bound PVs", "upgrade", upgrade),
+        CommandTrial("move", f"Moving {moved:,} claims", "move", partial(commands.move, claims=moved, at_once=10)),
     ]
     return [replace(trial, rounds=rounds[trial.scenario]) for trial in catalogue if trial.scenario in rounds]

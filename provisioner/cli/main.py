@@ -14,6 +14,8 @@ SUBCOMMANDS = {
     "explain": "Say why claims, PVs and pods are stuck.",
     "plan": "Say where manifests' pods and volumes would go, before they are applied.",
     "volumes": "List the PVs, and which of them nobody uses.",
+    "move": "Move claims to another zone or class, with their data.",
+    "rebind": "Give a claim the disk of a Released or Available PV.",
     "webhook": "Serve the admission webhook that gives hand-made PVs their topology.",
     "upgrade-volumes": "Give existing PVs the node affinity that new ones get.",
     "label-nodes": "Label nodes with their physical host and rack.",

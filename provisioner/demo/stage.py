@@ -1,4 +1,4 @@
-"""What the demo runs on: a control plane, a driver and the sidecar, each a process of its own."""
+"""What the demo runs on: a control plane, a driver, a snapshotter and the sidecar, each a process of its own."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from provisioner.devcluster import objects, permissions
+from provisioner.devcluster.moving import start_snapshotter
 from provisioner.devcluster.plane import ControlPlane
 from provisioner.devcluster.processes import Child, Workspace, accepts, environment_without, free_port, python_command
 from provisioner.devcluster.tap import Tap
@@ -78,7 +79,9 @@ def set_up(driver: DemoDriver) -> Iterator[Stage]:
         with closing(Tap(socket, _start_driver(workspace, driver))) as tap:
             flags = [f"--csi-address={socket}", f"--kubeconfig={cluster.kubeconfig(_USER)}", *driver.flags]
             sidecar = workspace.child("sidecar", COMMAND + flags, environment() | {"POD_NAMESPACE": objects.CSI})
-            yield Stage(cluster, driver, tap, sidecar.start(), cluster.kubeconfig())
+            sidecar.start()
+            start_snapshotter(cluster, workspace, socket, environment())
+            yield Stage(cluster, driver, tap, sidecar, cluster.kubeconfig())
 
 
 def _start_driver(workspace: Workspace, driver: DemoDriver) -> Path:

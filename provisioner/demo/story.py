@@ -15,6 +15,7 @@ from provisioner.demo.stage import COMMAND, DemoDriver, Stage, check_installed, 
 from provisioner.demo.view import View, journey, picture
 from provisioner.devcluster import objects, programs
 from provisioner.devcluster.client import RequestFailed
+from provisioner.devcluster.moving import snapshot_class
 from provisioner.devcluster.objects import Object
 from provisioner.devcluster.processes import Child, StartError
 from provisioner.devcluster.waiting import TimedOut, eventually
@@ -40,6 +41,7 @@ class Story:
         self.delete()
         self.crash()
         self.explain()
+        self.mend()
 
     def provision(self) -> None:
         self.view.chapter(
@@ -121,16 +123,30 @@ class Story:
     def explain(self) -> None:
         self.view.chapter(
             "A stuck pod is explained",
-            "The pod backup mounts the volume of the pod db, and is also told to keep out of db's zone.",
+            "The pod backup must keep out of the zone of the pod db, but its volume was made in that very zone.",
         )
         self.api.create(objects.claim("db-data", "standard"))
         self.api.create(objects.pod("db", ["db-data"], labels={"app": "db"}))
         self._zone_of("db")
-        self.api.create(objects.pod("backup", ["db-data"], affinity=objects.apart({"app": "db"})))
+        self.api.create(objects.claim("backup-data", "standard", node=self.api.wait("Pod", "db")["spec"]["nodeName"]))
+        self.api.wait(CLAIM, "backup-data", lambda claim: claim["status"]["phase"] == "Bound")
+        self.api.create(objects.pod("backup", ["backup-data"], affinity=objects.apart({"app": "db"})))
         self.api.wait("Pod", "backup", _unschedulable)
         self.view.show(picture(self.stage))
         self.view.say("It stays Pending. Why?")
         self._run(["explain", "pod/backup", "-n", objects.APPS], expected_status=1)
+
+    def mend(self) -> None:
+        self.view.chapter(
+            "And it is mended",
+            "move finds a zone in which the pod can run, and copies the volume there through a snapshot. "
+            "The claim keeps its name, and the pod is not edited.",
+        )
+        self.api.create(snapshot_class("standard", self.stage.driver.name))
+        self._run(["move", "pvc/backup-data", "-n", objects.APPS, "--apply"], expected_status=0)
+        if self._zone_of("backup") == self._zone_of("db") or len(self._disks()) != 3:
+            raise Failed("The pod backup should be in a zone of its own, and its old disk should be kept.")
+        self.view.show(picture(self.stage))
 
     def keep(self) -> None:
         self.view.chapter("Your turn", "Everything keeps running until you press Ctrl-C. In another terminal:")
@@ -144,7 +160,7 @@ class Story:
                 signal.pause()
 
     def _run(self, args: list[str], *, expected_status: int) -> str:
-        """Shows a read-only command and its output, which is also returned."""
+        """Shows a command and its output, which is also returned."""
         args = [*args, "--kubeconfig", str(self.stage.kubeconfig)]
         console = self.view.console
         console.print()

@@ -85,7 +85,7 @@ def picture(stage: Stage) -> RenderableType:
     """The zones side by side, each with its nodes, their pods, and the disks that the driver lists there."""
     api, disks = stage.cluster.api, stage.tap.disks()
     pods = api.list("Pod")
-    claims = {pv["spec"]["csi"]["volumeHandle"]: pv["spec"]["claimRef"]["name"] for pv in api.list("PersistentVolume")}
+    claims = {pv["spec"]["csi"]["volumeHandle"]: _owner_of(pv) for pv in api.list("PersistentVolume")}
     panels = []
     height = 0
     for zone, colour in _COLOURS.items():
@@ -100,6 +100,11 @@ def picture(stage: Stage) -> RenderableType:
         grid.add_column(width=26)
     grid.add_row(*panels)
     return grid
+
+
+def _owner_of(pv: Object) -> str:
+    name = str(pv["spec"]["claimRef"]["name"])
+    return f"{name}, kept" if pv["status"]["phase"] == "Released" else name
 
 
 def _node_line(node: str, pods: Sequence[Object]) -> Text:

@@ -9,6 +9,7 @@ from provisioner.errors import UsageError
 from provisioner.kube.api.resources import CLAIMS
 from provisioner.kube.api.types import Object
 from provisioner.kube.client import Client
+from provisioner.repair.replace.records import records_if_permitted
 
 
 class ClaimSelection(NamedTuple):
@@ -43,7 +44,7 @@ def is_claim_of(stateful_set: Workload, claim: str) -> bool:
 async def select_claims(client: Client, namespace: str, claims: list[str], stateful_sets: list[str]) -> ClaimSelection:
     """A name that stands for nothing is a mistake, and never a success with nothing to do."""
     for name in claims:
-        if not await client.get(CLAIMS, Object, name, namespace):
+        if not await client.get(CLAIMS, Object, name, namespace) and not await _has_record(client, namespace, name):
             raise _absent("claim", name, namespace)
     workloads = []
     for name in stateful_sets:
@@ -52,6 +53,12 @@ async def select_claims(client: Client, namespace: str, claims: list[str], state
             raise _absent("StatefulSet", name, namespace)
         workloads.append(workload)
     return ClaimSelection(namespace, tuple(claims), tuple(workloads))
+
+
+async def _has_record(client: Client, namespace: str, name: str) -> bool:
+    """A repair must be finished even if its claim has been deleted."""
+    claims = (member.claim for record in await records_if_permitted(client) for member in record.members)
+    return any((claim.namespace, claim.name) == (namespace, name) for claim in claims)
 
 
 def _absent(kind: str, name: str, namespace: str) -> UsageError:

@@ -281,3 +281,15 @@ def test_a_failed_mount_says_why_and_leaves_the_volume_free(mock, tmp_path, monk
     for target in ("first", "second"):
         with fails("INTERNAL", "permission denied. With --data-dir, the driver needs a privileged container"):
             client.NodePublishVolume(volume_id="any", target_path=str(tmp_path / target), volume_capability=ONE_NODE)
+
+
+def test_with_a_data_dir_a_restore_has_the_files_of_its_snapshot(mock, tmp_path):
+    _, client = mock(data_dir=tmp_path / "data")
+    source = client.create("source")
+    file = tmp_path / "data" / source.volume_id / "file"
+    file.parent.mkdir(parents=True)
+    file.write_text("before")
+    snapshot = client.snapshot(source, "copy")
+    file.write_text("after")
+    restored = client.create("restore", volume_content_source=from_snapshot(snapshot.snapshot_id))
+    assert (tmp_path / "data" / restored.volume_id / "file").read_text() == "before"

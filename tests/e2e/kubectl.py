@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +26,13 @@ def until(check):
 class Cluster:
     def __init__(self, kubeconfig, image):
         self._kubectl = [programs.kubectl(), f"--kubeconfig={kubeconfig}"]
+        self._own = [sys.executable, "-m", "provisioner", f"--kubeconfig={kubeconfig}"]
         self.image = image
+
+    def own_command(self, *arguments):
+        result = subprocess.run([*self._own, *arguments], capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
 
     def run(self, *arguments, namespace=None, stdin=None):
         scope = [f"--namespace={namespace}"] if namespace else []

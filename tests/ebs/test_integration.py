@@ -6,12 +6,14 @@ import pytest
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
+from provisioner.devcluster.moving import snapshot_class, start_snapshotter
 from provisioner.devcluster.objects import ZONE, named
 from provisioner.devcluster.processes import Workspace, accepts, python_command
 from provisioner.devcluster.tap import Tap
 from provisioner.topology.segments import REGION
 from tests.harness import affinity, eventually, stays
 from tests.harness.manifests import SCRIPTS, Pod, install
+from tests.harness.moving import Repairs
 
 EBS = "ebs.csi.aws.com"
 EBS_ZONE = "topology.ebs.csi.aws.com/zone"
@@ -205,3 +207,18 @@ def test_a_kill_in_the_middle_of_creates_leaves_volumes_only_for_the_claims_that
         sidecar.start()
         first_volume = made[pv_of(api, "stays")["metadata"]["name"]]
         assert list(agreed(api, moto, 1)) == [first_volume]
+
+
+def test_a_claim_moves_to_another_zone_and_type_through_an_ebs_snapshot(cluster, api, workspace, moto, ebs, sidecar):
+    start_snapshotter(cluster, workspace, ebs)
+    classes = [objects.storage_class(kind, EBS, parameters={"type": kind}) for kind in ("gp2", "gp3")]
+    api.create_all([*classes, snapshot_class("ebs", EBS), objects.claim("data", "gp2", node=A)])
+    api.wait(CLAIM, "data", lambda claim: claim["status"]["phase"] == "Bound")
+    [old] = agreed(api, moto, 1)
+
+    Repairs(cluster, workspace).run("move", "pvc/data", f"--to-zone={B}", "--class=gp3", "--apply")
+    volumes = agreed(api, moto, 2)
+    new = volumes[handle(api.get("PersistentVolume", api.get(CLAIM, "data")["spec"]["volumeName"]))]
+    assert (new["AvailabilityZone"], new["VolumeType"], bool(new["SnapshotId"])) == (B, "gp3", True)
+    assert volumes[old]["AvailabilityZone"] == A
+    eventually(lambda: not moto.ec2.describe_snapshots()["Snapshots"])

@@ -1,0 +1,1 @@
+"""`move`: gives claims a copy of their disk in another zone, or of another class."""

@@ -1,0 +1,1 @@
+"""`rebind`: gives a claim the disk of a PV that no claim has."""

@@ -1,0 +1,49 @@
+from contextlib import closing
+
+import pytest
+
+from provisioner.cli.main import main
+from provisioner.cli.swap_report import ProgressDisplay, print_report
+from provisioner.repair.swap.outcomes import ClaimChange, Outcome, Report, Status
+
+CHANGE = ClaimChange("data", "pv", ["a"], "b", "fast", "slow")
+
+
+def test_the_plan_says_from_where_to_where_what_stops_and_what_is_kept(capsys):
+    print_report(Report(True, False, [Outcome(Status.PLANNED, "shop", [CHANGE], ["db-0"])], []))
+    assert capsys.readouterr().out.splitlines() == [
+        "Planned: claim data in namespace shop",
+        "  data: from zone a to zone b, and from class fast to class slow",
+        "  Stops pod db-0, by eviction.",
+        "  Keeps each old disk, as a Released PV with the policy Retain.",
+        "",
+        "1 claim planned. Nothing was changed: add --apply.",
+    ]
+
+
+@pytest.mark.parametrize("terminal", ["0", "1"])
+def test_progress_names_each_claim_and_a_drivers_words_stay_text(capsys, monkeypatch, terminal):
+    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    with closing(ProgressDisplay()) as progress:
+        progress.expect(1)
+        progress.step(Outcome(Status.PLANNED, "shop", [CHANGE]), "[red]full\x1b]0;x")
+    captured = capsys.readouterr()
+    assert (captured.out, r"shop/data: [red]full\x1b]0;x" in captured.err) == ("", True)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("move -A", "Say which claims to move"),
+        ("move pv/one", "Say which claims to move"),
+        ("move deploy/web", "Cannot make out the object"),
+        ("move pvc/data --to-zone=", "the value is empty"),
+        ("move -A --from-zone=a --to-zone=a", "are the same"),
+        ("rebind pvc/one pvc/two pv/old", "Say which claim is to get which PV"),
+        ("rebind pvc/one pv/old pvc/two pv/old", "named twice"),
+    ],
+)
+def test_a_mistake_is_named_before_any_cluster_is_asked(capsys, tmp_path, line, complaint):
+    assert main([*line.split(), f"--kubeconfig={tmp_path}/absent"]) == 2
+    assert complaint in capsys.readouterr().err
