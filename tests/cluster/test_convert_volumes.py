@@ -28,15 +28,16 @@ from tests.harness.labelling import REGION, Shipped, labels_of, node_of, volume
 PV, CLAIM = "PersistentVolume", "PersistentVolumeClaim"
 FINALIZERS = {"kubernetes.io/pv-protection", "external-provisioner.volume.kubernetes.io/finalizer"}
 FOREIGN_FINALIZER = "external-attacher/mock-csi-example-com"
+MARK = f'"{REPAIR}"'  # With its quotes, since managedFields names it too.
 
-# Each write to a PV: its verb, what its body holds, and which such request it is. Two creates come first as dry runs,
-# and a write without the mark as the try to change the affinity in place.
+# Each write to a PV: its verb, what its body holds, and which such request it is. The first write without the mark is
+# the try to change the affinity in place.
 WRITES = {
-    "mark": ("update", lambda body: REPAIR in body, 1),
+    "mark": ("update", lambda body: MARK in body, 1),
     "delete": ("delete", lambda body: "uid" in body, 1),
     "remove": ("update", lambda body: "deletionTimestamp" in body, 1),
-    "create": ("create", lambda body: True, 3),
-    "settle": ("update", lambda body: REPAIR not in body, 2),
+    "create": ("create", lambda body: True, 1),
+    "settle": ("update", lambda body: MARK not in body, 2),
 }
 # Where a run is killed, and what the cluster shows then.
 KILL_POINTS = {
@@ -97,11 +98,18 @@ def state_of(api, old):
     return pv["metadata"].get("annotations", {}).get(REPAIR_STEP)
 
 
-def is_write(pv, write):
+def is_write(api, pv, write):
     """For the proxy: matches that one request of this PV's conversion, and any repeat of it."""
     _, fits, position = WRITES[write]
     seen = itertools.count(1)
-    return lambda call: name_of(pv) in call.name + call.body and fits(call.body) and next(seen) >= position
+
+    def matches(call):
+        if name_of(pv) not in call.name + call.body or not fits(call.body):
+            return False
+        is_dry_run = write == "create" and api.get(PV, name_of(pv))
+        return not is_dry_run and next(seen) >= position
+
+    return matches
 
 
 def essentials(pv):
@@ -149,7 +157,9 @@ def kill_at_each_point(api, command, proxy, workspace, flags, volumes):
     rules = []
     for point, pv in volumes.items():
         side, write = point.split("-")
-        rules.append(proxy.hold(WRITES[write][0], "persistentvolumes", when=is_write(pv, write), after=side == "after"))
+        rules.append(
+            proxy.hold(WRITES[write][0], "persistentvolumes", when=is_write(api, pv, write), after=side == "after")
+        )
     running = command.child(workspace, *flags)
     for rule in rules:
         rule.wait()
@@ -248,7 +258,7 @@ def test_lost_answers_and_refusals_leave_every_claim_its_volume(api, command, co
     volumes = provision(*WRITES, "refused-at-once", "refused-late")
     command.go_through(proxy)
     losses = [
-        proxy.drop(verb, "persistentvolumes", when=is_write(volumes[write], write), after=True, times=1)
+        proxy.drop(verb, "persistentvolumes", when=is_write(api, volumes[write], write), after=True, times=1)
         for write, (verb, _, _) in WRITES.items()
     ]
     proxy.refuse("create", "persistentvolumes", 403, when=lambda call: "refused-at-once" in call.body)
@@ -260,7 +270,7 @@ def test_lost_answers_and_refusals_leave_every_claim_its_volume(api, command, co
     assert_unchanged(api, volumes["refused-at-once"])
 
     late = volumes["refused-late"]
-    proxy.refuse("create", "persistentvolumes", 403, when=is_write(late, "create"), times=1)
+    proxy.refuse("create", "persistentvolumes", 403, when=is_write(api, late, "create"), times=1)
     assert "1 failed" in command.run(*convert, "--selector=for=refused-late", status=1)
     assert essentials(api.get(PV, name_of(late))) == essentials(late)
     command.run(*convert, "--selector=for=refused-late")

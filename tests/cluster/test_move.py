@@ -157,8 +157,8 @@ def test_a_budget_and_a_signal_each_end_a_move_with_everything_as_it_was(api, re
     driver.hook = fail_snapshots
     running = repairs.start(*MOVE)
     eventually(lambda: "the back end is full" in running.log)
-    running.signal(signal.SIGINT)
-    assert running.wait() == 130
+    running.signal(signal.SIGTERM)
+    assert running.wait() == 143
     assert (volume_of(api)["spec"], node_of(api, "db-0")) == (old["spec"], "a-1")
     assert_tidy(api, driver, 1)
 
