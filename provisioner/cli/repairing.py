@@ -5,8 +5,6 @@ import sys
 from collections.abc import Coroutine, Sequence
 from typing import Any, NamedTuple
 
-from rich.console import Console
-
 from provisioner import logs
 from provisioner.cli import common, lifetime
 from provisioner.cli.parser import Parser
@@ -42,11 +40,6 @@ def namespace_of(options: argparse.Namespace, config: Config) -> str:
     if getattr(options, "all_namespaces", False):
         raise UsageError("An object that is named is in one namespace. Give -n NAME in place of -A.")
     return str(options.namespace or config.namespace or "default")
-
-
-def plain_console(*, stderr: bool) -> Console:
-    """Users' text stays text on it."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def run(main: Coroutine[Any, Any, int]) -> int:

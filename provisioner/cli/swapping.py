@@ -6,12 +6,12 @@ from contextlib import closing
 from provisioner.cli.output import print_document
 from provisioner.cli.parser import Flag, Parser
 from provisioner.cli.sidecar import flags
-from provisioner.cli.swap_report import ProgressDisplay, print_report
 from provisioner.cli.values import positive_duration
 from provisioner.kube.client import Client
 from provisioner.kube.config import Config
 from provisioner.repair.swap.command import Command, Request
 from provisioner.repair.swap.outcomes import Report
+from provisioner.repair.swap.render import ProgressDisplay, print_report
 from provisioner.repair.swap.runner import Limits
 
 EXIT_STATUS = "Exit status: 0 if all is done or can be, 1 for a refusal or a failure, 2 if the command could not run."

@@ -9,7 +9,6 @@ import signal
 
 import pytest
 
-from provisioner.cli.upgrade_report import ProgressDisplay
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER_ZONE, ZONE
 from provisioner.kube import config
@@ -19,6 +18,7 @@ from provisioner.repair.replace.records import NAMESPACE
 from provisioner.repair.replace.replacer import Replacer
 from provisioner.repair.replace.waiting import Patience
 from provisioner.repair.upgrade.command import Selection, UpgradeVolumes
+from provisioner.repair.upgrade.render import ProgressDisplay
 from provisioner.repair.upgrade.results import Status
 from provisioner.topology.policy import Policy
 from provisioner.volumes.repairs import REPAIR, REPAIR_STEP

@@ -28,3 +28,4 @@ def assert_the_story_is_told(output, zone_key):
     assert "3 volumes compared, no unintended difference" in output and "spec.csi.fsType" in output
     assert "no claim, no PV" in output
     assert "anti-affinity" in output.partition("$ csi-provisioner explain pod/backup")[2]
+    assert "1 claim done." in output.partition("$ csi-provisioner move pvc/backup-data")[2]

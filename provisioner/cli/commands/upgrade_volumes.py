@@ -9,7 +9,6 @@ from provisioner.cli.cluster import config_from
 from provisioner.cli.output import print_document
 from provisioner.cli.parser import Flag, Parser
 from provisioner.cli.topology_flags import add_topology_flags, policy_from
-from provisioner.cli.upgrade_report import ProgressDisplay, print_report
 from provisioner.cli.values import integer, label_selector
 from provisioner.errors import UsageError
 from provisioner.kube.client import Client
@@ -19,6 +18,7 @@ from provisioner.repair.replace.replacer import Replacer
 from provisioner.repair.replace.waiting import Patience
 from provisioner.repair.selection import ClaimSelection, select_claims
 from provisioner.repair.upgrade.command import Selection, UpgradeVolumes
+from provisioner.repair.upgrade.render import ProgressDisplay, print_report
 from provisioner.repair.upgrade.results import Status, UpgradeReport
 
 _SELECTOR = Flag("selector", label_selector, "", "Look only at the PVs whose labels match, as with kubectl.")

@@ -66,7 +66,7 @@ class Pods:
 
         await attempt.until("asking whether the pods may be evicted", budgets_allow)
 
-    async def drain(self, attempt: Attempt) -> None:
+    async def drain(self, attempt: Attempt, activity: str = "stopping the pods") -> None:
         """For held PVs. Returns once no pod with a node, and no attachment, has been seen in one round.
 
         A pod that names its node gets there despite the hold. It cannot mount the volume, but it does get it attached.
@@ -88,7 +88,7 @@ class Pods:
             return not attached
 
         attached_before: list[Attachment] = []
-        await attempt.until("stopping the pods", is_drained)
+        await attempt.until(activity, is_drained)
 
     async def _attachments(self, known: list[Attachment]) -> list[Attachment]:
         """A cluster can have very many, so all are listed only once the known ones have gone."""

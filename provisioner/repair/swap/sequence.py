@@ -142,7 +142,7 @@ class Swap:
             await self._enter(Stage.COPYING)
         await self._check_still_held()
         await self._source.provide(attempt)
-        await self._pods.drain(attempt)
+        await self._pods.drain(attempt, "checking that the old disks are still unused")
         await self._check_still_held()
 
     async def _held_members(self) -> list[Member]:

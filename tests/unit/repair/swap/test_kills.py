@@ -11,7 +11,6 @@ from copy import deepcopy
 import msgspec
 import pytest
 
-from provisioner.cli.swap_report import ProgressDisplay
 from provisioner.devcluster.objects import APPS, ZONE, affinity
 from provisioner.diagnose.state.kinds import KINDS
 from provisioner.kube.api.types import PROVISIONED_BY, SELECTED_NODE
@@ -23,6 +22,7 @@ from provisioner.repair.replace.records import read_records
 from provisioner.repair.replace.replacer import Replacer
 from provisioner.repair.replace.waiting import Patience
 from provisioner.repair.swap.outcomes import outcome_of
+from provisioner.repair.swap.render import ProgressDisplay
 from provisioner.repair.swap.runner import Limits, Runner
 from provisioner.volumes.repairs import HELD, REPAIR, Operation
 from tests.simulation.rest import StoreTransport, client_of

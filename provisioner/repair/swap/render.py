@@ -5,9 +5,9 @@ from collections import Counter
 
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 
-from provisioner.cli.repairing import plain_console
 from provisioner.diagnose.terminal import text
 from provisioner.diagnose.wording import counted, listed
+from provisioner.repair.console import plain_console
 from provisioner.repair.swap.outcomes import SUCCESSES, ClaimChange, Outcome, Report, Status
 
 

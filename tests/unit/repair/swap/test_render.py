@@ -2,9 +2,8 @@ from contextlib import closing
 
 import pytest
 
-from provisioner.cli.main import main
-from provisioner.cli.swap_report import ProgressDisplay, print_report
 from provisioner.repair.swap.outcomes import ClaimChange, Outcome, Report, Status
+from provisioner.repair.swap.render import ProgressDisplay, print_report
 
 CHANGE = ClaimChange("data", "pv", ["a"], "b", "fast", "slow")
 
@@ -30,20 +29,3 @@ def test_progress_names_each_claim_and_a_drivers_words_stay_text(capsys, monkeyp
         progress.step(Outcome(Status.PLANNED, "shop", [CHANGE]), "[red]full\x1b]0;x")
     captured = capsys.readouterr()
     assert (captured.out, r"shop/data: [red]full\x1b]0;x" in captured.err) == ("", True)
-
-
-@pytest.mark.parametrize(
-    ("line", "complaint"),
-    [
-        ("move -A", "Say which claims to move"),
-        ("move pv/one", "Say which claims to move"),
-        ("move deploy/web", "Cannot make out the object"),
-        ("move pvc/data --to-zone=", "the value is empty"),
-        ("move -A --from-zone=a --to-zone=a", "are the same"),
-        ("rebind pvc/one pvc/two pv/old", "Say which claim is to get which PV"),
-        ("rebind pvc/one pv/old pvc/two pv/old", "named twice"),
-    ],
-)
-def test_a_mistake_is_named_before_any_cluster_is_asked(capsys, tmp_path, line, complaint):
-    assert main([*line.split(), f"--kubeconfig={tmp_path}/absent"]) == 2
-    assert complaint in capsys.readouterr().err

@@ -3,8 +3,8 @@ from contextlib import closing
 import msgspec
 import pytest
 
-from provisioner.cli.upgrade_report import ProgressDisplay, print_report
 from provisioner.kube.api.types import Volume
+from provisioner.repair.upgrade.render import ProgressDisplay, print_report
 from provisioner.repair.upgrade.results import Result, Status, report_of
 from tests.harness.labelling import volume
 

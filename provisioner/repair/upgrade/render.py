@@ -4,7 +4,7 @@ from itertools import groupby
 
 from rich.progress import MofNCompleteColumn, Progress
 
-from provisioner.cli.repairing import plain_console
+from provisioner.repair.console import plain_console
 from provisioner.repair.upgrade.results import PLANNED, ReportedVolume, Result, ResultGroup, Status, UpgradeReport
 from provisioner.topology.segments import short_list
 
