@@ -24,7 +24,7 @@ class Network(StoreTransport):
         world = self._world
         self._process.check_alive()
         if request.target == "/version":
-            return Reply(200, b"{}")
+            return Reply(503 if self._process.cut_off else 200, b"{}")
         is_write = request.method != "GET"
         address = address_of(request.target)
         if address.plural == "events" and is_write:  # They are many, and so are spared the faults.

@@ -26,7 +26,7 @@ from provisioner.sidecar.claims.source_finalizers import SourceFinalizerControll
 from provisioner.sidecar.claims.volume_writer import VolumeWriter
 from provisioner.sidecar.deletion import VolumeController
 from provisioner.sidecar.evidence import Evidence
-from provisioner.sidecar.journal import entry, journal
+from provisioner.sidecar.journal import entry, journal, records
 from provisioner.sidecar.journal import format as page_format
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.page import Page
@@ -214,6 +214,11 @@ def one_identity_for_a_disk():
 @regression("disk_is_kept_by_hand_after_a_crash", faults.WRONG_DELETION)
 def marking_the_entry_before_the_volume():
     return patch.object(journal.Journal, "mark", _returning(None))
+
+
+@regression("crash_beside_a_marked_entry", faults.NEEDLESS_RETAIN)
+def marking_a_few_large_entries_one_by_one():
+    return patch.object(records, "_MANY_NEIGHBOURS", 0)
 
 
 @regression("crash_just_before_the_volume_is_written", faults.NEEDLESS_RETAIN)

@@ -28,6 +28,8 @@ _PLACEMENTS = 3  # The first page may be refused, and then the start of a new on
 _FIRST_PAGE_TABLE_BYTES = 2_000
 _BURST_REWRITE_SECONDS = 0.02
 _LARGE_PAGE_BYTES = 16_000
+# A mark that comes early can make recovery keep an unused disk, so a few large entries get a write each.
+_MANY_NEIGHBOURS = 8
 _LEAST_MOVED_BYTES = 3_000
 _MOST_LINGERING_BYTES = 32_000
 _MOVE_OVERHEAD_BYTES = 8_000  # What the two extra requests of a move are taken to cost.
@@ -128,7 +130,8 @@ class Records:
         """The records that share a page with this one, if that is a page of lingering records and costly to write."""
         pages = (self.store.page_of(key) for key in stored.keys if self.store.wants(key))
         large = [page for page in pages if page is not self.store.first_page and page.size > _LARGE_PAGE_BYTES]
-        return [self._by_key[key] for page in large for key in page.wanted if key in self._by_key]
+        neighbours = [self._by_key[key] for page in large for key in page.wanted if key in self._by_key]
+        return neighbours if len(neighbours) >= _MANY_NEIGHBOURS else []
 
     def remove(self, stored: StoredRecord) -> None:
         stored.removed = True

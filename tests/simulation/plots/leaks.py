@@ -5,7 +5,7 @@ import time
 
 from provisioner.devcluster.objects import APPS, CSI, SELECTED_NODE
 from tests.simulation import faults
-from tests.simulation.controllers import CLAIMS
+from tests.simulation.controllers import CLAIMS, VOLUMES
 from tests.simulation.faults import Violation
 from tests.simulation.leases import is_page, limit_pages
 from tests.simulation.plots.steps import (
@@ -125,6 +125,21 @@ async def crash_just_before_the_volume_is_written(world):
     await asyncio.sleep(5)
     world.judge.may_retain.clear()
     await crash_and_delete(world, [claim])
+
+
+async def crash_beside_a_marked_entry(world):
+    """Two large entries have lingered, and share a page. Only one of their calls has ever returned."""
+    world.set_class("slow", pool="slow", padding="x" * 12_000)
+    world.set_class("mute", pool="mute", padding="x" * 12_000)
+    await deploy_and_wait(world, modes=[Mode.SINGLE])
+    served, unanswered = [await unanswered_claim(world, name) for name in ("slow", "mute")]
+    for _ in range(4):  # Their writes move the large entries aside.
+        await world.bound_claim()
+    crash_when(world, VOLUMES, lambda change: change.old is None)
+    world.backends[0].mute_pools.remove("slow")
+    await world.expect_bound(served)
+    world.store.compact()
+    await crash_and_delete(world, [unanswered])
 
 
 async def class_is_replaced_during_a_crash(world):

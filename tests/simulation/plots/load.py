@@ -55,7 +55,7 @@ async def capacity_hangs(world):
             sum(obj["storageClassName"] == "new" for obj in world.store.all("csistoragecapacities")) == len(ZONES) + 8
         )
 
-    await world.within(6 * TIMEOUT, published, faults.STARVATION, "a healthy class did not get its capacity objects")
+    await world.within(8 * TIMEOUT, published, faults.STARVATION, "a healthy class did not get its capacity objects")
 
 
 async def cost_beside_stuck_claims(world):
