@@ -71,7 +71,7 @@ def add_input_flags(parser: Parser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="A YAML or JSON file, a folder, a .tar.gz, or - for standard input. Can be repeated. With --kubeconfig or "
+        help="A YAML or JSON file, folder or archive, or - for standard input. Can be repeated. With --kubeconfig or "
         "--context, the files are laid over that cluster.",
     )
     parser.add_cluster_flags()

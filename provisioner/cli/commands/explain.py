@@ -12,7 +12,9 @@ from provisioner.diagnose.explain.pod_answer import explain_pod
 from provisioner.diagnose.explain.render import show_claim, show_pod, show_triage, show_volume
 from provisioner.diagnose.explain.triage import (
     CLAIM,
+    DEPLOYMENT,
     POD,
+    SNAPSHOT,
     STATEFUL_SET,
     VOLUME,
     Subject,
@@ -22,11 +24,20 @@ from provisioner.diagnose.explain.triage import (
 )
 from provisioner.diagnose.explain.volumes import explain_volume
 from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.evidence import RESIZE_ASKED
 from provisioner.diagnose.state.kinds import Wanted
 from provisioner.errors import UsageError
 
 _NAMESPACE = "Namespace"
-_SPELLINGS = {POD: ("po",), CLAIM: ("pvc", "claim"), VOLUME: ("pv",), STATEFUL_SET: ("sts",), _NAMESPACE: ("ns",)}
+_SPELLINGS = {
+    POD: ("po",),
+    CLAIM: ("pvc", "claim"),
+    VOLUME: ("pv",),
+    STATEFUL_SET: ("sts",),
+    DEPLOYMENT: ("deploy",),
+    SNAPSHOT: ("vs",),
+    _NAMESPACE: ("ns",),
+}
 _USAGE = "Give pvc/NAME, pod/NAME, pv/NAME or sts/NAME, or no object for all that is stuck in the namespace."
 
 
@@ -47,7 +58,7 @@ def build_parser() -> Parser:
         "object",
         nargs="*",
         metavar="KIND/NAME",
-        help="KIND is pvc, pod, pv or sts. `KIND NAME...` and KIND/NAMESPACE/NAME work too.",
+        help="KIND is pvc, pod, pv, sts, deploy or vs. `KIND NAME...` and KIND/NAMESPACE/NAME work too.",
     )
     parser.add_argument("-A", "--all-namespaces", action="store_true", help="List all that is stuck in the cluster.")
     parser.add_example("Say why one claim is stuck.", "pvc/data -n shop")
@@ -114,4 +125,5 @@ def _wanted(operands: Sequence[Operand]) -> list[Wanted]:
     local = bool(operands) and not any(operand.namespace or operand.kind == VOLUME for operand in operands)
     kinds = (*common.FOR_PLACEMENT, *common.FOR_SIDECARS)
     warnings = Wanted("Event", local=local, query={"fieldSelector": "type=Warning"})
-    return [*(Wanted(kind, name=names.get(kind, "")) for kind in kinds), warnings]
+    resizes = Wanted("Event", local=local, query={"fieldSelector": f"reason={RESIZE_ASKED}"})
+    return [*(Wanted(kind, name=names.get(kind, "")) for kind in kinds), warnings, resizes]

@@ -8,7 +8,7 @@ from provisioner.diagnose.explain.reports import CauseGroup
 from provisioner.diagnose.explain.triage import triage
 from provisioner.diagnose.scheduler.cluster import Cluster
 
-_TITLED_WARNING = re.compile(r"((?:pod|pvc|pv|sts)/\S+): (.*)", re.DOTALL)
+_TITLED_WARNING = re.compile(r"((?:pod|pvc|pv|sts|vs)/\S+): (.*)", re.DOTALL)
 
 
 def stuck_findings(cluster: Cluster, others: Sequence[Finding]) -> Iterator[Finding]:

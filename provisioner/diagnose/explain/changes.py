@@ -38,7 +38,9 @@ def _resize_problem(cluster: Cluster, claim: Claim, volume: Volume) -> Problem |
     is_final = stage.endswith(("Infeasible", "Failed"))
     if not (0 < status.size < claim.size or failure or is_final):
         return None
-    on_node = failure.type == "NodeResizeError" if failure else volume.size >= claim.size
+    is_grown = volume.size >= claim.size
+    waits_for_node = _condition(claim, "FileSystemResizePending") or not _condition(claim, "Resizing")
+    on_node = failure.type == "NodeResizeError" if failure else is_grown and bool(waits_for_node)
     said = _words_of(failure) or _last_warning(cluster, claim, _RESIZE_EVENTS)
     if said or is_final:
         found: Problem | None = _refused(
@@ -75,7 +77,14 @@ def _waiting_for_resizer(cluster: Cluster, claim: Claim, volume: Volume) -> Prob
     if not driver:
         summary = "No CSI driver has its PV, so no resizer will grow it."
         return Problem(summary, "Grow the storage by hand, or copy the data to a larger claim.", summary)
-    return _unanswered(cluster, driver, _condition(claim, "Resizing"))
+    under_way = _condition(claim, "Resizing")
+    if problem := _unanswered(cluster, driver, under_way):
+        return problem
+    is_taken_up = under_way or claim.status.allocated_resource_statuses.storage
+    if not is_taken_up and (waited := cluster.evidence.long_wait(cluster.evidence.resize_asked_at(claim.metadata))):
+        remedy = f"Check that the driver {driver} can expand volumes, and that its csi-resizer container runs."
+        return Problem(f"No resizer has taken it up in {waited}.", remedy, f"No resizer of {driver} takes up a resize.")
+    return None
 
 
 def _modify_problem(cluster: Cluster, claim: Claim, volume: Volume) -> Problem | None:
@@ -89,16 +98,16 @@ def _modify_problem(cluster: Cluster, claim: Claim, volume: Volume) -> Problem |
     state, driver = cluster.state, driver_behind(volume)
     attributes = state.attribute_classes.get(target or "")
     remedy = "Give the claim another volumeAttributesClassName, or the one that it had."
-    is_infeasible = status.modify_volume_status is not None and status.modify_volume_status.status == "Infeasible"
+    stage = status.modify_volume_status.status if status.modify_volume_status else ""
     said = _words_of(failure) or _last_warning(cluster, claim, ("VolumeModifyFailed",))
-    if target and attributes is None and state.knows("VolumeAttributesClass"):
+    if target and attributes is None and (stage == "Pending" or state.knows("VolumeAttributesClass")):
         summary = f"The VolumeAttributesClass {target} {state.absent('VolumeAttributesClass')}."
         found: Problem | None = Problem(summary, f"Create that class. Otherwise: {remedy}", summary)
     elif attributes and attributes.driver_name != driver:
         summary = f"The VolumeAttributesClass {target} is for the driver {attributes.driver_name}, not the volume's."
         found = Problem(summary, remedy, summary)
-    elif said or is_infeasible:
-        found = _refused(claim, volume, said or "Infeasible", "modification", f"{_SEE_RESIZER} {remedy}")
+    elif said or stage == "Infeasible":
+        found = _refused(claim, volume, said or stage, "modification", f"{_SEE_RESIZER} {remedy}")
     else:
         found = _unanswered(cluster, driver, _condition(claim, "ModifyingVolume"))
     return found._replace(summary=f"It asks for the VolumeAttributesClass {target}. {found.summary}") if found else None

@@ -6,11 +6,12 @@ from provisioner.diagnose import remedies
 from provisioner.diagnose.explain import doubts
 from provisioner.diagnose.explain.changes import change_problem
 from provisioner.diagnose.explain.holders import deletion_problem
-from provisioner.diagnose.explain.pods import PodDiagnosis, user_warnings
+from provisioner.diagnose.explain.pods import PodDiagnosis, mount_problem, user_warnings
 from provisioner.diagnose.explain.prediction import predict_claim, source_warnings
 from provisioner.diagnose.explain.progress import judge_binding
 from provisioner.diagnose.explain.repairs import repair_problem
 from provisioner.diagnose.explain.reports import ClaimReport
+from provisioner.diagnose.explain.snapshots import snapshot_problem
 from provisioner.diagnose.explain.volumes import volume_problem
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
@@ -28,7 +29,11 @@ def explain_claim(cluster: Cluster, claim: Claim) -> ClaimReport:
         return report
     volume = cluster.state.volumes.get(report.volume)
     if volume and not volume.metadata.deletion_timestamp and (problem := volume_problem(cluster, volume)):
-        return report.doubted([f"Its PV is stuck. {problem.summary} {problem.remedy}"])
+        return report.stuck(problem._replace(summary=f"Its PV is stuck. {problem.summary}"))
+    if problem := mount_problem(cluster, claim):
+        return report.stuck(problem)
+    snapshots = (snapshot_problem(cluster, snapshot) for snapshot in cluster.snapshots_of(claim))
+    report.doubted(problem.summary for problem in snapshots if problem)
     report.doubted(doubts.of_volume(cluster, volume) if volume else [])
     return report.doubted([*user_warnings(cluster, claim), *doubts.of_input(cluster.state, claim.metadata.namespace)])
 

@@ -47,11 +47,15 @@ _BEFORE_READINESS = frozenset({"FailedScheduling", "Unhealthy"})
 FOR_VOLUMES = ("PersistentVolumeClaim", "PersistentVolume", "Node", "CSINode")
 _HEEDED = ("Pod", "Event", "VolumeAttachment")
 _STORAGE_REASON = re.compile("Volume|Mount|FileSystem")
+_JUDGED = ("Pod", "PersistentVolumeClaim", "PersistentVolume", "StatefulSet", "VolumeSnapshot", "VolumeSnapshotContent")
+_ABOUT_VOLUMES = re.compile(r"volume|\bpvc\b|requests\.storage", re.IGNORECASE)
 _NOT_READY = "node.kubernetes.io/not-ready"
 
 
 def of_claim(cluster: Cluster, claim: Claim) -> list[str]:
     clauses = list(_deletion(claim.metadata))
+    if cluster.state.is_terminating(claim.metadata.namespace):
+        clauses.append("is in a namespace that is Terminating")
     if claim.status.phase == "Bound":
         clauses += _bound_claim_clauses(cluster, claim)
     elif claim.status.phase not in ("", "Pending"):
@@ -77,8 +81,37 @@ def of_use(cluster: Cluster, pod: Pod) -> list[str]:
     return [f"Pod {pod.metadata.name} {clause}." for clause in clauses]
 
 
+def of_deployment(workload: Workload) -> list[str]:
+    wanted, status = workload.spec.replicas, workload.status
+    if status is None or status.ready_replicas >= wanted:
+        return []
+    return [
+        f"Deployment {workload.metadata.name} asks for {wanted:,} replicas, and has {status.ready_replicas:,} ready."
+    ]
+
+
 def of_stateful_set(cluster: Cluster, workload: Workload) -> list[str]:
     return [f"StatefulSet {workload.metadata.name} {clause}." for clause in _stateful_set_clauses(cluster, workload)]
+
+
+def of_others(cluster: Cluster, namespace: str | None) -> Iterator[str]:
+    """What concerns volumes, and belongs to no object that is judged: an operator's own kinds, for instance."""
+    state = cluster.state
+    for event in state.events.values():
+        about = event.involved_object
+        if event.type != "Warning" or about.kind in _JUDGED or namespace not in (None, about.namespace):
+            continue
+        if _ABOUT_VOLUMES.search(f"{about.kind} {event.reason} {event.message}") and cluster.evidence.is_recent(event):
+            name = f"{about.namespace}/{about.name}".lstrip("/")
+            yield f"{about.kind} {name} has the warning {event.reason}: {quoted(event.message)}."
+    for attachment in state.attachments.values() if namespace is None and state.knows("PersistentVolume") else ():
+        name = attachment.spec.source.persistent_volume_name
+        if name and name not in state.volumes:
+            error = attachment.status.detach_error or attachment.status.attach_error
+            yield (
+                f"VolumeAttachment {attachment.metadata.name} on node {attachment.spec.node_name} is for PV {name}, "
+                f"which {state.absent('PersistentVolume')}{_detail('', error.message if error else '')}."
+            )
 
 
 def of_input(state: ClusterState, namespace: str, needed: Iterable[str] = FOR_VOLUMES) -> list[str]:
@@ -182,6 +215,9 @@ def _pod_clauses(cluster: Cluster, pod: Pod) -> Iterator[str]:
     else:
         gates = {(gate.condition_type, "True") for gate in pod.spec.readiness_gates}
         yield from _conditions(status.conditions, _SOUND_FOR_PODS | gates if gates else _SOUND_FOR_PODS)
+    node = cluster.state.nodes.get(pod.spec.node_name)
+    if node and any((one.type, one.status) == ("DiskPressure", "True") for one in node.status.conditions):
+        yield f"is on node {node.metadata.name}, which has DiskPressure and may evict it"
     yield from _node_clauses(cluster, pod)
     yield from _pod_warnings(cluster, pod)
 

@@ -60,8 +60,13 @@ def _held_by_clone(cluster: Cluster, claim: Claim) -> Problem | None:
 def _held_by_snapshot(cluster: Cluster, claim: Claim) -> Problem | None:
     snapshots = cluster.snapshots_of(claim) if _SNAPSHOT_SOURCE in claim.metadata.finalizers else []
     unready = [snapshot for snapshot in snapshots if not is_ready(snapshot)]
-    if not unready:
+    if not snapshots:
         return None
+    if not unready:
+        names = listed("VolumeSnapshot", (one.metadata.name for one in snapshots))
+        held = f"the snapshot controller has not removed its finalizer {_SNAPSHOT_SOURCE}"
+        remedy = "Check that the snapshot controller runs, and see its log."
+        return Problem(f"{held}, though it has finished the {names}.", remedy, f"The claim was deleted, but {held}.")
     summary = f"it is kept for its unfinished {listed('VolumeSnapshot', (one.metadata.name for one in unready))}."
     remedy = "Let each snapshot finish, or delete it."
     if problem := snapshot_problem(cluster, unready[0]):

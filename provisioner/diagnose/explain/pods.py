@@ -103,7 +103,7 @@ class PodDiagnosis:
     def node_warning(self) -> Event | None:
         """The last warning from the kubelet, or from the controller that attaches volumes."""
         events = self._evidence.warnings_of("Pod", self._pod.metadata)
-        return next((event for event in events if event.reason != "FailedScheduling"), None)
+        return min((one for one in events if one.reason != "FailedScheduling"), key=reported.is_summary, default=None)
 
     @cached_property
     def _own_names(self) -> set[str]:
@@ -239,6 +239,16 @@ class PodDiagnosis:
 
 def gates_of(pod: Pod) -> str:
     return listed("gate", (gate.name for gate in pod.spec.scheduling_gates))
+
+
+def mount_problem(cluster: Cluster, claim: Claim) -> Problem | None:
+    """For a bound claim: a pod of it is stuck, and the last warning from that pod's node names the claim's PV."""
+    for pod in cluster.users(claim):
+        diagnosis = PodDiagnosis(cluster, pod)
+        warning = diagnosis.node_warning
+        if warning and f'"{claim.spec.volume_name}"' in warning.message and (problem := diagnosis.problem):
+            return problem._replace(summary=f"Pod {pod.metadata.name} cannot use it. {problem.summary}")
+    return None
 
 
 def user_warnings(cluster: Cluster, claim: Claim) -> list[str]:

@@ -51,6 +51,11 @@ def quoted(message: str) -> str:
     return _MOUNT_OPTIONS.sub("…", line).rstrip(".")
 
 
+def is_summary(event: Event) -> bool:
+    """The kubelet repeats this one between the warnings that tell why a volume is not mounted."""
+    return event.message.startswith("Unable to attach or mount volumes") and "timed out waiting" in event.message
+
+
 def remedy_for(message: str, otherwise: str = _SEE_LOGS) -> str:
     text = quoted(message)
     return next((remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, text, re.IGNORECASE)), otherwise)

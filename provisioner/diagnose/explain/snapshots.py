@@ -1,8 +1,9 @@
-"""Why a VolumeSnapshot is not ready, for the claim that it restores and for the claim that it is taken of."""
+"""Why a VolumeSnapshot is not ready or does not go. That also holds up its source and the claims that it restores."""
 
 from provisioner.diagnose.explain import reported
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
+from provisioner.diagnose.wording import listed
 from provisioner.volumes.sources import Content, VolumeSnapshot
 
 _SEE_SNAPSHOTTER = "See the logs of the snapshot controller, and of the driver and its snapshotter."
@@ -14,6 +15,8 @@ def is_ready(snapshot: VolumeSnapshot) -> bool:
 
 def snapshot_problem(cluster: Cluster, snapshot: VolumeSnapshot) -> Problem | None:
     """None if it is ready, or too young to tell."""
+    if overdue := cluster.evidence.long_wait(snapshot.metadata.deleted_at):
+        return _not_gone(cluster, snapshot, overdue)
     if is_ready(snapshot):
         return None
     meta, class_name = snapshot.metadata, snapshot.spec.volume_snapshot_class_name
@@ -33,6 +36,24 @@ def snapshot_problem(cluster: Cluster, snapshot: VolumeSnapshot) -> Problem | No
         f"{subject} has waited {waited} for a VolumeSnapshotContent.",
         f"Check that the snapshot controller runs, and that {wanted} exists.",
         "A VolumeSnapshot has waited long for its VolumeSnapshotContent.",
+    )
+
+
+def snapshot_doubts(snapshot: VolumeSnapshot) -> list[str]:
+    """For one that is not stuck. A large snapshot can take hours, so its age tells nothing."""
+    if snapshot.metadata.deletion_timestamp:
+        return [f"VolumeSnapshot {snapshot.metadata.name} is being deleted."]
+    return [] if is_ready(snapshot) else [f"VolumeSnapshot {snapshot.metadata.name} is not ready to use yet."]
+
+
+def _not_gone(cluster: Cluster, snapshot: VolumeSnapshot, overdue: str) -> Problem:
+    meta, error = snapshot.metadata, _error_of(cluster, snapshot)
+    reason = reported.quoted(error) or (f"it has the {listed('finalizer', meta.finalizers)}" if meta.finalizers else "")
+    general = reported.without_names(reason, (meta.name, meta.namespace, snapshot.content_name))
+    return Problem(
+        f"VolumeSnapshot {meta.name} was deleted {overdue} ago, and is still there: {reason or 'nothing says why'}.",
+        f"Look for a Pending claim that is restored from it. {_SEE_SNAPSHOTTER}",
+        f"A VolumeSnapshot was deleted, and is still there: {general or 'nothing says why'}.",
     )
 
 

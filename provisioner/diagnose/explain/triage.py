@@ -14,6 +14,7 @@ from provisioner.diagnose.explain.claims import Diagnose, claim_report, explain_
 from provisioner.diagnose.explain.pod_answer import explain_pod
 from provisioner.diagnose.explain.pods import PodDiagnosis
 from provisioner.diagnose.explain.reports import CauseGroup, Triage
+from provisioner.diagnose.explain.snapshots import snapshot_doubts, snapshot_problem
 from provisioner.diagnose.explain.volumes import explain_volume, volume_problem
 from provisioner.diagnose.reports import Problem
 from provisioner.diagnose.scheduler.cluster import Cluster
@@ -22,11 +23,14 @@ from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
 from provisioner.diagnose.state.manifests import Workload
 from provisioner.diagnose.wording import counted
 from provisioner.kube.api.pods import Pod, PodVolume
+from provisioner.kube.api.selectors import matches
 from provisioner.kube.api.types import Claim, Volume
 from provisioner.volumes.drivers import driver_for
+from provisioner.volumes.sources import VolumeSnapshot
 
 POD, CLAIM, VOLUME, STATEFUL_SET = "Pod", "PersistentVolumeClaim", "PersistentVolume", "StatefulSet"
-_SHORT_NAMES = {POD: "pod", CLAIM: "pvc", VOLUME: "pv", STATEFUL_SET: "sts"}
+DEPLOYMENT, SNAPSHOT = "Deployment", "VolumeSnapshot"
+_SHORT_NAMES = {POD: "pod", CLAIM: "pvc", VOLUME: "pv", STATEFUL_SET: "sts", DEPLOYMENT: "deploy", SNAPSHOT: "vs"}
 
 
 class Subject(NamedTuple):
@@ -55,6 +59,8 @@ class Scope(NamedTuple):
     volumes: list[Volume]
     pods: list[Pod]
     stateful_sets: list[Workload]
+    deployments: list[Workload]
+    snapshots: list[VolumeSnapshot]
 
 
 def scope_of(state: ClusterState, namespace: str | None) -> Scope:
@@ -69,12 +75,14 @@ def scope_of(state: ClusterState, namespace: str | None) -> Scope:
         if namespace in (None, volume.spec.claim_ref.namespace if volume.spec.claim_ref else "")
     ]
     stateful_sets = [workload for workload in within(STATEFUL_SET) if workload.spec.volume_claim_templates]
-    return Scope(list(within(CLAIM)), volumes, list(filter(_has_volumes, within(POD))), stateful_sets)
+    deployments = [one for one in within(DEPLOYMENT) if _has_volumes(Pod(one.metadata, one.spec.template.spec))]
+    pods = list(filter(_has_volumes, within(POD)))
+    return Scope(list(within(CLAIM)), volumes, pods, stateful_sets, deployments, list(within(SNAPSHOT)))
 
 
 def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
     state = cluster.state
-    claims, volumes, pods, workloads = scope_of(state, namespace)
+    claims, volumes, pods, workloads, deployments, snapshots = scope_of(state, namespace)
     pod_problems: dict[Key, Problem | None] = {}
 
     def diagnose(cluster: Cluster, pod: Pod) -> PodDiagnosis:
@@ -87,16 +95,21 @@ def triage(cluster: Cluster, namespace: str | None = None) -> Triage:
         *(_judge_volume(cluster, volume) for volume in volumes),
         *(_judge_pod(cluster, pod, pod_problems) for pod in pods),
         *(_judge_stateful_set(cluster, workload) for workload in workloads),
+        *(_Judged(Subject(DEPLOYMENT, workload), _refused_pods(workload)) for workload in deployments),
+        *(_judge_snapshot(cluster, snapshot) for snapshot in snapshots),
     ]
     groups = _grouped((one.subject.title, one.problem) for one in judged if one.problem)
     warnings = [f"{one.subject.title}: {text}" for one in judged if not one.problem for text in one.warnings]
     if not groups:
         warnings += [text for workload in workloads for text in doubts.of_stateful_set(cluster, workload)]
+        warnings += [text for workload in deployments for text in doubts.of_deployment(workload)]
+        warnings += dict.fromkeys(doubts.of_others(cluster, namespace))
         warnings += [problem.summary for problem in cluster.evidence.dead_sidecars().values()]
     scope = (
         f"{counted(len(claims), 'claim')}, {counted(len(volumes), 'PV')} and {counted(len(pods), 'pod')} with volumes"
     )
-    summary = _summary(groups, scope)
+    others = [counted(len(found), kind) for kind, found in ((DEPLOYMENT, deployments), (SNAPSHOT, snapshots)) if found]
+    summary = _summary(groups, ", and ".join([scope, *others]))
     pending = sum(claim.status.phase in ("", "Pending") for claim in claims) + sum(not pod.started for pod in pods)
     if pending and not groups:
         summary += f" But {pending:,} of them {'is' if pending == 1 else 'are'} still Pending."
@@ -130,8 +143,24 @@ def _judge_stateful_set(cluster: Cluster, workload: Workload) -> _Judged:
     return _Judged(Subject(STATEFUL_SET, workload), _missing_pod(cluster, workload) if has_warning else None)
 
 
+def _judge_snapshot(cluster: Cluster, snapshot: VolumeSnapshot) -> _Judged:
+    return _Judged(Subject(SNAPSHOT, snapshot), snapshot_problem(cluster, snapshot), snapshot_doubts(snapshot))
+
+
+def _refused_pods(deployment: Workload) -> Problem | None:
+    for one in deployment.status.conditions if deployment.status else ():
+        if (one.type, one.status) == ("ReplicaFailure", "True"):
+            without_pod = one.message.rpartition("forbidden: ")[2]
+            return Problem(
+                f"Its pods cannot be created: {reported.quoted(one.message)}.",
+                reported.remedy_for(one.message, "Correct what that message names."),
+                f"The Deployment's pods cannot be created: {reported.quoted(without_pod)}.",
+            )
+    return None
+
+
 def explain_named(cluster: Cluster, subjects: Sequence[Subject]) -> Triage:
-    """A StatefulSet stands for its pods and claims, and is itself stuck if it lacks a pod."""
+    """A workload stands for its pods and claims, and is itself stuck if it lacks a pod."""
     parts = {part.title: part for subject in subjects for part in _parts_of(cluster.state, subject)}
     report = Triage(ok=True, confirmed=False, summary="", groups=[])
     problems: dict[str, Problem | None] = {}
@@ -145,6 +174,12 @@ def explain_named(cluster: Cluster, subjects: Sequence[Subject]) -> Triage:
         elif kind == VOLUME:
             report.volumes.append(explain_volume(cluster, obj))
             problems[name] = report.volumes[-1].problem
+        elif kind == SNAPSHOT:
+            problems[name] = snapshot_problem(cluster, obj)
+            report.warnings += [] if problems[name] else snapshot_doubts(obj)
+        elif kind == DEPLOYMENT:
+            problems[name] = _refused_pods(obj)
+            report.warnings += [] if problems[name] else doubts.of_deployment(obj)
         else:
             problems[name] = _missing_pod(cluster, obj)
             report.warnings += [] if problems[name] else doubts.of_stateful_set(cluster, obj)
@@ -152,7 +187,8 @@ def explain_named(cluster: Cluster, subjects: Sequence[Subject]) -> Triage:
     report.ok = not report.groups
     each = [*report.pods, *report.claims, *report.volumes]
     report.warnings = list(dict.fromkeys([*report.warnings, *(warning for one in each for warning in one.warnings)]))
-    report.confirmed = report.ok and bool(each) and all(one.confirmed for one in each) and not report.warnings
+    has_evidence = bool(each) or all(subject.kind == SNAPSHOT for subject in subjects)
+    report.confirmed = report.ok and has_evidence and all(one.confirmed for one in each) and not report.warnings
     report.not_judged = NOT_JUDGED if any(pod.not_judged for pod in report.pods) else []
     report.summary = _summary(report.groups, counted(len(parts), "object"))
     return report
@@ -197,6 +233,8 @@ def _summary(groups: list[CauseGroup], scope: str) -> str:
 
 def _parts_of(state: ClusterState, subject: Subject) -> Iterator[Subject]:
     yield subject
+    if subject.kind == DEPLOYMENT:
+        yield from _parts_of_deployment(state, subject.obj)
     if subject.kind != STATEFUL_SET:
         return
     workload: Workload = subject.obj
@@ -207,6 +245,16 @@ def _parts_of(state: ClusterState, subject: Subject) -> Iterator[Subject]:
         for ordinal, claim in _numbered(state.claims, workload, f"{template.metadata.name}-{stem}").items():
             if ordinal in _ordinals(workload):
                 yield Subject(CLAIM, claim)
+
+
+def _parts_of_deployment(state: ClusterState, workload: Workload) -> Iterator[Subject]:
+    namespace = workload.metadata.namespace
+    for pod in state.pods.values():
+        if pod.metadata.namespace == namespace and matches(workload.spec.selector, pod.metadata.labels):
+            yield Subject(POD, pod)
+    for source in filter(None, (volume.persistent_volume_claim for volume in workload.spec.template.spec.volumes)):
+        if claim := state.claims.get((namespace, source.claim_name)):
+            yield Subject(CLAIM, claim)
 
 
 def _ordinals(workload: Workload) -> range:

@@ -114,6 +114,11 @@ def _not_deleted(cluster: Cluster, volume: Volume) -> Problem | None:
         return Problem(blocker.cause, blocker.remedy, reported.without_names(blocker.cause, [handle]) + ".")
     for event in evidence.warnings_of("PersistentVolume", volume.metadata):
         problem = reported.from_event(event, [volume.metadata.name, handle])
+        owner = volume.spec.claim_ref
+        snapshots = cluster.snapshots_taken_of((owner.namespace, owner.name)) if owner else []
+        if snapshots and "snapshot" in event.message.lower():
+            names = listed("VolumeSnapshot", (one.metadata.name for one in snapshots))
+            problem = problem._replace(summary=f"{problem.summary} Its claim is the source of the {names}.")
         return with_secret(cluster.state, problem, deletion_secret(volume))
     if not waited:
         return None

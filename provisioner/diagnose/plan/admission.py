@@ -14,11 +14,12 @@ from provisioner.diagnose.plan.validation import SNAPSHOT_GROUP, faults_in, faul
 from provisioner.diagnose.plan.workloads import claims_from, replica_claims
 from provisioner.diagnose.reports import Json
 from provisioner.diagnose.state.cluster_state import ClusterState, Manifest, key_of
+from provisioner.diagnose.state.kinds import JOBS
 from provisioner.diagnose.wording import counted, listed, sentence
 from provisioner.kube.api.types import Claim
 
 COMPARED = frozenset(IMMUTABLE)
-_IN_TABLE = COMPARED | {"Pod"}
+_IN_TABLE = COMPARED | {"Pod", *JOBS}
 # Files hold these to describe a cluster, and nobody applies them. Secrets are left alone, so that none gets into a log.
 _NOT_APPLIED = {"Node", "CSINode", "CSIStorageCapacity", "Event", "Lease", "VolumeAttachment", "Secret"}
 _MISSING_NAMESPACE = re.compile(r'namespaces "([^"]*)" not found')
@@ -136,6 +137,11 @@ def _by_table(state: ClusterState, manifest: Manifest) -> Iterator[Objection]:
             return
     elif _seems_to_exist(state, manifest):
         state.note_lack(manifest.kind, f"what the manifest of {manifest.name} changes is not checked")
+    if not manifest.existing and state.is_terminating(manifest.namespace):
+        message = f"The API server would refuse it: namespace {manifest.namespace} is Terminating."
+        yield Objection(
+            rule="invalid", message=message, remedy="Wait until the namespace has gone, and create it again."
+        )
     for fault in faults_in(manifest, document):
         yield Objection(rule="invalid", message=f"The API server would refuse it: {fault}.", remedy=_CORRECT_IT)
 

@@ -20,8 +20,10 @@ def mappings_at(tree: Any, path: str) -> list[Json]:
 
 def pod_spec_path(kind: str) -> str:
     """Where an object of this kind has the spec of its pods, or ""."""
-    if kind in ("StatefulSet", "Deployment", "DaemonSet"):
+    if kind in ("StatefulSet", "Deployment", "DaemonSet", "Job"):
         return "spec.template.spec"
+    if kind == "CronJob":
+        return "spec.jobTemplate.spec.template.spec"
     return "spec" if kind == "Pod" else ""
 
 

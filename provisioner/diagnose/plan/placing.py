@@ -231,7 +231,11 @@ class _Planner:
 
     def _could_move(self, volume: Volume, verdict: Verdict) -> bool:
         """Whether the volume serves one node at a time, while the pod's successor could get another."""
-        has_choice = len(verdict.feasible) > 1 and len(self._cluster.reaching(volume)) > 1
+        nodes, reaching = self._cluster.nodes, self._cluster.reaching(volume)
+        has_choice = len(verdict.feasible) > 1 and len(reaching) > 1
+        if not volume.metadata.uid and reaching in nodes.zones.values():
+            # A new volume could as well be made in a zone that has more nodes than the one that the plan chose.
+            has_choice = any(len(verdict.feasible & zone) > 1 for zone in nodes.zones.values())
         return has_choice and is_attached_to_one_node(self._cluster, volume)
 
     def _warn_of_trouble(self, claim: Claim, report: ClaimReport) -> None:

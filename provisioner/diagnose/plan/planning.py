@@ -2,9 +2,10 @@
 
 from provisioner.diagnose.explain.reports import ClaimReport
 from provisioner.diagnose.plan import admission, quotas
+from provisioner.diagnose.plan.outcomes import add_outcomes
 from provisioner.diagnose.plan.placing import place
 from provisioner.diagnose.plan.reports import ObjectPlan, Plan, Replica
-from provisioner.diagnose.plan.surprises import warnings_about
+from provisioner.diagnose.plan.surprises import shared_disks, warnings_about
 from provisioner.diagnose.plan.workloads import Expanded, expand, kinds_left_out, to_plan
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.scheduler.verdict import NOT_JUDGED
@@ -20,9 +21,11 @@ def plan(cluster: Cluster, manifests: list[Manifest], *, fail_on_warning: bool =
     """`manifests` are those `to_be_applied`. Changes the cluster's state into the one that would result."""
     state = cluster.state
     objects = admission.judge(state, manifests)
+    add_outcomes(cluster, manifests, objects)
     refused = {(one.kind, one.namespace, one.name) for one in objects if not one.ok}
     accepted = (one for one in manifests if (one.kind, one.namespace, one.name) not in refused)
     warnings = [warning for manifest in accepted for warning in warnings_about(state, manifest)]
+    warnings += shared_disks(state)
 
     given = to_plan(state)
     expanded = expand(state, given)

@@ -12,7 +12,10 @@ from provisioner.diagnose.state.manifests import Workload
 from provisioner.diagnose.wording import listed
 from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.types import Claim, Volume
+from provisioner.volumes.disks import VolumesByDisk, disk_behind
 from provisioner.volumes.repairs import repair_of
+
+_LEAST_MEANT = 1024  # Bytes. People write 10 for 10Gi, and 500m for 500Mi.
 
 
 def warnings_about(state: ClusterState, manifest: Manifest) -> Iterator[str]:
@@ -30,6 +33,22 @@ def warnings_about(state: ClusterState, manifest: Manifest) -> Iterator[str]:
         )
     if manifest.kind == "PersistentVolume" and existing:
         yield from _changed_volume(existing, manifest.obj)
+    if manifest.kind == "PersistentVolumeClaim" and manifest.obj and 0 < manifest.obj.size < _LEAST_MEANT:
+        size = at(manifest.document, "spec.resources.requests.storage")
+        yield f"Claim {manifest.name} asks for {size}, which is less than 1Ki. Give a unit such as Mi or Gi."
+
+
+def shared_disks(state: ClusterState) -> Iterator[str]:
+    """For new PVs whose disk another PV has too."""
+    new = [one.obj for one in state.manifests if one.kind == "PersistentVolume" and one.obj and not one.existing]
+    by_disk = VolumesByDisk(state.volumes.values() if new else ())
+    for volume in new:
+        sharing = by_disk.of(disk_behind(volume))
+        if len(sharing) > 1 and any(one.spec.reclaim_policy == "Delete" for one in sharing):
+            names = listed("PV", (one.metadata.name for one in sharing))
+            stored = (one for one in sharing if one.metadata.uid)
+            remedy = remedies.retain_first(stored, "Give each of them the policy Retain in its manifest.")
+            yield f"The {names} refer to one disk, which the reclaim policy Delete would take from all. {remedy}"
 
 
 def _changed_volume(old: Volume, new: Volume) -> Iterator[str]:

@@ -33,6 +33,8 @@ def objections_to_update(state: ClusterState, manifest: Manifest, new: Json) -> 
     """`new` is the object as it would be stored."""
     if manifest.kind == "Pod":
         yield from _for_pod(state, manifest.existing, manifest.obj)
+    if manifest.kind == "Job":
+        yield from _for_job(manifest.existing, manifest.obj)
     if manifest.stored is None:
         return
     found = changes(manifest.kind, manifest.stored, new)
@@ -117,6 +119,16 @@ def _for_pod(state: ClusterState, old: Pod, new: Pod) -> Iterator[Objection]:
     if (fields := [name for name in differs if differs[name]]) and not old.spec.scheduling_gates:
         remedy = remedies.retain_before_pods_go(state, [old], "Delete the pod, and then apply the manifest.")
         yield Objection(rule="immutable", message=f"It changes what is immutable: {'; '.join(fields)}.", remedy=remedy)
+
+
+def _for_job(old: Workload, new: Workload) -> Iterator[Objection]:
+    """Only what the API server stores just as it was given is compared."""
+    before, after = old.spec.template.spec, new.spec.template.spec
+    claims = [{one.name: one.persistent_volume_claim for one in spec.volumes} for spec in (before, after)]
+    programs = [[(one.image, one.command, one.args) for one in spec.containers] for spec in (before, after)]
+    if claims[0] != claims[1] or programs[0] != programs[1]:
+        message = "It changes what is immutable: spec.template."
+        yield Objection(rule="immutable", message=message, remedy="Give the manifest a new name.")
 
 
 def _remedy(state: ClusterState, manifest: Manifest, found: list[Change]) -> list[str]:

@@ -8,7 +8,7 @@ from provisioner.diagnose.plan.documents import at, containers_of, mappings_at, 
 from provisioner.diagnose.plan.immutable import VOLUME_SOURCES
 from provisioner.diagnose.reports import Json
 from provisioner.diagnose.state.cluster_state import Manifest
-from provisioner.diagnose.state.kinds import KINDS
+from provisioner.diagnose.state.kinds import KINDS, WORKLOADS
 from provisioner.diagnose.state.trees import STRING_MAPS
 from provisioner.kube.api.names import is_dns_label, is_dns_subdomain, is_label_key, is_label_value
 from provisioner.kube.api.quantity import size_of
@@ -30,9 +30,9 @@ def faults_in(manifest: Manifest, document: Json) -> list[str]:
         found += check(document)
     if manifest.kind != "StatefulSet":
         found += _in_pods(manifest, document)
-    if pod_spec_path(manifest.kind) and manifest.kind != "Pod":
+    if manifest.kind in WORKLOADS:
         selector, labels = manifest.obj.spec.selector, manifest.obj.spec.template.metadata.labels
-        if selector is not None and not matches(selector, labels):
+        if not matches(selector, labels):
             found.append("spec.selector must match spec.template.metadata.labels")
     return list(dict.fromkeys(found))
 
@@ -143,6 +143,23 @@ def _in_class(storage_class: Json) -> Faults:
             yield "a term of allowedTopologies must name each key once, with at least one value"
 
 
+def _in_driver(driver: Json) -> Faults:
+    yield from _one_of(driver, "spec.fsGroupPolicy", "None", "File", "ReadWriteOnceWithFSType")
+    if any(mode not in ("Persistent", "Ephemeral") for mode in at(driver, "spec.volumeLifecycleModes") or ()):
+        yield "spec.volumeLifecycleModes may have only Persistent and Ephemeral"
+
+
+def _in_snapshot(snapshot: Json) -> Faults:
+    sources = ("persistentVolumeClaimName", "volumeSnapshotContentName")
+    if sum(at(snapshot, f"spec.source.{name}") is not None for name in sources) != 1:
+        yield f"spec.source needs exactly one of {' and '.join(sources)}"
+
+
+def _in_deployment(deployment: Json) -> Faults:
+    if at(deployment, "spec.strategy.type") == "Recreate" and at(deployment, "spec.strategy.rollingUpdate") is not None:
+        yield "spec.strategy.rollingUpdate may not be given with the type Recreate"
+
+
 def _in_pods(manifest: Manifest, document: Json) -> Faults:
     path = pod_spec_path(manifest.kind)
     spec = at(document, path) if path else None
@@ -176,6 +193,7 @@ def _in_container(container: Json, volumes: list[str], claims: list[Any]) -> Fau
     prefix = f"in container {container.get('name')}, "
     mounts = mappings_at(container, "volumeMounts")
     for mount in mounts:
+        yield from _required(mount, "mountPath", prefix=f"{prefix}each volumeMount's ")
         if mount.get("name") not in volumes:
             yield f"{prefix}volumeMounts names {mount.get('name')}, which is not among the volumes"
         if (inner := str(mount.get("subPath") or "")).startswith("/") or ".." in inner.split("/"):
@@ -197,5 +215,8 @@ _BY_KIND: dict[str, Callable[[Json], Faults]] = {
     "PersistentVolumeClaim": lambda claim: _in_claim(claim.get("spec")),
     "PersistentVolume": _in_volume,
     "StorageClass": _in_class,
+    "CSIDriver": _in_driver,
+    "VolumeSnapshot": _in_snapshot,
+    "Deployment": _in_deployment,
     "VolumeAttributesClass": lambda attributes: _required(attributes, "driverName", "parameters"),
 }

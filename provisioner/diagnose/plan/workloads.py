@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from provisioner.diagnose.scheduler.volumes.binding import from_template
 from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
+from provisioner.diagnose.state.kinds import JOBS
 from provisioner.diagnose.state.manifests import Workload
 from provisioner.errors import UsageError
 from provisioner.kube.api.pods import ClaimSource, Pod, PodVolume
@@ -43,7 +44,8 @@ class Expanded(NamedTuple):
 
 def to_plan(state: ClusterState) -> list[Given]:
     """The manifests. A dump's objects are the scene, as a live cluster's are, unless no manifest is left to place."""
-    manifests = dict.fromkeys((one.kind, key_of(one.obj)) for one in state.manifests if one.obj and one.kind in _PLACED)
+    placed = (one for one in state.manifests if one.obj and one.kind in (*_PLACED, *JOBS))
+    manifests = dict.fromkeys((one.kind, key_of(one.obj)) for one in placed)
     keys = manifests or [(kind, key) for kind, key in state.from_files if kind in _PLACED]
     return [(kind, key, state.tables[kind][key]) for kind, key in keys]
 
@@ -76,14 +78,16 @@ def claims_from(state: ClusterState, workload: Workload, template: Claim) -> lis
 
 def expand(state: ClusterState, given: list[Given]) -> list[Expanded]:
     """In the files' order. The claims of StatefulSets that do not exist yet are added to the state."""
-    workloads = [obj for kind, _, obj in given if kind in ("StatefulSet", "Deployment")]
+    workloads = [obj for kind, _, obj in given if isinstance(obj, Workload)]
     if (total := sum(workload.spec.replicas for workload in workloads)) > MAX_REPLICAS:
         raise UsageError(f"The files ask for {total:,} replicas; the limit is {MAX_REPLICAS:,}. Plan fewer at a time.")
     owned = _owned(state)
     found = {
-        (kind, key): (_stateful_set if kind == "StatefulSet" else _deployment)(state, obj, owned[kind, key])
+        (kind, key): _stateful_set(state, obj, owned[kind, key])
+        if kind == "StatefulSet"
+        else _alike(kind, obj, owned[kind, key])
         for kind, key, obj in given
-        if kind in ("StatefulSet", "Deployment")
+        if isinstance(obj, Workload)
     }
     taken = {key for one in found.values() for key in (*map(key_of, one.pods), *one.surplus)}
     for kind, key, pod in given:
@@ -134,7 +138,8 @@ def _stateful_set(state: ClusterState, workload: Workload, existing: list[Pod]) 
     )
 
 
-def _deployment(state: ClusterState, workload: Workload, owned: list[Pod]) -> Expanded:
+def _alike(kind: str, workload: Workload, owned: list[Pod]) -> Expanded:
+    """A Deployment's pods, or the one that stands for a Job or a CronJob."""
     spec = workload.spec
     namespace, stem = key_of(workload)
     existing = [pod for pod in owned if spec.selector is None or matches(spec.selector, pod.metadata.labels)]
@@ -144,5 +149,5 @@ def _deployment(state: ClusterState, workload: Workload, owned: list[Pod]) -> Ex
     labels = spec.template.metadata.labels | {"pod-template-hash": _REVISION}
     pods = [Pod(BriefMeta(name=name, namespace=namespace, labels=labels), spec.template.spec) for name in names]
     surplus = [key_of(pod) for pod in pods[spec.replicas :]]
-    surges = spec.strategy.type == "RollingUpdate"
-    return Expanded("Deployment", key_of(workload), pods[: spec.replicas], surplus, surges=surges)
+    surges = kind == "Deployment" and spec.strategy.type == "RollingUpdate"
+    return Expanded(kind, key_of(workload), pods[: spec.replicas], surplus, surges=surges)

@@ -92,7 +92,10 @@ class Cluster:
         return self._pending_clones.get(key_of(claim), [])
 
     def snapshots_of(self, claim: Claim) -> list[VolumeSnapshot]:
-        return self._snapshots.get(key_of(claim), [])
+        return self.snapshots_taken_of(key_of(claim))
+
+    def snapshots_taken_of(self, claim: Key) -> list[VolumeSnapshot]:
+        return self._snapshots.get(claim, [])
 
     def place(self, pod: Pod) -> None:
         self.pod_index.add(pod)

@@ -31,6 +31,7 @@ _OLD_LAST_LINE = re.compile(rb"(?<=\n)Cluster info dumped to standard output\s*\
 _LONGEST_MARK = 1000
 
 _MAY_BE_OBJECTS = re.compile(rb"\b(apiVersion|kind|metadata)\\?[\"']?\s*:")
+_START_OF_DUMP = re.compile(rb'(\xef\xbb\xbf)?(---\s+)?(apiVersion: |\{\s*"apiVersion"|\{\s*"kind": ?"\w*List")')
 _YAML_CONTENT = re.compile(rb"^[ \t]*(?!---)[^#\s]", re.MULTILINE)
 _UID = re.compile(rb"uid[\"']?: *[\"']?\w*[-a-z]")  # A user's number, as in `uid: 1000`, is none.
 _API_VERSION = re.compile(rb"apiVersion[\"']?\s*:|^kind:", re.MULTILINE)
@@ -74,6 +75,11 @@ def may_hold_objects(head: bytes) -> bool:
     return bool(_MAY_BE_OBJECTS.search(head.replace(b"\0", b"")))
 
 
+def starts_as_dump(head: bytes) -> bool:
+    """For a file whose name does not tell. A log, also one of JSON lines, starts otherwise."""
+    return bool(_START_OF_DUMP.match(head)) and is_dump(head)
+
+
 def is_blank(content: Content) -> bool:
     """Whether YAML has only comments and separators, as when a template has rendered nothing."""
     return not _YAML_CONTENT.search(content[:].removeprefix(codecs.BOM_UTF8))
@@ -107,8 +113,10 @@ def kind_by_place(path: str) -> str:
     return parent or name
 
 
-def kind_not_listed(path: str) -> str:
+def kind_not_listed(path: str, content: Content) -> str:
     """The kind of which this file says that listing it failed, or ""."""
+    if content[:100].startswith((b"Error from server", b"error: ")):  # What kubectl printed in place of the list.
+        return kind_by_place(path)
     name = path.rpartition("/")[2]
     return _kind_named(name.removesuffix("-errors.json")) if name.endswith("-errors.json") else ""
 

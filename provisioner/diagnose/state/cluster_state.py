@@ -158,6 +158,10 @@ class ClusterState:
             return "is not in the files"
         return "cannot be read" if kind in self.unread else "does not exist"
 
+    def is_terminating(self, namespace: str) -> bool:
+        found = self.namespaces.get(namespace)
+        return bool(found and found.metadata.deletion_timestamp)
+
     def namespace_labels(self, name: str) -> dict[str, str]:
         found = self.namespaces.get(name)
         return {**(found.metadata.labels if found else {}), "kubernetes.io/metadata.name": name}

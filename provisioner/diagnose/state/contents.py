@@ -99,7 +99,7 @@ class Contents:
     def _in_inner_file(self, file: File) -> list[Finding]:
         """A broken manifest is an error, a broken part of a dump is a gap, and any other file is passed over."""
         content = file.content
-        if unlisted := bundles.kind_not_listed(file.name):
+        if unlisted := bundles.kind_not_listed(file.name, content):
             self._partial.add(unlisted)
             return []
         if (kinds := bundles.kinds_in_yaml_dump(content)) and kinds.isdisjoint(KINDS):

@@ -18,6 +18,7 @@ from provisioner.kube.api.types import Attachment, BriefMeta, Event, Lease, Volu
 
 # What takes seconds in a sound cluster counts as stuck after this many seconds.
 LONG_WAIT = 300
+RESIZE_ASKED = "ExternalExpanding"  # The reason of a Normal event.
 # Whoever still has a complaint repeats its event more often than this.
 _RECENT = 1800
 # For clocks that differ, a change of leader, and the time that it takes to list a large cluster.
@@ -74,6 +75,10 @@ class Evidence:
             return []
         own = (event for event in events if event.involved_object.uid in ("", meta.uid))
         return sorted(own, key=lambda event: -event.last_seen)
+
+    def resize_asked_at(self, claim: BriefMeta) -> float | None:
+        """Kubernetes reports each new request to grow a CSI volume, and no field of the claim has that time."""
+        return self._resize_requests.get(claim.uid)
 
     def is_recent(self, event: Event) -> bool:
         """Files that do not tell their age are taken to be as old as their newest event, so that none goes unheeded."""
@@ -237,6 +242,13 @@ class Evidence:
                 namespace = "" if about.kind in _OF_NO_NAMESPACE else about.namespace or event.metadata.namespace
                 found[about.kind, namespace, about.name].append(event)
         return found
+
+    @cached_property
+    def _resize_requests(self) -> dict[str, float | None]:
+        """By the claim's UID. The latest event counts."""
+        events = (one for one in self._state.events.values() if one.reason == RESIZE_ASKED and one.involved_object.uid)
+        by_age = sorted(events, key=lambda event: event.metadata.created_at or 0)
+        return {event.involved_object.uid: event.metadata.created_at for event in by_age}
 
     @cached_property
     def _attachments(self) -> dict[tuple[str, str], list[Attachment]]:

@@ -1,19 +1,22 @@
 """Opens the files, folders, archives and standard input that -f names. Nothing is written to disk."""
 
+import bz2
 import gzip
 import io
+import lzma
 import mmap
 import os
 import sys
 import tarfile
+import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from provisioner.diagnose.state.bundles import has_logs, may_hold_objects, without_logs
+from provisioner.diagnose.state.bundles import has_logs, is_dump, may_hold_objects, starts_as_dump, without_logs
 from provisioner.diagnose.state.documents import Content
 from provisioner.errors import UsageError
 
@@ -21,13 +24,14 @@ MAX_BYTES = 1 << 30
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_ARCHIVED_FILES = 200_000
 SUFFIXES = (".yaml", ".yml", ".json")
-ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar")
+ARCHIVE_SUFFIXES = (".tar", ".tgz", ".zip", ".tar.gz", ".tar.xz", ".tar.bz2", *(f"{one}.gz" for one in SUFFIXES))
 STANDARD_INPUT = "standard input"
 _PIECE_BYTES = 1 << 20
-_GZIP_MAGIC = b"\x1f\x8b"
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
+_ZIP_MAGIC = b"PK\x03\x04"
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _TAR_MAGIC = b"ustar"
 _TAR_MAGIC_AT = 257
-_OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"BZh9": "bzip2"}
 _UNPACK_IT = "Unpack it, and give the folder with -f"
 
 
@@ -52,17 +56,21 @@ def files_named(names: Sequence[str]) -> Iterator[File]:
 def _refusing_errors(name: str) -> Iterator[None]:
     try:
         yield
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+    except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError) as error:
         cause = str(error)[:200].lower()
         raise UsageError(f"The archive {name} is damaged or cut short: {cause}. Get a new copy of it.") from None
     except OSError as error:
-        raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
+        raise UsageError(f"Cannot read {name}: {error.strerror or error}.") from None
+
+
+def _is_hidden(path: str) -> bool:
+    """Such files are an editor's, or the `._` twins that macOS puts into archives."""
+    return os.path.basename(path).startswith(".")
 
 
 def _is_wanted(path: str) -> bool:
-    """Hidden files are an editor's, a version control system's, or the `._` twins that macOS puts into archives."""
-    hidden = any(part.startswith(".") and part.strip(".") for part in path.split("/"))
-    return path.lower().endswith(SUFFIXES) and not hidden
+    """People also save a dump as .txt, and sosreport names a file after the command that printed it."""
+    return os.path.splitext(path)[1].lower() in (*SUFFIXES, ".txt", "") and not _is_hidden(path)
 
 
 def _files_in_folder(top: str) -> Iterator[File]:
@@ -71,25 +79,55 @@ def _files_in_folder(top: str) -> Iterator[File]:
 
     for folder, folders, names in os.walk(top, onerror=refuse):
         folders[:] = sorted(inner for inner in folders if not inner.startswith("."))
-        for name in filter(_is_wanted, sorted(names)):
-            path = os.path.join(folder, name)
+        for path in (os.path.join(folder, name) for name in sorted(names) if not _is_hidden(name)):
+            is_archive = path.lower().endswith(ARCHIVE_SUFFIXES)
+            if not (path.lower().endswith(SUFFIXES) or ((is_archive or _is_wanted(path)) and os.path.isfile(path))):
+                continue
             with _refusing_errors(path), open(path, "rb") as stream:
-                size = os.fstat(stream.fileno()).st_size
-                yield from _inner_file(stream, path, size, on_disk=True)
+                if is_archive:  # It may as well be a Helm chart, whose templates nobody means to apply as they are.
+                    dumps = (file for file in _files_in_stream(stream, path) if is_dump(file.content))
+                    yield from (file._replace(is_named=False) for file in dumps)
+                else:
+                    yield from _inner_file(stream, path, os.fstat(stream.fileno()).st_size, on_disk=True)
 
 
 def _files_in_stream(stream: IO[bytes], name: str) -> Iterator[File]:
     size = os.fstat(stream.fileno()).st_size
     whole = _Rewound(stream, name)
-    if whole.head.startswith(_GZIP_MAGIC):
-        whole, size = _Rewound(gzip.GzipFile(fileobj=whole), name), 0
-    for magic, form in _OTHER_ARCHIVES.items():
+    for magic, unpack in _UNPACKERS.items():
         if whole.head.startswith(magic):
-            raise UsageError(f"{name} is packed with {form}, and only tar and gzip are read. {_UNPACK_IT}.")
-    if whole.head.startswith(_TAR_MAGIC, _TAR_MAGIC_AT):
+            whole, size = _Rewound(unpack(whole), name), 0
+    if whole.head.startswith(_ZIP_MAGIC) and size:
+        yield from _files_in_zip(stream, name)
+    elif whole.head.startswith((_ZIP_MAGIC, _ZSTD_MAGIC)):
+        raise UsageError(
+            f"{name} is packed with zstd, or is a zip archive that is piped or packed again. {_UNPACK_IT}."
+        )
+    elif whole.head.startswith(_TAR_MAGIC, _TAR_MAGIC_AT):
         yield from _files_in_archive(whole, name)
     else:
         yield File(name, _mapped(stream, name, size) or _content(_pieces(whole), name, size), is_named=True)
+
+
+def _files_in_zip(stream: IO[bytes], name: str) -> Iterator[File]:
+    """zipfile reads no more of an entry than the size that the archive's index gives."""
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            entries = archive.infolist()
+            _check_limits(name, len(entries), sum(entry.file_size for entry in entries))
+            for entry in entries:
+                if _is_wanted(entry.filename) and not entry.is_dir():
+                    with archive.open(entry) as member:
+                        yield from _inner_file(member, f"{name}/{entry.filename}", entry.file_size)
+    except RuntimeError:
+        raise UsageError(f"{name} has a password, or is packed in a way that is not read. {_UNPACK_IT}.") from None
+
+
+def _check_limits(name: str, files: int, unpacked_bytes: int) -> None:
+    if files > MAX_ARCHIVED_FILES:
+        raise UsageError(f"{name} holds more than the limit of {MAX_ARCHIVED_FILES:,} files. {_UNPACK_IT}.")
+    if unpacked_bytes > MAX_UNPACKED_BYTES:
+        raise _unpacks_to_too_much(name)
 
 
 def _files_in_archive(stream: "_Rewound", name: str) -> Iterator[File]:
@@ -98,10 +136,7 @@ def _files_in_archive(stream: "_Rewound", name: str) -> Iterator[File]:
     with tarfile.open(fileobj=stream, mode="r|") as archive:
         for count, entry in enumerate(archive, 1):
             unpacked += entry.size
-            if count > MAX_ARCHIVED_FILES:
-                raise UsageError(f"{name} holds more than the limit of {MAX_ARCHIVED_FILES:,} files. {_UNPACK_IT}.")
-            if unpacked > MAX_UNPACKED_BYTES:
-                raise _unpacks_to_too_much(name)
+            _check_limits(name, count, unpacked)
             if entry.isfile() and _is_wanted(entry.name) and (member := archive.extractfile(entry)):
                 yield from _inner_file(member, f"{name}/{entry.name.removeprefix('./')}", entry.size)
         # tarfile takes a damaged or missing header for the end. The true end is zeros, and then gzip's checksum.
@@ -121,6 +156,8 @@ def _unpacks_to_too_much(name: str) -> UsageError:
 def _inner_file(stream: IO[bytes], name: str, size: int, on_disk: bool = False) -> Iterator[File]:
     pieces = _pieces(stream)
     head = next(pieces, b"")
+    if not (name.lower().endswith(SUFFIXES) or starts_as_dump(head)):
+        return
     if len(head) == size or may_hold_objects(head):
         mapped = _mapped(stream, name, size) if on_disk else None
         yield File(name, mapped or _content(chain([head], pieces), name, size), is_named=False)
@@ -153,7 +190,7 @@ def _content(pieces: Iterator[bytes], name: str, size: int) -> bytearray:
 class _Rewound(io.RawIOBase):
     """A stream of which the start has been seen and is read again. It may be a pipe, which cannot seek."""
 
-    def __init__(self, stream: IO[bytes] | gzip.GzipFile, name: str) -> None:
+    def __init__(self, stream: IO[bytes], name: str) -> None:
         self.head = stream.read(tarfile.BLOCKSIZE)
         self._again = io.BytesIO(self.head)
         self._stream = stream

@@ -13,6 +13,7 @@ from provisioner.kube.api.resources import Resource
 from provisioner.volumes import sources
 
 WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet")
+JOBS = ("Job", "CronJob")
 RBAC = ("Role", "ClusterRole", "RoleBinding", "ClusterRoleBinding")
 
 
@@ -54,6 +55,8 @@ KINDS = {
         Kind(Resource("apps/v1", "Deployment", "deployments"), manifests.Workload, namespaced=True),
         Kind(Resource("apps/v1", "StatefulSet", "statefulsets"), manifests.Workload, namespaced=True),
         Kind(Resource("apps/v1", "DaemonSet", "daemonsets"), manifests.Workload, namespaced=True),
+        Kind(Resource("batch/v1", "Job", "jobs"), manifests.Workload, namespaced=True),
+        Kind(Resource("batch/v1", "CronJob", "cronjobs"), manifests.CronJob, namespaced=True),
         Kind(Resource("v1", "ResourceQuota", "resourcequotas"), manifests.Quota, namespaced=True),
         Kind(Resource("v1", "LimitRange", "limitranges"), manifests.LimitRange, namespaced=True),
         Kind(Resource(_RBAC, "Role", "roles"), manifests.Role, namespaced=True),

@@ -111,6 +111,19 @@ class Workload(types.Object, frozen=True):
     status: WorkloadStatus | None = None
 
 
+class CronJobSpec(WorkloadSpec, frozen=True):
+    job_template: Workload = Workload()
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "template", self.job_template.spec.template)
+
+
+class CronJob(Workload, frozen=True):
+    """Reads like any other workload, with the template of its Jobs' pods as its own."""
+
+    spec: CronJobSpec = CronJobSpec()
+
+
 class Permission(Slim, frozen=True):
     api_groups: tuple[str, ...] = ()
     resources: tuple[str, ...] = ()

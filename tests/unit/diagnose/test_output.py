@@ -70,7 +70,11 @@ def shy(**fields):
     [
         (shy(key="zone"), "plan", "No node has the label 'zone'"),
         (shy(namespaceSelector={"matchLabels": {"team": "x"}}), "plan", "The files hold no Namespace"),
-        ({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "it"}}, "plan", "kind Job are not placed"),
+        (
+            {"apiVersion": "example.com/v1", "kind": "Job", "metadata": {"name": "it"}},
+            "plan",
+            "kind Job are not placed",
+        ),
         (shy(), "doctor", "no swap is checked"),
     ],
 )

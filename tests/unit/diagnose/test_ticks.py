@@ -69,7 +69,7 @@ CASES = {
     "a claim whose PV cannot be attached": (
         [attachment("pv-data", "a-1", attachError={"message": "no such disk"})],
         "explain pvc/data",
-        "!",
+        "✗",
         "no such disk",
     ),
     "a resize that has failed": (
@@ -84,7 +84,7 @@ CASES = {
         "✗",
         "ebs.csi.aws.com",
     ),
-    "a claim whose PV has failed": ([stored(VOLUME, phase="Failed")], "explain pvc/data", "!", "Failed"),
+    "a claim whose PV has failed": ([stored(VOLUME, phase="Failed")], "explain pvc/data", "✗", "Failed"),
     "a warning in the newer Events API": ([STARTING, NEWER_EVENT], "explain pod/web", "✗", "wrong fs type"),
     "a lost claim": ([stored(CLAIM, phase="Lost")], "explain pvc/data", "!", "binds to"),
     "a claim without its driver": ([*NO_DRIVER, STARTING], "explain pvc/data", "✗", DRIVER),

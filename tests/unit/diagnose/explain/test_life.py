@@ -6,11 +6,13 @@ from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, DRIVER, HOSTNAME, ZONE, named
 from provisioner.volumes.repairs import HELD, OLD_CONVERSION, OLD_HOLD_REGION, REPAIR
 from tests.unit.diagnose.explain.healthy import CLAIM, DAY, HOUR, POD, VOLUME, Dump, condition, snapshot, warned
+from tests.unit.diagnose.running import run, saved
 from tests.unit.diagnose.scenes import (
     BETA_ZONE,
     ago,
     attachment,
     controller,
+    deployment,
     expression,
     in_place,
     lease,
@@ -107,7 +109,7 @@ def test_a_failed_snapshot_is_the_one_cause_of_its_deleted_source_and_of_its_res
     )
     for question in (f"pvc/{CLAIM}", "pvc/copy", "pod/reader"):
         assert_stuck(explain(question), "VolumeSnapshot nightly has failed: the array is full")
-    assert only_group(explain) == [f"pvc/{CLAIM}", "pvc/copy", "pod/reader"]
+    assert only_group(explain) == [f"pvc/{CLAIM}", "pvc/copy", "pod/reader", "vs/nightly"]
 
 
 def clone(name, of, class_name="late", **more):
@@ -285,3 +287,90 @@ def test_a_deleted_claim_has_the_cause_of_the_pod_that_does_not_end(dump, explai
     dump.delete_claim("kubernetes.io/pvc-protection")
     dump.pod["metadata"] |= {"deletionTimestamp": ago(HOUR), "finalizers": ["example.com/hold"]}
     assert only_group(explain) == [f"pvc/{CLAIM}", f"pod/{POD}"]
+
+
+@pytest.mark.parametrize(("age", "is_stuck"), [(60, False), (HOUR, True)])
+def test_a_resize_that_nobody_takes_up_is_stuck_once_its_event_is_old(dump, explain, age, is_stuck):
+    dump.grow()
+    asked = warned(dump.claim, "ExternalExpanding", "waiting for an external controller") | {"type": "Normal"}
+    asked["metadata"]["creationTimestamp"] = ago(age)
+    dump.add(asked)
+    said = explain(f"pvc/{CLAIM}")
+    assert (not said["ok"], "No resizer has taken it up" in said["summary"]) == (is_stuck, is_stuck)
+
+
+def test_a_resize_that_stops_after_the_pv_has_grown_is_stuck(dump, explain):
+    dump.grow(condition("Resizing", age=HOUR))
+    dump.set("volume.spec.capacity.storage", "5Gi")
+    assert_stuck(explain(f"pvc/{CLAIM}"), "The resizer has been at work on it")
+
+
+def test_a_pending_modification_shows_that_its_class_is_missing(dump, explain):
+    dump.set("claim.spec.volumeAttributesClassName", "gold")
+    dump.set("claim.status.modifyVolumeStatus", {"status": "Pending", "targetVolumeAttributesClassName": "gold"})
+    assert_stuck(explain(f"pvc/{CLAIM}"), "The VolumeAttributesClass gold is not in the files")
+
+
+def test_a_mount_error_is_the_cause_for_pod_and_claim_although_a_timeout_follows_it(dump, explain):
+    dump.replace_pod(nodeName="a-1")
+    error = warned(dump.pod, "FailedMount", f'MountVolume.MountDevice failed for volume "{VOLUME}": bad superblock')
+    timeout = warned(dump.pod, "FailedMount", "Unable to attach or mount volumes: timed out waiting for it", age=1)
+    timeout["metadata"] |= {"name": "later", "uid": "later"}
+    dump.add(error, timeout)
+    for question in (f"pod/{POD}", f"pvc/{CLAIM}"):
+        assert_stuck(explain(question), "bad superblock")
+
+
+def test_a_snapshot_is_judged_although_no_claim_waits_for_it(dump, explain):
+    dump.add(nightly := snapshot("nightly", CLAIM, readyToUse=True, boundVolumeSnapshotContentName="content"))
+    assert explain("-A")["confirmed"] and explain("vs/nightly")["confirmed"]
+    nightly["status"]["readyToUse"] = False
+    assert explain("-A")["ok"] and "not ready to use" in explain("-A")["warnings"][0]
+    nightly["status"]["error"] = {"message": "the array is full"}
+    assert only_group(explain) == ["vs/nightly"]
+    assert "the array is full" in explain(f"pvc/{CLAIM}")["warnings"][0]
+    nightly["status"] = {"readyToUse": True}
+    nightly["metadata"] |= {"deletionTimestamp": ago(HOUR), "finalizers": ["example.com/moon"]}
+    assert "example.com/moon" in explain("vs/nightly")["groups"][0]["cause"]
+
+
+def test_finished_snapshots_are_named_where_they_hold_up_a_deletion(dump, explain):
+    dump.stop_pod()
+    dump.add(snapshot("nightly", CLAIM, readyToUse=True))
+    dump.delete_claim("snapshot.storage.kubernetes.io/pvc-as-source-protection")
+    assert_stuck(explain(f"pvc/{CLAIM}"), "VolumeSnapshot nightly", "Retain")
+    dump.release()
+    dump.add(warned(dump.volume, "VolumeFailedDelete", "the volume has snapshots"))
+    assert_stuck(explain(f"pv/{VOLUME}"), "VolumeSnapshot nightly", "Retain")
+
+
+def test_a_deployment_whose_pods_are_refused_is_stuck(dump, explain):
+    refusal = condition("ReplicaFailure", message='pods "web-1" is forbidden: exceeded quota: budget')
+    dump.add(web := stored(deployment("web", 1, [CLAIM]), status={"conditions": [refusal]}))
+    assert only_group(explain) == ["deploy/web"]
+    assert "ResourceQuota" in explain("deploy/web")["groups"][0]["wayOut"]
+    web["status"] = {"readyReplicas": 0}
+    assert explain("-A")["ok"] and not explain("-A")["confirmed"]
+    web["status"] = {"readyReplicas": 1}
+    assert explain("-A")["confirmed"]
+
+
+def test_a_warning_of_any_kind_withholds_the_tick_if_it_concerns_volumes(dump, explain):
+    database = stored(named("Database", "orders", APPS, apiVersion="example.com/v1"))
+    dump.add(warned(database, "SlowQuery", "an index is missing"))
+    assert explain("-A")["confirmed"]
+    dump.add(warned(database, "FailedCreate", "persistentvolumeclaims is forbidden"))
+    assert "Database apps/orders has the warning FailedCreate" in explain("-A")["warnings"][0]
+
+
+def test_an_attachment_that_has_outlived_its_pv_withholds_the_tick(dump, tmp_path):
+    dump.add(attachment("ghost", "a-1", detachError={"message": "no such PV"}))
+    said = run("explain", "-A", "-f", saved(tmp_path, dump.objects), "-o", "json").json
+    assert not said["confirmed"] and "PV ghost, which is not in the files: no such PV" in said["warnings"][0]
+
+
+def test_a_terminating_namespace_and_a_full_node_withhold_the_tick(dump, explain):
+    dump.set("node.status.conditions", condition("DiskPressure"))
+    assert "DiskPressure" in explain(f"pod/{POD}")["warnings"][0]
+    dump.add(stored(named("Namespace", APPS), deletionTimestamp=ago(5)))
+    assert "Terminating" in explain(f"pvc/{CLAIM}")["warnings"][0]

@@ -9,7 +9,7 @@ from provisioner.volumes.repairs import HELD, REPAIR
 from tests.harness.manifests import DEPLOY
 from tests.unit.diagnose.plan.cases import BOUND, CASES, CLASSES, REFUSED, SIZE, TEMPLATE, edited, refusals
 from tests.unit.diagnose.running import run, saved
-from tests.unit.diagnose.scenes import bound, deployment, in_place, stored, volume
+from tests.unit.diagnose.scenes import ago, bound, deployment, in_place, stored, volume
 
 NODES = objects.zonal_nodes("ab")
 SCENE = [*NODES, *map(stored, CLASSES)]
@@ -179,3 +179,70 @@ def test_the_shipped_manifests_break_no_rule(tmp_path):
     folders = [DEPLOY / name for name in ("examples", "base", "webhook", "label-nodes")]
     said = run("plan", "-f", saved(tmp_path, NODES), *folders, "-o", "json").json
     assert len(said["objects"]) > 10 and [one for one in said["objects"] if not one["ok"]] == []
+
+
+def job(kind, claim_name):
+    spec = {"template": {"spec": objects.pod("it", [claim_name])["spec"]}}
+    spec = spec if kind == "Job" else {"schedule": "@daily", "jobTemplate": {"spec": spec}}
+    return named(kind, "backup", APPS, apiVersion="batch/v1", spec=spec)
+
+
+@pytest.mark.parametrize("kind", ["Job", "CronJob"])
+def test_the_pod_of_a_job_is_judged_like_any_other(ask, kind):
+    claim = objects.claim("data", "growing")
+    assert ask([*SCENE, claim, job(kind, "data")], "plan").json["confirmed"]
+    [workload] = ask([*SCENE, claim, job(kind, "typo")], "plan").json["workloads"]
+    assert workload["kind"] == kind and "typo" in workload["replicas"][0]["summary"]
+    block = edited(claim, {"spec/volumeMode": "Block"})
+    assert problem(ask([*SCENE, block, job(kind, "data")], "plan"))["rule"] == "volumeMode"
+
+
+def test_a_job_that_exists_keeps_its_template(ask):
+    cluster = [*SCENE, objects.claim("old", "growing"), objects.claim("new", "growing"), stored(job("Job", "old"))]
+    assert ask([*cluster, job("Job", "old")], "plan").status == 0
+    assert "spec.template" in problem(ask([*cluster, job("Job", "new")], "plan"))["message"]
+
+
+def snapshot_of(source):
+    return named("VolumeSnapshot", "it", APPS, apiVersion="snapshot.storage.k8s.io/v1", spec={"source": source})
+
+
+KEPT, DISK = (edited(one, {"spec/storageClassName": "growing"}) for one in bound("data", in_place(ZONE, "a")))
+KEPT["status"] = {"phase": "Bound", "capacity": {"storage": "1Gi"}}
+SILVER = named("VolumeAttributesClass", "silver", apiVersion="storage.k8s.io/v1", driverName="x", parameters={"a": "b"})
+IN_VAIN = {
+    "gold is not in the files": [stored(SILVER), edited(KEPT, {"spec/volumeAttributesClassName": "gold"})],
+    "no resizer will grow it": [
+        stored(
+            edited(DISK, {"spec/csi": None, "metadata/annotations": None, "spec/nfs": {"server": "s", "path": "/"}})
+        ),
+        edited(KEPT, {SIZE: "5Gi"}),
+    ],
+    "fs-type": [objects.storage_class("new", parameters={"csi.storage.k8s.io/fs-type": "xfs"})],
+    "its claim typo": [snapshot_of({"persistentVolumeClaimName": "typo"})],
+    "exactly one of": [snapshot_of({})],
+    "Terminating": [stored(named("Namespace", APPS), deletionTimestamp=ago(5)), objects.claim("new", "growing")],
+}
+
+
+@pytest.mark.parametrize(("words", "more"), IN_VAIN.items(), ids=IN_VAIN)
+def test_a_manifest_that_cannot_be_carried_out_fails_the_plan(ask, words, more):
+    disk = [] if more[0]["kind"] == "PersistentVolume" else [stored(DISK)]
+    assert words in problem(ask([*SCENE, stored(KEPT), *disk, *more], "plan"))["message"]
+
+
+def test_a_second_pv_of_a_disk_that_would_be_deleted_is_a_warning(ask):
+    first = stored(edited(DISK, {"spec/persistentVolumeReclaimPolicy": "Delete"}))
+    twin = edited(DISK, {"metadata/name": "twin", "spec/claimRef": None})
+    [warning] = ask([*SCENE, first, twin], "plan").json["warnings"]
+    assert "refer to one disk" in warning and "Retain" in warning
+
+
+def test_a_size_in_thousandths_of_a_byte_is_a_warning(ask):
+    assert "500m" in ask([*SCENE, objects.claim("new", "growing", size="500m")], "plan").json["warnings"][0]
+
+
+def test_a_rolling_update_is_judged_for_every_zone_that_a_new_volume_could_get(ask):
+    nodes = [*NODES, *(edited(one, {"metadata/name": "b-2"}) for one in NODES[2:])]
+    ran = ask([*nodes, *CLASSES, objects.claim("data", "growing"), deployment("web", 1, ["data"])], "plan")
+    assert "rolling update hangs" in ran.json["warnings"][0]

@@ -140,6 +140,8 @@ provisioner: example.csi.io
 kind: StatefulSet
 metadata: {name: db}
 spec:
+  selector: {matchLabels: {app: db}}
+  template: {metadata: {labels: {app: db}}}
   volumeClaimTemplates:
   - {metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1000}}}}
 """)

@@ -1,11 +1,14 @@
 """What people's tools write: cluster-info dumps, support bundles, must-gather and Insights archives."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import random
 import tarfile
 import tracemalloc
+import zipfile
 
 import pytest
 import yaml
@@ -185,11 +188,21 @@ def test_a_broken_manifest_beside_a_dump_is_still_an_error(tmp_path):
     assert ran.status == 2 and "web.yaml, line 4" in ran.err
 
 
+def zip_of(texts):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in texts.items():
+            archive.writestr(name, text)
+    return packed.getvalue()
+
+
 TAR = tar_of(BUNDLES["support bundle"])
 PACKED = gzip.compress(TAR)
 SECOND_HEADER = TAR.index(b"./bundle/cluster-resources/pods")
 DAMAGED = {
     "cut short": PACKED[: len(PACKED) // 2],
+    "zip cut short": zip_of(BUNDLES["support bundle"])[:200],
+    "xz cut short": lzma.compress(TAR)[:200],
     "wrong checksum": PACKED[:-8] + bytes(4) + PACKED[-4:],
     "garbage": PACKED[:30] + bytes(50) + PACKED[80:],
     "tar cut between two files": TAR[:SECOND_HEADER],
@@ -220,8 +233,10 @@ def test_too_many_files_and_other_packers_are_refused(tmp_path, monkeypatch):
     (file := tmp_path / "bundle").write_bytes(PACKED)
     monkeypatch.setattr(files, "MAX_ARCHIVED_FILES", 2)
     assert "limit of 2 files" in run("explain", "-A", "-f", file).err
-    file.write_bytes(b"PK\x03\x04")
-    assert "packed with zip" in run("explain", "-A", "-f", file).err
+    file.write_bytes(zip_of(BUNDLES["support bundle"]))
+    assert "limit of 2 files" in run("explain", "-A", "-f", file).err
+    file.write_bytes(b"\x28\xb5\x2f\xfd")
+    assert "packed with zstd" in run("explain", "-A", "-f", file).err
 
 
 @pytest.mark.parametrize("form", ["archive", "dump"])
@@ -248,3 +263,34 @@ def test_a_json_file_that_is_large_enough_to_be_mapped_reads_like_a_small_one(tm
     text = as_json(typed("Pod", *pods)) + (log("{") if form == "logs" else "")
     (tmp_path / "pods.json").write_text(text, "utf-8-sig" if form == "BOM" else "utf-8")
     assert len(state_of(tmp_path).pods) == len(state_of(tmp_path / "pods.json").pods) == 1500
+
+
+SAVED = as_json({"apiVersion": "v1", "kind": "List", "items": [CLAIM]})
+PACKINGS = {
+    "bundle.zip": zip_of({"claims.json": SAVED}),
+    "bundle.tar.xz": lzma.compress(tar_of({"claims.json": SAVED})),
+    "bundle.tar.bz2": bz2.compress(tar_of({"claims.json": SAVED})),
+    "hidden.tar": tar_of({"home/.cache/claims.json": SAVED}),
+    "claims.json.gz": gzip.compress(SAVED.encode()),
+    "claims.txt": SAVED.encode(),
+    "kubectl_get_-o_json_pvc": SAVED.encode(),
+}
+
+
+@pytest.mark.parametrize("name", PACKINGS)
+def test_a_dump_is_read_however_it_is_packed_and_also_inside_a_folder(tmp_path, name):
+    (tmp_path / name).write_bytes(PACKINGS[name])
+    assert state_of(tmp_path / name).claims and state_of(tmp_path).claims
+
+
+def test_a_chart_and_notes_beside_a_dump_are_not_manifests(tmp_path):
+    manifest = "apiVersion: v1\nkind: Pod\nmetadata: {name: {{ .Values.name }}}\n"
+    (tmp_path / "chart.tgz").write_bytes(gzip.compress(tar_of({"chart/templates/pod.yaml": manifest})))
+    folder_of(tmp_path, {"notes.txt": manifest, "claims.json": SAVED})
+    state = state_of(tmp_path)
+    assert state.claims and not state.pods and not state.notes
+
+
+def test_an_error_in_place_of_a_list_is_a_gap(tmp_path):
+    folder_of(tmp_path, {"claims.json": SAVED, "events.json": "Error from server (Forbidden): events is forbidden"})
+    assert state_of(tmp_path).unread == {"Event"}
