@@ -161,10 +161,15 @@ def stateful_set(replicas: int) -> Object:
     apart = {"podAntiAffinity": {PREFERRED: [{"weight": 100, "podAffinityTerm": term("new", HOSTNAME)}]}}
     template = {
         "metadata": {"labels": {"app": "new"}},
-        "spec": {"affinity": apart, "topologySpreadConstraints": spread("new")},
+        "spec": {
+            "affinity": apart,
+            "containers": [{"name": "main", "image": "example.com/new:1"}],
+            "topologySpreadConstraints": spread("new"),
+        },
     }
     claims = [{"metadata": {"name": "data"}, "spec": new_claim("gp3")}]
-    spec = {"replicas": replicas, "template": template, "volumeClaimTemplates": claims}
+    selector = {"matchLabels": {"app": "new"}}
+    spec = {"replicas": replicas, "selector": selector, "template": template, "volumeClaimTemplates": claims}
     return {"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "new"}, "spec": spec}
 
 
