@@ -59,7 +59,8 @@ def _read_state(args: argparse.Namespace) -> ClusterState:
     is_named = bool(args.kubeconfig or args.context)
     has_kubeconfig = bool(os.environ.get("KUBECONFIG")) or os.path.exists(os.path.expanduser("~/.kube/config"))
     is_implied = not is_named and has_kubeconfig and not (contents and contents.has("Node"))
-    wanted = map(Wanted, (*common.FOR_PLACEMENT, *common.FOR_SIDECARS, *LIMITING_KINDS))
+    jobs = ["Job"] if contents and contents.has("Job") else []
+    wanted = map(Wanted, (*common.FOR_PLACEMENT, *common.FOR_SIDECARS, *LIMITING_KINDS, *jobs))
     state = common.state_from(args, wanted, contents, live=is_named or is_implied)
     if is_implied:
         from provisioner.cli.cluster import config_from

@@ -61,7 +61,8 @@ def _waiting_for_node(cluster: Cluster, claim: Claim) -> Problem | None:
     """A file system grows when a pod mounts it, so a claim without a running pod is only waiting."""
     pending = _condition(claim, "FileSystemResizePending")
     running = [pod for pod in cluster.users(claim) if pod.status.phase == "Running"]
-    waited = cluster.evidence.long_wait(pending.since, limit=_LONG_CHANGE) if pending and running else ""
+    began = pending.since if pending else cluster.evidence.resize_asked_at(claim.metadata)
+    waited = cluster.evidence.long_wait(began, limit=_LONG_CHANGE) if running else ""
     if not waited:
         return None
     return Problem(

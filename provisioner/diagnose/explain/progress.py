@@ -77,8 +77,10 @@ def _long_wait(cluster: Cluster, claim: Claim, report: ClaimReport) -> Problem |
     else:
         awaited = f"the provisioner or populator of class {report.storage_class}"
         remedy = "Check that it is installed and running, and see its log."
+    source = claim.spec.data_source_ref or claim.spec.data_source
+    filled_from = f" Its data source is the {source.kind} {source.name}." if source else ""
     return Problem(
-        f"It has waited {waited} for {awaited}, and no event says why.",
+        f"It has waited {waited} for {awaited}, and no event says why.{filled_from}",
         remedy,
         f"The claim has waited long for {awaited}, and no event says why.",
     )

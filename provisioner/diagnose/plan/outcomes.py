@@ -6,6 +6,7 @@ from provisioner.diagnose.explain.changes import change_problem
 from provisioner.diagnose.plan.reports import Objection, ObjectPlan
 from provisioner.diagnose.scheduler.cluster import Cluster
 from provisioner.diagnose.state.cluster_state import ClusterState, Manifest
+from provisioner.diagnose.state.manifests import Workload
 from provisioner.errors import Refusal
 from provisioner.kube.api.types import Claim, StorageClass
 from provisioner.volumes import builder
@@ -31,7 +32,11 @@ def _objection(cluster: Cluster, manifest: Manifest) -> Objection | None:
         case StorageClass():
             return _to_class(manifest.obj)
         case VolumeSnapshot() if not manifest.existing:
-            return _to_snapshot(cluster.state, manifest.obj)
+            source = manifest.obj.spec.source.persistent_volume_claim_name
+            return _to_missing_claim(cluster.state, manifest.namespace, [source] if source else [])
+        case Workload() if manifest.kind == "DaemonSet":  # The pods of other workloads are placed, which shows this.
+            sources = filter(None, (one.persistent_volume_claim for one in manifest.obj.spec.template.spec.volumes))
+            return _to_missing_claim(cluster.state, manifest.namespace, [source.claim_name for source in sources])
     return None
 
 
@@ -57,9 +62,11 @@ def _to_class(storage_class: StorageClass) -> Objection | None:
     return None
 
 
-def _to_snapshot(state: ClusterState, snapshot: VolumeSnapshot) -> Objection | None:
-    namespace, source = snapshot.metadata.namespace, snapshot.spec.source.persistent_volume_claim_name
-    if not source or (namespace, source) in state.claims or not state.knows("PersistentVolumeClaim", namespace):
+def _to_missing_claim(state: ClusterState, namespace: str, names: list[str]) -> Objection | None:
+    missing = [name for name in names if (namespace, name) not in state.claims]
+    if not missing or not state.knows("PersistentVolumeClaim", namespace):
         return None
-    message = f"It would never be ready: its claim {source} {state.absent('PersistentVolumeClaim')}."
-    return Objection(rule="outcome", message=message, remedy="Name a bound claim of the snapshot's own namespace.")
+    message = f"It would never be ready: its claim {missing[0]} {state.absent('PersistentVolumeClaim')}."
+    return Objection(
+        rule="outcome", message=message, remedy=f"Name a claim of namespace {namespace}, or create that one."
+    )

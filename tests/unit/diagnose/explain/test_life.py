@@ -305,6 +305,21 @@ def test_a_resize_that_stops_after_the_pv_has_grown_is_stuck(dump, explain):
     assert_stuck(explain(f"pvc/{CLAIM}"), "The resizer has been at work on it")
 
 
+def test_a_file_system_that_does_not_follow_its_disk_is_stuck_without_any_condition(dump, explain):
+    dump.grow()
+    dump.set("volume.spec.capacity.storage", "5Gi")
+    asked = warned(dump.claim, "ExternalExpanding", "waiting for an external controller") | {"type": "Normal"}
+    asked["metadata"]["creationTimestamp"] = ago(HOUR)
+    dump.add(asked)
+    assert_stuck(explain(f"pvc/{CLAIM}"), "the file system has waited")
+
+
+def test_a_claim_that_waits_in_silence_names_its_data_source(dump, explain):
+    source = {"apiGroup": "example.com", "kind": "Image", "name": "base"}
+    dump.add(stored(objects.claim("root", "late", node="a-1", dataSourceRef=source), HOUR, "Pending"))
+    assert_stuck(explain("pvc/root"), "Its data source is the Image base")
+
+
 def test_a_pending_modification_shows_that_its_class_is_missing(dump, explain):
     dump.set("claim.spec.volumeAttributesClassName", "gold")
     dump.set("claim.status.modifyVolumeStatus", {"status": "Pending", "targetVolumeAttributesClassName": "gold"})

@@ -220,6 +220,7 @@ IN_VAIN = {
     ],
     "fs-type": [objects.storage_class("new", parameters={"csi.storage.k8s.io/fs-type": "xfs"})],
     "its claim typo": [snapshot_of({"persistentVolumeClaimName": "typo"})],
+    "its claim absent": [deployment("agent", 1, ["absent"]) | {"kind": "DaemonSet"}],
     "exactly one of": [snapshot_of({})],
     "Terminating": [stored(named("Namespace", APPS), deletionTimestamp=ago(5)), objects.claim("new", "growing")],
 }
