@@ -78,12 +78,20 @@ def allowed_segments(index: NodeIndex, policy: Policy, allowed: Allowed, selecte
     requisite: list[Segment] = []
     starts: list[Segment] = []
     if not allowed:
-        starts += _of_nodes(index, policy, {}, selected)
+        starts += _without_terms(index, policy, selected)
     for choices in choices_of(allowed):
         of_term = _of_term(index, policy, choices, selected)
         requisite += of_term.requisite
         starts += of_term.starts
     return AllowedSegments(in_order(requisite + starts), in_order(starts or requisite))
+
+
+def _without_terms(index: NodeIndex, policy: Policy, selected: Keys) -> list[Segment]:
+    segments = list(_of_nodes(index, policy, {}, selected))
+    if index.driver == EBS and policy.translate:
+        # One segment of an Outpost would send every volume there, so it is offered only if there is no other.
+        return [place for place in segments if EBS_OUTPOST_KEYS.isdisjoint(dict(place))] or segments
+    return segments
 
 
 def _of_term(index: NodeIndex, policy: Policy, choices: Choices, selected: Keys) -> AllowedSegments:

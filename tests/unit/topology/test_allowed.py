@@ -157,6 +157,14 @@ def test_an_outpost_is_asked_for_by_the_classes_and_nodes_that_mean_it_and_by_no
     assert ask(nodes, {KEY: "a"})[0] == [{KEY: "a"}, region, outpost]
 
 
+def test_without_terms_an_outpost_is_offered_to_ebs_only_for_its_own_node_or_if_there_is_nothing_else():
+    region, outpost = {KEY: "a"}, {KEY: "b", **OUTPOST}
+    nodes = registering(region, outpost)
+    assert ask(nodes, driver=DRIVER)[0] == [region]
+    assert ask(nodes, node="n1", driver=DRIVER)[0] == ask(registering(outpost), driver=DRIVER)[0] == [outpost]
+    assert ask(nodes, driver=DRIVER, policy=OFF)[0] == ask(nodes)[0] == [region, outpost]
+
+
 def test_ebs_is_never_given_both_the_id_and_the_name_of_a_zone():
     nodes = registering({KEY: "a"}, **{ZONE_ID: "1"})
     by_id = [{ZONE_ID: "1"}, {ZONE_ID: "2"}]
