@@ -152,7 +152,7 @@ def test_a_preset_writes_the_standard_label_and_keeps_the_drivers_words(api, sta
 def test_without_proof_the_pv_keeps_the_drivers_key_and_the_claim_learns_why(api, start_driver, start_sidecar):
     for name, own, standard in (("one", "1", "1"), ("two", "2", "2"), ("three", "3", "other"), ("flat", "", "0")):
         api.create_all(objects.node(name, {AZURE_ZONE: own, ZONE: standard}, [AZURE_ZONE], AZURE))
-    api.create_all(objects.node("windows", {ZONE: "2"}, None))
+    api.create_all([*objects.node("windows", {ZONE: "1"}, None), *objects.node("virtual", {AZURE_ZONE: "2"}, None)])
     sidecar = start_sidecar(start_driver(name=AZURE), "--topology-node-grace=0s")
     claims = {node: claim_with_class(api, node, node, AZURE) for node in ("one", "two", "three", "flat")}
 
@@ -162,7 +162,7 @@ def test_without_proof_the_pv_keeps_the_drivers_key_and_the_claim_learns_why(api
         "three": [{AZURE_ZONE: ["3"]}],
         "flat": [{AZURE_ZONE: [""]}],
     }
-    wait_for_event(api, claims["two"], "TopologyNotTranslated", f"node windows has {ZONE}=2 but not the driver")
+    wait_for_event(api, claims["two"], "TopologyNotTranslated", f"node virtual has {AZURE_ZONE}=2 but no label")
     wait_for_event(api, claims["three"], "TopologyNotTranslated", f"node three has {AZURE_ZONE}=3 but {ZONE}=other")
     eventually(lambda: sidecar.metric("csi_provisioner_volumes_with_vendor_keys") == 3)
 
