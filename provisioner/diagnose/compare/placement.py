@@ -14,12 +14,12 @@ from provisioner.topology.index import LabelGroup, NodeIndex
 from provisioner.topology.policy import Policy
 from provisioner.topology.presets import PRESETS
 from provisioner.topology.requirement import NodeTrouble, Placement, Requirement, node_segment, requirement
-from provisioner.topology.segments import HOSTNAME, Segment
+from provisioner.topology.segments import Segment
 from provisioner.volumes.comparison import AFFINITY, NODES_SELECTED, REFUSED, Difference
 
-_NARROWER = (
-    "The PV repeats the class's allowedTopologies. This sidecar also asks for the segments of the matching nodes, and "
-    "a driver that answers with those ties the PV to fewer nodes, or to today's. "
+_OTHER_ANSWER = (
+    "The PV repeats the class's allowedTopologies. This sidecar asks for the segments of the matching nodes, and a "
+    "driver that answers with those gives the PV other nodes, or ties it to today's. "
     "--topology-translation=off asks as the Go sidecar does."
 )
 
@@ -36,10 +36,7 @@ class PlacementJudge:
         if not self.index.nodes:
             return []
         if placement.node and self.index.keys_of(placement.node) is None:
-            stand_in = self._node_in(reply)
-            if not stand_in:
-                return []
-            placement = placement._replace(node=stand_in)
+            placement = placement._replace(node=self._node_in(reply))  # With no node there, as an Immediate claim.
         theirs = self._ask(self._like_go, placement)
         ours = self._ask(self.policy, placement)
         if isinstance(theirs, NodeTrouble):  # The nodes have changed, and neither sidecar would serve the claim now.
@@ -50,10 +47,10 @@ class PlacementJudge:
         if not (placement.allowed and isinstance(theirs, Requirement) and ours):
             return []
         expected = self._expected_reply(reply, theirs, ours)
-        if not self._loses_nodes(reply, expected):
+        if not self._admits_other_nodes(reply, expected):
             return []
         before, after = (describe_affinity(from_segments(segments)) for segments in (reply, expected))
-        return [Difference(AFFINITY, before, after, advice=_NARROWER)]
+        return [Difference(AFFINITY, before, after, advice=_OTHER_ANSWER)]
 
     def _ask(self, policy: Policy, placement: Placement) -> Requirement | Refusal | None:
         try:
@@ -85,26 +82,28 @@ class PlacementJudge:
             return reply
         if len(reply) > 1 and len(set(reply)) == len(theirs.requisite):
             return ours.requisite
-        return [self._first_choice_in(place) for place in reply]
+        return [self._first_choice_in(place, ours) for place in reply]
 
-    def _first_choice_in(self, place: Segment) -> Segment:
+    def _first_choice_in(self, place: Segment, ours: Requirement) -> Segment:
         """The full segment that we would prefer where the Go sidecar preferred this one."""
         try:
             return node_segment(self.index, self._node_in([place]))
         except NodeTrouble:
-            return place
+            return place if place in ours.requisite else ours.requisite[ours.start]
 
-    def _loses_nodes(self, reply: Sequence[Segment], expected: Sequence[Segment]) -> bool:
-        """Whether a node that the reply admits is shut out: today, or once it has been replaced under a new name."""
-        lost = set(reply).difference(expected)
-        if not lost:
+    def _admits_other_nodes(self, reply: Sequence[Segment], expected: Sequence[Segment]) -> bool:
+        """Today, or once the nodes have been replaced."""
+        if set(reply) == set(expected):
             return False
+        if any(not self._groups_in(place) for place in set(reply).difference(expected)):
+            return True  # A place without nodes, for which we would not ask.
         said_before = {pair for place in reply for pair in place}
-        lasting = [place for place in expected if not any(map(self._names_a_node, set(place) - said_before))]
-        kept = {name for place in lasting for group in self._groups_in(place) for name in group.names}
-        return any(not group.names <= kept for place in lost for group in self._groups_in(place))
+        lasting = [place for place in expected if not any(map(self._may_name_a_node, set(place) - said_before))]
+        return not self._nodes_in(lasting) == self._nodes_in(reply) == self._nodes_in(expected)
 
-    def _names_a_node(self, pair: tuple[str, str]) -> bool:
-        key, value = pair
-        node = self.index.nodes.get(value)
-        return key == HOSTNAME or (node is not None and node.labels.get(key) == value)
+    def _nodes_in(self, segments: Sequence[Segment]) -> set[str]:
+        return {name for place in segments for group in self._groups_in(place) for name in group.names}
+
+    def _may_name_a_node(self, pair: tuple[str, str]) -> bool:
+        """A value that only one node has may be its name or its id, which its replacement will not have."""
+        return len(self._nodes_in([(pair,)])) == 1

@@ -138,10 +138,12 @@ def _differences(
         reply = pv.reported_segments(request, comparison.reply_behind(volume, options.driver))
     except Refusal as refusal:
         raise _NotComparable(refusal.cause) from None
-    if not request.topology or _was_replaced(storage_class, volume):
+    if not request.topology:
         return differences
     # What another request would lead to says more than what we would make of the same reply.
     of_request = judge.differences(builder.placement(claim, csi_class), reply)
+    if _was_replaced(storage_class, volume):  # The reply was to the terms of another class.
+        of_request = [difference for difference in of_request if difference.field == REFUSED]
     superseded = {difference.field for difference in of_request}
     return [one for one in differences if not (one.intended and one.field in superseded)] + of_request
 

@@ -260,7 +260,7 @@ def test_a_pv_that_would_shut_out_a_node_is_unintended(ask):
     ("nodes", "differs"),
     [
         pytest.param([{ZONE: "a", HOST: "n0"}], True, id="the only node will be replaced"),
-        pytest.param([{ZONE: "a", "example.com/node": "n0"}], True, id="the driver's own key names the node"),
+        pytest.param([{ZONE: "a", "example.com/id": "i-1"}], True, id="the driver's own key holds the node's id"),
         pytest.param([{ZONE: "a", RACK: "1"}, {ZONE: "a", RACK: "2"}], True, id="the zone has another rack"),
         pytest.param([{ZONE: "a", "example.com/region": "r"}] * 2, False, id="the other key divides nothing"),
         pytest.param([{ZONE: "a"}] * 2, False, id="there is no other key"),
@@ -281,8 +281,26 @@ def test_a_driver_that_echoes_keeps_its_zones_but_not_a_label_that_it_is_no_long
     assert difference["theirs"] == "pool=x or pool=y" and f"{HOST}=n0" in difference["ours"]
 
 
-def test_a_class_that_matches_no_node_was_served_and_would_be_refused(ask):
-    scene = [*nodes_with({ZONE: "a"}), *served({ZONE: "a"}, allowed=[{"example.com/array": ["7"]}])]
+def test_a_pv_would_gain_nodes_if_the_driver_is_no_longer_told_a_label_of_the_class(ask):
+    nodes = [*nodes_with({ZONE: "a"}, pool="x"), *objects.node("other", {ZONE: "a"}, [ZONE], OTHER)]
+    scene = [*nodes, *served({ZONE: "a", "pool": "x"}, allowed=[{ZONE: ["a"], "pool": ["x"]}])]
+    [difference] = unintended(ask(scene, "compare", "--driver", OTHER))
+    assert difference["ours"] == f"{ZONE}=a"
+
+
+@pytest.mark.parametrize("node", [None, "gone"])
+def test_a_place_for_which_we_would_not_ask_is_a_difference(ask, node):
+    allowed = [{ZONE: ["b"], "pool": ["x"]}, {ZONE: ["a"]}]
+    scene = [*nodes_with({ZONE: "a"}), *served({ZONE: "b", "pool": "x"}, allowed=allowed, node=node)]
+    [difference] = unintended(ask(scene, "compare", "--driver", OTHER))
+    assert difference["ours"] == f"{ZONE}=a"
+
+
+@pytest.mark.parametrize("class_created", [MONDAY, FRIDAY])
+def test_a_class_that_matches_no_node_was_served_and_would_be_refused(ask, class_created):
+    fast, claim, pv = served({ZONE: "a"}, allowed=[{"example.com/array": ["7"]}])
+    fast["metadata"]["creationTimestamp"] = class_created
+    scene = [*nodes_with({ZONE: "a"}), fast, claim, pv]
     [difference] = unintended(ask(scene, "compare", "--driver", OTHER))
     assert difference["field"] == "request" and "none of the 1 nodes" in difference["ours"]
     assert not unintended(ask(scene, "compare", "--driver", OTHER, "--topology-translation=off"))
