@@ -9,7 +9,7 @@ from provisioner.devcluster import objects
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import CSI
 from provisioner.kube.election import TERMS, micro_time
-from tests.harness import eventually, handed_claim, journal, set_phase, wait_for_event, wait_for_volume
+from tests.harness import eventually, handed_claim, journal, wait_for_event, wait_for_volume
 
 LEASE = "mock-csi-example-com"
 
@@ -60,10 +60,8 @@ def test_a_successor_finishes_the_call_of_a_leader_that_died(api, driver, start_
     first.kill()
     api.delete(*identity(claim))
     held.release()
-    pv = wait_for_volume(api, claim)
-    assert pv["spec"]["persistentVolumeReclaimPolicy"] == "Delete"
+    wait_for_event(api, claim, "VolumeRecovered", "is deleted")
     assert api.get("Lease", LEASE, CSI)["spec"]["leaseTransitions"] == lease["spec"]["leaseTransitions"] + 1
-    set_phase(api, pv, "Released")
     eventually(lambda: journal.balanced(api, driver, 0))
 
 
@@ -144,11 +142,12 @@ def test_an_orphan_is_retained_if_a_leader_without_a_journal_came_after_its_entr
     before, after = journal.volume_request("before"), journal.volume_request("after")
     # Term 1 was another program's, so the run of terms in the annotation begins at 2.
     api.create(leader_lease("dead", 2, {TERMS: "2-2"}))
-    api.create(journal.page(journal.entry(before, term=0) | journal.entry(after, term=2)))
+    journal.store_page(api, journal.entry(before, term=0) | journal.entry(after, term=2))
     start_sidecar(driver, *election(60, 50))
 
-    policies = [api.wait("PersistentVolume", o.name)["spec"]["persistentVolumeReclaimPolicy"] for o in (before, after)]
-    assert policies == ["Retain", "Delete"]
+    assert api.wait("PersistentVolume", before.name)["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
+    wait_for_event(api, journal.claim_of(after), "VolumeRecovered", "is deleted")
+    assert [disk.name for disk in driver.disks()] == [before.name]
     wait_for_event(api, journal.claim_of(before), "VolumeRetained", before.name)
     assert api.get("Lease", LEASE, CSI)["metadata"]["annotations"][TERMS] == "2-3"
 

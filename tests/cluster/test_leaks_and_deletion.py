@@ -255,7 +255,8 @@ def test_a_call_is_repeated_to_its_end_though_its_claim_node_and_source_are_dele
     snapshot, reference = snapshot_of(api, driver, "nightly")
     start_sidecar(driver, "--timeout=500ms", "--retry-interval-max=200ms")
     held = driver.hold("CreateVolume", after=True)
-    deleted, moved = submit(api, "deleted", dataSource=reference), submit(api, "moved")
+    submit(api, "deleted", dataSource=reference)
+    moved = submit(api, "moved")
     eventually(lambda: len(driver.disks()) == 2)
     for kind, name in ((CLAIM, "deleted"), ("Node", "a-1"), ("CSINode", "a-1"), ("VolumeSnapshotContent", "nightly")):
         api.delete(kind, name)
@@ -264,7 +265,6 @@ def test_a_call_is_repeated_to_its_end_though_its_claim_node_and_source_are_dele
     driver.wait_for("CreateVolume", len(driver.calls("CreateVolume")) + 4)
 
     held.release()
-    release(api, deleted, wait_for_volume(api, deleted))
     assert objects.affinity(wait_for_volume(api, moved)) == [{objects.DRIVER_ZONE: ["a"]}]
     eventually(lambda: journal.balanced(api, driver, 1))
     assert len({request.SerializeToString(deterministic=True) for request in driver.calls("CreateVolume")}) == 2
@@ -286,7 +286,7 @@ def test_a_late_sync_of_a_claim_does_not_bring_its_deleted_volume_back(api, driv
     eventually(lambda: journal.balanced(api, driver, 0))
 
 
-def test_a_disk_gets_its_pv_once_the_api_server_accepts_it(api, driver, proxy, start_sidecar):
+def test_a_disk_whose_pv_was_refused_goes_with_its_claim_though_replies_are_lost(api, driver, proxy, start_sidecar):
     def losing_replies(method, request, proceed):
         if method == "DeleteVolume" and len(driver.calls(method)) < 3:
             proceed()
@@ -297,11 +297,9 @@ def test_a_disk_gets_its_pv_once_the_api_server_accepts_it(api, driver, proxy, s
     start_sidecar(driver, "--retry-interval-max=200ms", kubeconfig=proxy.kubeconfig)
     claim = submit(api, "data")
     wait_for_event(api, claim, "ProvisioningFailed", "stays in the journal")
-    api.delete(*identity(claim))
     denial.wait(len(denial.reached) + 2)
 
-    denial.lift()
-    pv = wait_for_volume(api, claim)
-    set_phase(api, pv, "Released")
+    api.delete(*identity(claim))
     eventually(lambda: journal.balanced(api, driver, 0))
-    wait_for_event(api, pv, "VolumeFailedDelete", "The reply is lost")
+    wait_for_event(api, claim, "ProvisioningFailed", "The reply is lost")
+    assert len({request.volume_id for request in driver.calls("DeleteVolume")}) == 1

@@ -75,12 +75,12 @@ def test_a_source_is_released_with_its_last_claim_also_after_a_restart(api, crds
     crds.install("VolumeSnapshot", "VolumeSnapshotContent")
     sidecar = start_sidecar(driver, "--retry-interval-start=5m")
     original, nightly = bound_claim(api, "original")[0], snapshot(api, driver, "nightly")
-    driver.config.faults.append(Fault("CreateVolume", StatusCode.INTERNAL))
+    driver.config.faults.append(Fault("CreateVolume", StatusCode.OUT_OF_RANGE))
     waiting = [restore(api, f"restored-{n}", "nightly") for n in "12"] + [
         clone(api, f"c-{n}", "original") for n in "12"
     ]
     for claim in waiting:
-        refusal(api, claim, "INTERNAL")
+        refusal(api, claim, "OUT_OF_RANGE")
 
     for name in ("restored-1", "c-1"):
         api.delete(CLAIM, name)

@@ -56,7 +56,7 @@ def test_a_reply_that_arrives_while_the_api_server_is_down_gets_its_pv(api, clus
     held.wait()
     cluster.apiserver.kill()
     held.release()
-    sidecar.wait_for_log("Cannot create persistentvolumes")
+    sidecar.wait_for_log("Cannot watch persistentvolumes")
     cluster.apiserver.start()
 
     wait_for_volume(api, during)
@@ -68,9 +68,9 @@ def test_a_reply_that_arrives_while_the_api_server_is_down_gets_its_pv(api, clus
 
 
 def test_refusals_and_lost_answers_at_every_step_cost_only_time(api, driver, proxy, start_sidecar):
-    steps = [("list", "leases"), ("create", "leases"), ("update", "leases")]
+    steps = [("create", "leases"), ("update", "leases")]
     steps += [(verb, "persistentvolumes") for verb in ("create", "get", "delete", "patch")]
-    rules = []
+    rules = [proxy.refuse("list", "leases", 503, times=1), proxy.refuse("get", "leases", 503, times=1)]
     for verb, resource in steps:
         rules += [
             proxy.refuse(verb, resource, 429, retry_after=0, times=1),

@@ -241,7 +241,8 @@ class Journal:
         if entry.is_judged and entry.state is State.PARKED:
             entry.final_errors_without_claim += 1
         keeps_failing = entry.final_errors_without_claim >= self._options.limits.tries_before_dormant
-        if keeps_failing or unwanted_seconds > timing.copy:
+        patience = timing.failed_copy if entry.state is State.PARKED else timing.copy
+        if keeps_failing or unwanted_seconds > patience:
             self.report(entry, Outcome.OVERDUE)
         if unwanted_seconds > timing.lifetime:
             self.report(entry, Outcome.EXPIRED, f"no claim has waited for it in {timing.lifetime / 86400:g} days")

@@ -21,6 +21,7 @@ class Timing(Struct, frozen=True):
     failure: float = 30  # Writes that fail for this long, while reads work, count as refused.
     first_read: float = 10  # Claims wait this long for pages that cannot be read while all else can.
     copy: float = 6 * _HOUR  # How long a source waits for a running copy whose claim is gone.
+    failed_copy: float = 600  # The same for a copy that has ended in a final error.
     lifetime: float = 7 * 24 * _HOUR  # How long an entry outlives its claim.
 
 
