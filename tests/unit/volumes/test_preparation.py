@@ -7,63 +7,17 @@ from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER, SELECTED_NODE
 from provisioner.errors import Refusal
 from provisioner.kube.api.selectors import parse_selector
-from provisioner.kube.api.types import StorageClass, Volume
+from provisioner.kube.api.types import StorageClass
 from provisioner.topology.index import NodeFacts, NodeIndex, Registration
 from provisioner.topology.policy import Policy
 from provisioner.topology.segments import ZONE
-from provisioner.volumes import sources
 from provisioner.volumes.lookups import NotKnown, at_once
 from provisioner.volumes.preparation import may_take_claim, prepare_call
-from tests.unit.volumes.samples import claim, options
+from tests.unit.volumes.samples import CLONE, RESTORE, Answers, claim, options, source_in
 
 KEY = "topology.example.com/place"
-CLONE = {"kind": "PersistentVolumeClaim", "name": "original"}
-RESTORE = {"apiGroup": "snapshot.storage.k8s.io", "kind": "VolumeSnapshot", "name": "nightly"}
 MAPPED = Policy(key_map={KEY: ZONE})
 PER_NODE = Policy(per_node=True)
-
-
-class Answers:
-    """Look-ups that give each method's fixed answer, and remember which were asked."""
-
-    def __init__(self, **answers):
-        self.answers, self.asked = answers, []
-
-    def __getattr__(self, method):
-        async def look_up(*_):
-            self.asked.append(method)
-            if self.answers.get(method) is NotKnown:
-                raise NotKnown
-            return self.answers.get(method)
-
-        return look_up
-
-
-def source_in(key, *values, **more):
-    """A claim to clone and a snapshot to restore, both in these places."""
-    expressions = [{"key": key, "operator": "In", "values": list(values)}]
-    spec = {
-        "claimRef": {"uid": "1"},
-        "csi": {"driver": DRIVER, "volumeHandle": "vol-1"},
-        "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": expressions}]}},
-    }
-    owner = {"namespace": "apps", "name": "nightly", "uid": "2"}
-    snapshot = {"metadata": owner, "status": {"readyToUse": True, "boundVolumeSnapshotContentName": "content"}}
-    content = {
-        "spec": {
-            "driver": DRIVER,
-            "volumeSnapshotRef": owner,
-            "nodeAffinity": [{"matchLabelExpressions": expressions}],
-        },
-        "status": {"snapshotHandle": "snap-1"},
-    }
-    return Answers(
-        claim=claim("original", {"uid": "1"}, {"phase": "Bound"}, volumeName="pv-1"),
-        volume=msgspec.convert({"spec": spec, "status": {"phase": "Bound"}}, Volume),
-        snapshot=msgspec.convert(snapshot, sources.VolumeSnapshot),
-        snapshot_content=msgspec.convert(content, sources.Content),
-        **more,
-    )
 
 
 def index_of(places, *keys):
