@@ -24,7 +24,7 @@ def simulated(test):
     return run
 
 
-def metric(name, **labels):
+def metric(name, /, **labels):
     return REGISTRY.get_sample_value(name, labels) or 0
 
 

@@ -1,9 +1,13 @@
 import asyncio
 import random
 from contextlib import asynccontextmanager
+from itertools import permutations
 
-from provisioner.kube.fairness import Priority
+import pytest
+
+from provisioner.kube.fairness import CURRENT_SHARE, Priority
 from provisioner.kube.workqueue import Requeue, WorkQueue
+from tests.simulation.scenarios import metric
 from tests.unit.kube.virtual_time import now, on_virtual_time
 
 
@@ -203,3 +207,109 @@ async def test_ending_the_backoffs_retries_failures_at_once_with_short_delays_an
     task.cancel()
     await asyncio.wait([task])
     assert tries == [(100, "failing"), (101, "failing")]
+
+
+@pytest.mark.parametrize("outcome", [None, Requeue(), Requeue(100), Requeue(100, failed=True)], ids=repr)
+@on_virtual_time
+async def test_a_change_during_a_reconcile_runs_it_again_at_once_and_only_once_however_it_ends(outcome):
+    outcomes = iter([outcome, None])
+
+    async with running(lambda key: asyncio.sleep(2, next(outcomes))) as (queue, begun):
+        queue.add("a")
+        await asyncio.sleep(1)
+        queue.add("a")
+        queue.add("a")
+        await asyncio.sleep(200)
+    assert begun["a"] == [0, 2]
+
+
+@pytest.mark.parametrize("priorities", list(permutations([Priority.FIRST_TRY, Priority.ROUTINE])))
+@pytest.mark.parametrize("key", ["running", "waiting"])
+@on_virtual_time
+async def test_a_key_that_is_added_twice_gets_the_more_urgent_priority(key, priorities):
+    seen = {}
+
+    async def work(key):
+        seen[key] = CURRENT_SHARE.get().priority
+        await asyncio.sleep(2)
+
+    async with running(work, workers=1) as (queue, _):
+        queue.add("running", Priority.BULK)
+        await asyncio.sleep(1)
+        for priority in priorities:
+            queue.add(key, priority)
+        await asyncio.sleep(10)
+    assert seen[key] == Priority.FIRST_TRY
+
+
+@on_virtual_time
+async def test_a_resync_adds_an_idle_key_and_leaves_a_planned_wait_and_a_running_retry_alone():
+    async def work(key):
+        await asyncio.sleep(2)
+        return Requeue(100) if key == "planned" else Requeue()
+
+    async with running(work) as (queue, begun):
+        for _ in range(2):
+            queue.add_unless_waiting("planned")
+            queue.add_unless_waiting("failing")
+            await asyncio.sleep(4)
+    assert begun == {"planned": [0], "failing": [0, 3, 7]}
+
+
+@on_virtual_time
+async def test_ending_the_backoffs_does_not_repeat_a_retry_that_is_running():
+    outcomes = iter([Requeue(), None])
+
+    async with running(lambda key: asyncio.sleep(2, next(outcomes))) as (queue, begun):
+        queue.add("a")
+        await asyncio.sleep(4)
+        queue.end_backoffs()
+        await asyncio.sleep(10)
+    assert begun["a"] == [0, 3]
+
+
+@on_virtual_time
+async def test_a_key_is_still_retried_after_more_failures_than_a_float_can_double():
+    async with running(failing) as (queue, begun):
+        queue._first_delay = 1.0
+        queue.add("a")
+        await asyncio.sleep(8 * 1050)
+    assert len(begun["a"]) > 1050
+
+
+@on_virtual_time
+async def test_a_queue_that_is_cancelled_ends_its_work_and_begins_none():
+    ended = []
+
+    async def work(key):
+        try:
+            await asyncio.sleep(100)
+        finally:
+            await asyncio.sleep(1)
+            ended.append(now())
+
+    async with running(work, workers=1) as (queue, begun):
+        queue.add("a")
+        await asyncio.sleep(1)
+    assert ended == [2]
+    queue.add("b")
+    await asyncio.sleep(1)
+    assert begun == {"a": [0]}
+
+
+@on_virtual_time
+async def test_adds_retries_waits_and_work_are_measured():
+    def measured():
+        names = ("adds_total", "retries_total", "queue_duration_seconds_sum", "work_duration_seconds_sum")
+        return [metric(f"workqueue_{name}", name="test") for name in names]
+
+    async with running(lambda key: asyncio.sleep(2, Requeue(100, failed=key == "a")), workers=1) as (queue, _):
+        await asyncio.sleep(0)
+        before = measured()
+        queue.add("a")
+        queue.add("b", Priority.BULK)
+        await asyncio.sleep(1)
+        queue.add("b")
+        assert metric("workqueue_depth", name="test") == metric("workqueue_unfinished_work_seconds", name="test") == 1
+        await asyncio.sleep(10)
+    assert [new - old for new, old in zip(measured(), before, strict=True)] == pytest.approx([2, 1, 2, 4])

@@ -6,15 +6,18 @@ import pytest
 from prometheus_client import REGISTRY
 
 from provisioner.csi.connection import Driver
+from provisioner.csi.errors import CallFailed
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, CSI
+from provisioner.kube.transport import Reply
 from provisioner.volumes.pv import DELETION_SECRET, FINALIZER
 from tests.simulation import other_sidecar, owners
 from tests.simulation.channel import Health
 from tests.simulation.controllers import CLAIMS, VOLUMES, volume_name
 from tests.simulation.history import play
+from tests.simulation.network import Network
 from tests.simulation.scenarios import fail_deletions, messages, metric, record_calls, refuse_writes, simulated
-from tests.simulation.world import Mode
+from tests.simulation.world import Mode, World
 
 
 def waiting(reason):
@@ -401,3 +404,120 @@ async def test_the_deletion_of_a_csi_volume_is_not_counted_as_migrated(world, mo
     release(world, claim)
     await asyncio.sleep(2)
     assert options == [{"migrated": False}]
+
+
+def while_the_volume_is_read(monkeypatch, happening, *, after_the_answer=False):
+    """The next read of one PV takes a second, and `happening` comes at its start. Returns what is yet to happen."""
+    exchange, left = Network.exchange, [happening]
+
+    async def slow(network, request, authorization):
+        if not (left and request.method == "GET" and f"/{VOLUMES}/" in request.target):
+            return await exchange(network, request, authorization)
+        reply = await exchange(network, request, authorization) if after_the_answer else None
+        left.pop()()
+        await asyncio.sleep(1)
+        return reply or await exchange(network, request, authorization)
+
+    monkeypatch.setattr(Network, "exchange", slow)
+    return left
+
+
+@pytest.mark.parametrize("news", [write_second_volume, World.attach])
+@simulated
+async def test_what_the_watches_bring_during_the_last_read_still_saves_the_disk(world, monkeypatch, news):
+    claim = await served_claim(world)
+    left = while_the_volume_is_read(monkeypatch, lambda: news(world, claim))
+    release(world, claim)
+    await asyncio.sleep(5)
+    assert not left and world.disks_of(claim) and world.volume_of(claim)
+
+
+def replace_volume(world, claim):
+    """Another released PV takes the name, and the watch does not show it."""
+    world.late_watches.add(VOLUMES)
+    new = world.volume_of(claim)
+    patch_volume(world, claim, metadata={"finalizers": None})
+    world.store.delete(VOLUMES, volume_name(claim))
+    world.store.tables[VOLUMES]["", volume_name(claim)] = new | {"metadata": new["metadata"] | {"uid": "another"}}
+
+
+@simulated
+async def test_a_decision_about_one_volume_does_not_hold_for_another_of_its_name(world, monkeypatch):
+    claim = await served_claim(world)
+    left = while_the_volume_is_read(monkeypatch, lambda: replace_volume(world, claim))
+    calls = record_calls(world.backends[0])
+    release(world, claim)
+    await asyncio.sleep(5)
+    assert not left and not calls
+
+
+@simulated
+async def test_evidence_about_one_disk_does_not_hold_for_another(world, monkeypatch):
+    def point_elsewhere():
+        world.late_watches.add(VOLUMES)
+        patch_volume(world, claim, spec={"csi": {"volumeHandle": "another"}})
+
+    claim = await served_claim(world)
+    left = while_the_volume_is_read(monkeypatch, point_elsewhere)
+    calls = record_calls(world.backends[0])
+    release(world, claim)
+    await asyncio.sleep(5)
+    assert not left and not calls
+
+
+@simulated
+async def test_a_volume_that_takes_the_name_during_the_call_is_left_alone(world):
+    claim = await served_claim(world)
+    calls = record_calls(world.backends[0])
+    release(world, claim)
+    while not calls:
+        await asyncio.sleep(0.001)
+    replace_volume(world, claim)
+    await asyncio.sleep(5)
+    assert finalizers(world, claim) == [FINALIZER] and "deletionTimestamp" not in world.volume_of(claim)["metadata"]
+
+
+@simulated
+async def test_each_try_needs_evidence_that_is_newer_than_the_last_try(world):
+    claim = await served_claim(world)
+    requests = fail_deletions(world.backends[0])
+    release(world, claim)
+    await asyncio.sleep(0.5)
+    world.late_watches.add("volumeattachments")
+    world.attach(claim)
+    await asyncio.sleep(5)
+    assert len(requests) == 1 and waiting("attached") == 1
+
+
+@simulated
+async def test_the_secret_is_taken_out_of_the_drivers_error(world):
+    def quote_the_secret(method, request):
+        reply = asyncio.get_running_loop().create_future()
+        reply.set_result(CallFailed(method, "INTERNAL", f"wrong password {request.secrets['password']}"))
+        return reply
+
+    world.set_locked_class()
+    claim = await served_claim(world, "locked")
+    world.backends[0].receive = quote_the_secret
+    release(world, claim)
+    await asyncio.sleep(2)
+    assert "wrong password [secret]" in messages(world, "VolumeFailedDelete")[0]
+
+
+@pytest.mark.parametrize("reads", ["secrets", "storageclasses"])
+@simulated
+async def test_a_read_that_may_succeed_later_does_not_lead_to_a_call_without_the_secret(world, monkeypatch, reads):
+    async def fail_the_read(network, request, authorization):
+        return Reply(503, b"{}") if f"/{reads}/" in request.target else await exchange(network, request, authorization)
+
+    world.set_locked_class()
+    claim = await served_claim(world, "locked")
+    if reads == "storageclasses":
+        without_annotations(world, claim)
+        without_its_class(world, claim)
+    exchange = Network.exchange
+    monkeypatch.setattr(Network, "exchange", fail_the_read)
+    calls = record_calls(world.backends[0])
+    release(world, claim)
+    await asyncio.sleep(2)
+    assert not calls and waiting("api_error") == 1

@@ -195,3 +195,61 @@ async def test_every_page_of_a_list_is_read_and_counts_against_the_rate():
         assert server.requests[LIST_ATTACHMENTS] == 30
         # A list pays for its pages before the next one, and 20 requests are the burst.
         assert now() - began == pytest.approx((29 - 20) / 2, abs=0.2)
+
+
+@on_virtual_time
+async def test_a_nonce_that_comes_with_a_new_list_counts_only_when_all_of_that_list_is_applied():
+    async with watching(capabilities=()) as (server, informers):
+        server.watches_flow.clear()
+        for number in range(3 * PAGE_SIZE):
+            server.add_volume(f"pv-{number}", f"disk-{number}", "Bound")
+        server.add_volume("last", "disk", "Bound")
+        asking = asyncio.create_task(blocker(informers))
+        await asyncio.sleep(0.1)
+        server.store.compact()
+        for watch in server.watches:
+            watch.close()
+        server.watches_flow.set()
+        assert "the PV last" in (await asking).cause
+        assert server.requests[LIST_VOLUMES] == 4  # The pages of the informer's own list.
+
+
+@on_virtual_time
+async def test_what_the_cache_already_forbids_costs_no_request():
+    async with watching() as (server, informers):
+        server.attach("old")
+        await asyncio.sleep(1)
+        assert (await blocker(informers)).node == "a" and not server.requests
+
+
+@on_virtual_time
+async def test_an_answer_that_was_asked_for_before_the_question_does_not_count():
+    async with watching() as (server, informers):
+        server.watches_flow.clear()
+        assert await informers.volumes_of_disk_now("other") == {}
+        server.add_volume("new", "other")
+        assert (await informers.volumes_of_disk_now("other")).keys() == {"new"}
+
+
+@on_virtual_time
+async def test_a_slow_list_shows_only_what_happened_before_it_began():
+    async def answer_late(request, authorization):
+        reply = await exchange(request, authorization)
+        await asyncio.sleep(0.2)
+        return reply
+
+    async with watching() as (server, informers):
+        exchange, server.exchange = server.exchange, answer_late
+        server.watches_flow.clear()
+        earlier = asyncio.create_task(informers.volumes_of_disk_now("other"))
+        await asyncio.sleep(0.1)
+        server.add_volume("new", "other")
+        assert (await informers.volumes_of_disk_now("other")).keys() == {"new"} and await earlier == {}
+
+
+@on_virtual_time
+async def test_no_listener_is_left_behind_by_a_nonce():
+    async with watching() as (_, informers):
+        listeners = list(informers.volumes.listeners)
+        await blocker(informers)
+        assert informers.volumes.listeners == listeners
