@@ -10,8 +10,8 @@ ENGINE ?= docker
 EXTRAS ?=
 IMAGE ?= csi-provisioner:0.1.0$(if $(EXTRAS),-$(EXTRAS))
 EBS_IMAGE ?= $(IMAGE)-ebs
-# Each process starts a control plane of its own.
-IN_TWO_PROCESSES := --numprocesses=2 --dist=worksteal
+# Two processes have a control plane each, and spend much of their time waiting. The third takes the other tests.
+IN_PARALLEL := --numprocesses=3 --dist=loadgroup
 
 # The tests start Python hundreds of times. It compiles what they import once, which is far less than pip would compile.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,7 +26,7 @@ demo: $(DEMO)/installed $(if $(findstring ebs,$(ARGS)),$(DEMO)/installed-moto)
 test: lint pytest
 
 pytest: $(DEV)/installed
-	$(DEV)/bin/pytest $(IN_TWO_PROCESSES) $(ARGS)
+	$(DEV)/bin/pytest $(IN_PARALLEL) $(ARGS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check
@@ -39,7 +39,7 @@ test-oldest: .venv-oldest/bin/pip
 	sed -n '/^dependencies/,$$p' pyproject.toml | sed 's/\[[a-z0-9]*\]//g' | grep -o '[A-Za-z0-9-]*>=[0-9.]*' \
 	  | sed 's/>=/==/' > .venv-oldest/pins
 	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/pins --editable '.[test]'
-	.venv-oldest/bin/pytest $(IN_TWO_PROCESSES) --ignore tests/unit/csi/test_stubs.py $(ARGS)
+	.venv-oldest/bin/pytest $(IN_PARALLEL) --ignore tests/unit/csi/test_stubs.py $(ARGS)
 
 # The tests again, on the Python of the image. Name that interpreter with IMAGE_PYTHON, if it is not on the PATH.
 test-image-python:

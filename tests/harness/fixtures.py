@@ -122,9 +122,21 @@ def start_sidecar(cluster, workspace):
     return start
 
 
+def _may_need_a_control_plane(item):
+    """Some tests start one themselves, and the contract's tests ask for theirs only as they run."""
+    asks_later = item.path.parent.name == "cluster" or item.path.name == "test_contract.py"
+    return asks_later or "_shared_plane" in item.fixturenames
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that need the same components follow each other, so that those stay up. Being long, they go first."""
+    """Tests that need the same components follow each other, so that those stay up. Being long, they go first.
+
+    The tests that need a control plane are dealt out in turn to two groups, each of which stays in one process.
+    """
     items.sort(key=lambda item: [name not in item.fixturenames for name in COMPONENTS])
+    for number, item in enumerate(filter(_may_need_a_control_plane, items)):
+        item.add_marker(pytest.mark.xdist_group(f"control-plane-{number % 2}"))
 
 
 @pytest.hookimpl(wrapper=True)
