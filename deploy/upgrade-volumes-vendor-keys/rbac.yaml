@@ -9,7 +9,7 @@ rules:
     verbs: [update, delete, create]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
-    verbs: [patch]
+    verbs: [list, patch]
   - apiGroups: [""]
     resources: [persistentvolumeclaims/status]
     verbs: [patch]

@@ -64,6 +64,8 @@ class Copies:
             restored = await attempt.until("restoring the snapshot", partial(self._restored, attempt, member))
             self._check_restored(member, slim(restored))
             await self._persist(self._set_policy, slim(restored), "Retain")
+            # Had its claim gone before that write, a sidecar might be deleting the copy.
+            await self._persist(self._restored, attempt, member)
             storage_class = await self._persist(self._client.get, CLASSES, StorageClass, member.class_name)
             member.incoming = manifests.for_creation(restored)
             member.successor = successor_of(member.original, restored, storage_class)

@@ -62,7 +62,23 @@ class Planner:
                 group = [each for each in self._group_of(claim) if key_of(each) not in seen]
                 seen.update(map(key_of, group))
                 jobs.append(self._job_for(group))
-        return jobs
+        return jobs + self._reaching_beyond_the_zone(seen)
+
+    def _reaching_beyond_the_zone(self, seen: set[Key]) -> list[Job]:
+        """Whoever empties a zone may remove it next, so neither a misspelt zone nor a regional volume goes unsaid."""
+        zone = self._wish.from_zone
+        if not zone:
+            return []
+        in_zone = {name for name, volume in self._state.volumes.items() if zone in self._zones.of(volume)}
+        if not (in_zone or seen or zone in self._zones.nodes):
+            raise Refusal(f"No node and no PV is in zone {zone[:300]!r}.", "Check --from-zone.")
+        note = f"Its volume is in zone {zone} and in another, where its pod can go on using it."
+        return [
+            Job(Outcome(Status.UNCHANGED, key[0], [self._as_it_is(claim)], notes=[note]))
+            for key, claim in sorted(self._state.claims.items())
+            if claim.spec.volume_name in in_zone and key not in seen and self._wish.claims.has(*key)
+            if self._placement.volume_of(claim)
+        ]
 
     def _is_wanted(self, claim: Claim) -> bool:
         """A claim without a volume has nothing to move, which is worth saying only if it was named."""

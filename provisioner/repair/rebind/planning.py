@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from msgspec.structs import replace
 
 from provisioner.diagnose.remedies import retain_first
+from provisioner.diagnose.scheduler.rules import wanted_nodes
 from provisioner.diagnose.scheduler.volumes.binding import differences, lacking_modes
 from provisioner.errors import Refusal, UsageError
 from provisioner.kube.api.pods import Pod
@@ -66,6 +67,8 @@ class Planner:
                 cause = f"Claim {name} names the PV {claim.spec.volume_name}, and that cannot be changed."
                 raise Refusal(cause, "It is Pending and has no disk, so delete it, and run this again.")
             volume = self._free_volume(given, name, claim)
+            if claim:
+                self._check_waiting_pods_follow(claim, volume)
         except Refusal as refusal:
             outcome.fail(Status.REFUSED, refusal)
             return Job(outcome)
@@ -73,6 +76,14 @@ class Planner:
         if claim is None:
             outcome.notes.append(f"Claim {name} does not exist, and is created to fit the PV.")
         return Job(outcome, in_place_of_swap=partial(bind, self._namespace, name, volume))
+
+    def _check_waiting_pods_follow(self, claim: Claim, volume: Volume) -> None:
+        """Only the PV's own place is judged, since the pod's other claims may be waiting too."""
+        cluster = self._placement.cluster
+        for pod in self._placement.users([claim]):
+            if wanted_nodes(cluster.nodes, pod).isdisjoint(cluster.reaching(volume)):
+                cause = f"Pod {pod.metadata.name} could not run on any node that reaches PV {volume.metadata.name}."
+                raise Refusal(cause, "Widen the pod's nodeSelector or node affinity, or add a node there.")
 
     def _for_bound(self, claims: Mapping[str, Claim]) -> Job:
         changes = [ClaimChange(name, claims[name].spec.volume_name, given_volume=self._pairs[name]) for name in claims]
@@ -100,7 +111,10 @@ class Planner:
                 "Without a PV, deleting the claim deletes no disk. Delete it, and run this again.",
             )
         volume = self._placement.replaceable_volume(claim)
-        return PlannedMember(volume, given=self._free_volume(self._pairs[name], name, claim))
+        given = self._free_volume(self._pairs[name], name, claim)
+        if any(other is volume for other in self._by_disk.of(disk_behind(given))):
+            raise Refusal(f"PV {given.metadata.name} has the disk that claim {name} has already.", "Name another PV.")
+        return PlannedMember(volume, given=given)
 
     def _free_volume(self, name: str, claim_name: str, claim: Claim | None) -> Volume:
         self._placement.check_not_in_repair(name)

@@ -16,6 +16,7 @@ POLICY = "persistentVolumeReclaimPolicy"
 _PV_PROTECTION = "kubernetes.io/pv-protection"
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _OWN_METADATA = ("name", "labels", "annotations", "finalizers", "ownerReferences")
+_CONTRADICTION = [{"key": HELD, "operator": operator} for operator in ("Exists", "DoesNotExist")]
 _BESIDE_THE_SOURCE = {
     *("accessModes", "capacity", "claimRef", "mountOptions", "nodeAffinity", POLICY),
     *("storageClassName", "volumeAttributesClassName", "volumeMode"),
@@ -62,7 +63,14 @@ def stands_for(pv: Manifest, wanted: Manifest, step: Step) -> bool:
     if is_terminating(pv) or source_of(pv) != source_of(wanted):
         return False
     same_affinity = pv["spec"].get("nodeAffinity") == wanted["spec"].get("nodeAffinity")
+    if step is Step.HELD:
+        return has_hold(pv)
     return bool(same_affinity) or annotations_of(pv).get(REPAIR_STEP) == step
+
+
+def has_hold(pv: Manifest) -> bool:
+    terms = pv["spec"].get("nodeAffinity", {}).get("required", {}).get("nodeSelectorTerms", [])
+    return bool(terms) and all(each in term.get("matchExpressions", ()) for term in terms for each in _CONTRADICTION)
 
 
 def for_creation(pv: Manifest) -> Manifest:
@@ -85,8 +93,7 @@ def changed(pv: Manifest, change: VolumeChange) -> Manifest:
 def held(pv: Manifest) -> Manifest:
     """No node satisfies this affinity. The scheduler enforces it, and so does a kubelet before it mounts."""
     result = deepcopy(pv)
-    contradiction = [{"key": HELD, "operator": operator} for operator in ("Exists", "DoesNotExist")]
-    result["spec"]["nodeAffinity"] = {"required": {"nodeSelectorTerms": [{"matchExpressions": contradiction}]}}
+    result["spec"]["nodeAffinity"] = {"required": {"nodeSelectorTerms": [{"matchExpressions": _CONTRADICTION}]}}
     return result
 
 

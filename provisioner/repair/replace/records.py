@@ -31,6 +31,7 @@ class Stage(StrEnum):
     COPYING = "copying"  # Nothing has written to the disks since this stage began.
     COMMITTED = "committed"  # From here there is only the way forward.
     UNDOING = "undoing"
+    WAITING = "waiting"  # It is done or undone, and only keeps a pod that has not come back counted as down.
 
 
 class Member(msgspec.Struct, rename="camel", omit_defaults=True):
@@ -42,6 +43,7 @@ class Member(msgspec.Struct, rename="camel", omit_defaults=True):
     change: VolumeChange | None = None  # Of a conversion.
     class_name: str = ""  # Of a move: the new disk's class.
     snapshot_class: str = ""
+    held_uid: str = ""  # Of the held PV. Under any other, a pod may have written since.
     incoming: Manifest | None = None  # The PV whose disk the claim gets, under its own name.
     successor: Manifest | None = None  # The same under the original's name, as it is to be in the end.
 
@@ -77,6 +79,7 @@ class Record(msgspec.Struct, rename="camel"):
     stage: Stage = Stage.PREPARING
     target: Target | None = None
     ready_pods: int = 0  # How many pods were ready on the claims before the first was stopped.
+    had_pods: bool = False  # Whether any pod used the claims then, even a Pending one.
     stopped_at: float | None = None  # Seconds since the epoch.
     version: Literal[1] = 1
 

@@ -95,11 +95,12 @@ class Replacer:
                 member.original = manifests.unmarked(manifests.for_creation(pv), like=member.original)
                 member.claim_status = await self.persist(self._status_to_keep, member)
 
-    async def replace(self, record: Record, member: Member, wanted: Manifest, step: Step) -> None:
-        """Returns once the member's PV is the wanted one, and its claim is Bound or has been deleted."""
+    async def replace(self, record: Record, member: Member, wanted: Manifest, step: Step) -> str:
+        """Returns the PV's UID once it is the wanted one, and its claim is Bound or has been deleted."""
         pv = await self.persist(self._exchange, record, member, wanted, step)
         if pv["metadata"]["uid"] != member.uid and member.claim.uid:
             await self._wait_for_binding(member, pv["metadata"]["uid"])
+        return str(pv["metadata"]["uid"])
 
     async def settle(self, member: Member, wanted: Manifest) -> bool:
         """Returns False if the claim has been deleted, so that the PV keeps Retain in place of the wanted policy."""

@@ -81,6 +81,10 @@ class Command:
             self.has_begun = True
             if records or self._resumed:
                 await self._resume(runner, records)
+            replaced = {member.volume.metadata.name for job in self._planned() for member in job.members}
+            for record in records:  # Going back must not wait for the pod that it is meant to mend.
+                if record.stage is Stage.WAITING and any(member.name in replaced for member in record.members):
+                    await replacer.end(record)
             await runner.carry_out(self._planned())
 
     async def _resume(self, runner: Runner, records: list[Record]) -> None:

@@ -17,7 +17,7 @@ from provisioner.diagnose.state.manifests import Workload
 from provisioner.errors import Refusal
 from provisioner.kube.api.pods import Affinity, ClaimSource, Pod, PodStatus, PodVolume
 from provisioner.kube.api.types import BriefMeta, Claim, Volume
-from provisioner.repair.replace.records import NAMESPACE, Record
+from provisioner.repair.replace.records import NAMESPACE, Record, Stage
 from provisioner.repair.selection import ordinal_of
 from provisioner.repair.swap.pods import check_comes_back, controller_of, is_ready, must_stop
 from provisioner.volumes.repairs import REPAIR, finishing_command, repair_of
@@ -30,7 +30,8 @@ class Placement:
         self.cluster = cluster
         self.state = cluster.state
         self.dealt_with = {(each.claim.namespace, each.claim.name) for one in dealt_with for each in one.members}
-        self._records = {name: record for record in records for name in _volumes_of(record)}
+        unfinished = (record for record in records if record.stage is not Stage.WAITING)
+        self._records = {name: record for record in unfinished for name in _volumes_of(record)}
         self._users: dict[Key, list[Pod]] = defaultdict(list)
         for pod in self.state.pods.values():
             if not pod.finished and not pod.metadata.deletion_timestamp:

@@ -72,11 +72,21 @@ class Pods:
         A pod that names its node gets there despite the hold. It cannot mount the volume, but it does get it attached.
         """
 
+        async def evict(pod: Pod) -> None:
+            if await self._evict(attempt, pod, dry_run=False):
+                evicted.append(pod)
+            elif any(map(is_ready, evicted)):  # Its successor is held, so the budget would never recover.
+                raise Refusal(
+                    f"A PodDisruptionBudget does not let pod {pod.metadata.name} be down together with pod "
+                    f"{evicted[0].metadata.name}, and both use the claims.",
+                    "Widen the budget, or scale the workload down, and run this again.",
+                )
+
         async def is_drained() -> bool:
             placed = [pod for pod in await self.read() if pod.spec.node_name]
             for pod in placed:
                 if must_stop(pod):
-                    await self._evict(attempt, pod, dry_run=False)
+                    await evict(pod)
                 else:
                     attempt.note_obstacle(f"Pod {pod.metadata.name} is terminating on node {pod.spec.node_name}.")
             if placed:
@@ -87,6 +97,7 @@ class Pods:
                 attempt.note_obstacle(f"The volume is still attached to node {attachment.spec.node_name}.")
             return not attached
 
+        evicted: list[Pod] = []
         attached_before: list[Attachment] = []
         await attempt.until(activity, is_drained)
 

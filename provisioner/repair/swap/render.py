@@ -82,6 +82,7 @@ def _lines_of(group: Outcome) -> list[str]:
     if group.go_back:
         lines += [f"The old disk of {each.name} is kept as PV {each.kept_volume}." for each in group.claims]
         lines += ["To go back, which leaves out what is written from now on:", f"  {group.go_back} --apply"]
+    if group.free_old_disks:
         lines += ["To delete the old disks for good, once you have checked the data:", f"  {group.free_old_disks}"]
     return lines
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -12,11 +12,11 @@ import msgspec
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from provisioner.errors import Refusal, UsageError
-from provisioner.kube.api.resources import VOLUMES
+from provisioner.kube.api.resources import CLAIMS, VOLUMES
 from provisioner.kube.api.selectors import all_hold
-from provisioner.kube.api.types import Expression, NodeSelector, Reference, Volume
+from provisioner.kube.api.types import Claim, Expression, Meta, NodeSelector, Reference, Volume, VolumeSpec
 from provisioner.kube.client import Client, Json
-from provisioner.kube.errors import ApiError, Conflict, NotFound
+from provisioner.kube.errors import ApiError, Conflict, Forbidden, NotFound
 from provisioner.labelling.indexes import Indexes
 from provisioner.repair.replace import manifests
 from provisioner.repair.replace.records import read_records, records_if_permitted
@@ -103,6 +103,7 @@ class UpgradeVolumes:
     async def plan_conversions(self, *, wait: bool) -> list[Result]:
         """Returns the PVs to convert. With `wait`, those that are in use follow those that are free."""
         await self._read()
+        await self._note_lost_claims()
         usage = Usage()
         await usage.read_pods(self._client)
         await usage.read_attachments(self._client)
@@ -171,6 +172,19 @@ class UpgradeVolumes:
         for name in self._selection.volumes:
             if name not in known:
                 raise UsageError(f"There is no PV {name[:300]!r}. Check its name.")
+
+    async def _note_lost_claims(self) -> None:
+        """Release 0.1.0 kept a missing PV only in its backup folder, which this run may not have been given."""
+        selection, claims = self._selection.claims, []
+        with suppress(Forbidden):
+            claims = await self._client.list_all(CLAIMS, Claim, selection.namespace) if selection else []
+        for claim in claims:
+            owner, name = claim.reference, claim.spec.volume_name
+            is_selected = selection and selection.has(owner.namespace, owner.name) and name not in self._results
+            if claim.status.phase == "Lost" and is_selected and not await self._client.get(VOLUMES, Volume, name):
+                remedy = "If release 0.1.0 was converting it, run this again with that run's --backup-dir."
+                missing = Volume(Meta(name), VolumeSpec(claim_ref=owner))
+                self._note(Result(missing, Status.SKIPPED, "The PV is missing, and its claim is Lost.", remedy))
 
     def _note(self, result: Result | None) -> None:
         if result:

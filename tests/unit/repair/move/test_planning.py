@@ -2,6 +2,7 @@ import pytest
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER, DRIVER_ZONE, ZONE
+from provisioner.errors import Refusal
 from provisioner.kube.api.types import Meta
 from provisioner.repair.move.eligibility import SnapshotClass
 from tests.harness.labelling import volume
@@ -113,3 +114,11 @@ def test_the_snapshot_class_is_never_guessed():
     assert "--snapshot-class" in plan(one, two).outcome.remedy
     assert plan(one, two, snapshot_class="two").members[0].snapshot_class == "two"
     assert plan(one, default).members[0].snapshot_class == "usual"
+
+
+def test_emptying_a_zone_names_a_misspelt_zone_and_a_regional_volume():
+    regional = bound("wide", "a")
+    regional[1]["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"][0]["matchExpressions"][0]["values"] += ["b"]
+    assert moves(plan_move(BASE + regional, from_zone="a")) == {"wide": "unchanged"}
+    with pytest.raises(Refusal, match="No node and no PV is in zone 'aa'"):
+        plan_move(BASE + regional, from_zone="aa")

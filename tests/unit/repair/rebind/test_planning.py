@@ -1,9 +1,10 @@
 import pytest
 
+from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS
 from provisioner.repair.rebind.planning import Planner
 from tests.unit.diagnose.scenes import attachment
-from tests.unit.repair.scenes import BASE, bound, database, placement_of, released
+from tests.unit.repair.scenes import BASE, bound, database, placement_of, pod, released
 
 
 def plan(made, **pairs):
@@ -39,3 +40,20 @@ def test_claims_that_moved_together_go_back_together():
 def test_the_plan_says_whose_data_a_volume_has():
     outcome = plan([*database("a"), released("old", "a", claim="payroll")], data="old")
     assert outcome.notes == ["PV old has the data of claim apps/payroll."]
+
+
+def test_a_shared_claim_is_not_given_a_twin_of_its_own_volume():
+    shared = {"accessModes": ["ReadWriteMany"]}
+    made = [*bound("data-db-0", "a", **shared), released("twin", "a", handle="pv-data-db-0", **shared)]
+    assert "has already" in plan(made, data="twin").cause
+
+
+def test_a_pending_claim_is_not_given_a_volume_that_its_pod_cannot_reach():
+    claim = objects.claim("data-db-0", "fast") | {"status": {"phase": "Pending"}}
+    made = [
+        claim,
+        pod("db-0", ["data-db-0"], nodeSelector={objects.ZONE: "a"}),
+        released("far", "c"),
+        released("near", "a"),
+    ]
+    assert [plan(made, data=name).status for name in ("far", "near")] == ["refused", "planned"]

@@ -114,11 +114,11 @@ class World(StoreTransport):
     def objects(self):
         return [obj | {"kind": kind} for kind in KINDS for obj in self.store.all(KINDS[kind].resource.plural)]
 
-    async def run(self, operation):
+    async def run(self, operation, timeout=1):
         """Finishes what there is, or else begins."""
         replacer = Replacer(client_of(self), Patience(api_server=1, binding=1))
         source = Copies if operation is Operation.MOVE else GivenVolumes
-        runner = Runner(replacer, operation, source, Limits(1, 1), ProgressDisplay())
+        runner = Runner(replacer, operation, source, Limits(timeout, 1), ProgressDisplay())
         if records := await read_records(replacer.client):
             return await runner.resume([(record, outcome_of(record)) for record in records])
         if operation is Operation.MOVE:
@@ -155,3 +155,38 @@ def test_after_a_kill_at_any_write_a_second_run_ends_the_same(operation, restore
         assert (world.store.all("secrets"), world.store.all("volumesnapshots")) == ([], [])
         assert len(world.store.all(CLAIMS)) == 2 and REPAIR not in str(volumes + world.store.all(CLAIMS))
     assert kill_at > 25
+
+
+def stages(world):
+    return [record.stage for record in asyncio.run(read_records(client_of(world)))]
+
+
+@pytest.mark.parametrize("stage", ["copying", "committed"])
+def test_a_copy_is_never_used_once_someone_has_lifted_the_hold(stage):
+    """They have mended only the affinity, so the PVs still have our marks."""
+    world = World()
+    affinities = {name: world.volume(name)["spec"]["nodeAffinity"] for name in NAMES}
+    while stages(world) != [stage]:
+        world.store.watchers["secrets"][:] = [lambda _: setattr(world, "writes_left", 1)]
+        with suppress(Killed):
+            asyncio.run(world.run(Operation.MOVE))
+    world.store.watchers["secrets"].clear()
+    for name in NAMES:
+        held = world.store.delete(PVS, f"pv-{name}")
+        world.store.create(PVS, held | {"spec": held["spec"] | {"nodeAffinity": affinities[name]}})
+    asyncio.run(world.run(Operation.MOVE))
+    assert (world.handles(), stages(world)) == ([f"pv-{name}" for name in NAMES], [])
+    assert not [disk for disk in world.disks if disk.startswith("copy-")]
+
+
+def test_a_pod_that_does_not_come_back_stays_counted_until_it_does(monkeypatch):
+    monkeypatch.setattr("provisioner.repair.swap.sequence._LEAST_WAIT_FOR_PODS", 0)
+    monkeypatch.setitem(READY, "conditions", READY["conditions"])
+    world = World()
+    READY["conditions"] = []
+    for _ in range(2):
+        asyncio.run(world.run(Operation.MOVE, timeout=0.1))
+        assert stages(world) == ["waiting"]
+    world.store.patch("pods", "db-0", {"status": world.pod["status"]}, APPS)
+    asyncio.run(world.run(Operation.MOVE))
+    assert stages(world) == []
