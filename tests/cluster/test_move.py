@@ -167,10 +167,17 @@ def test_a_claim_that_is_deleted_in_mid_move_leaves_its_disks(api, repairs, driv
     """One goes before the commit, and one after it, while the command is dead."""
     api.create_all(objects.claim(name, "fast", node="a-1") for name in ("early", "late"))
     old = {name: handle(volume_of(api, name)) for name in ("early", "late")}
-    for name, resource, word in (("early", "volumesnapshots", "-last"), ("late", "persistentvolumes", "-kept-")):
+
+    def before_commit(_):  # A snapshot is first created as a dry run.
+        return any(HELD in str(pv["spec"].get("nodeAffinity")) for pv in api.list(PV))
+
+    def after_commit(_):
+        return any("-kept-" in pv["metadata"]["name"] for pv in api.list(PV))
+
+    points = {"early": ("volumesnapshots", before_commit), "late": ("persistentvolumes", after_commit)}
+    for name, (resource, when) in points.items():
         move = ("move", f"pvc/{name}", "--to-zone=b", "--apply")
-        # A snapshot is first created as a dry run.
-        rule = proxy.hold("create", resource, when=lambda call, word=word: word in call.body and _is_held(api))
+        rule = proxy.hold("create", resource, when=when)
         running = repairs.start(*move, proxy=proxy)
         rule.wait()
         running.kill()
@@ -182,10 +189,6 @@ def test_a_claim_that_is_deleted_in_mid_move_leaves_its_disks(api, repairs, driv
     assert_tidy(api, driver, 3)
     assert {policy(pv) for pv in api.list(PV)} == {"Retain"}
     assert set(old.values()) < {disk.id for disk in driver.disks()}
-
-
-def _is_held(api):
-    return any(HELD in str(pv["spec"].get("nodeAffinity")) for pv in api.list(PV))
 
 
 def test_a_released_volume_goes_only_to_the_claim_that_is_named(api, repairs, driver):

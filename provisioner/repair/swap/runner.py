@@ -58,6 +58,7 @@ class Runner:
         self._stopped = asyncio.Event()
         self._running: set[asyncio.Task[None]] = set()
         self._down = 0
+        self._server_is_away = False  # Then each further group would only wait for it in vain.
 
     async def resume(self, begun: Sequence[tuple[Record, Outcome]]) -> None:
         """Groups whose pods may be down already go first, and wait for no other."""
@@ -92,6 +93,8 @@ class Runner:
         await to_the_end(start_all(), self._stopped.set)
 
     async def _start_in_turn(self, job: Job) -> None:
+        if self._stopped.is_set() or self._server_is_away:
+            raise _NoTurn("The run stopped before it reached these claims.", "Run it again.")
         if job.in_place_of_swap:
             await job.in_place_of_swap(self._replacer)
             job.outcome.status = Status.DONE
@@ -153,5 +156,6 @@ class Runner:
         self._running.add(task)
 
     def _give_up(self, outcome: Outcome, status: Status, error: Refusal | ApiError) -> None:
+        self._server_is_away |= isinstance(error, ApiError) and error.transient
         outcome.fail(status, error)
         self._progress.done(outcome)
