@@ -94,6 +94,8 @@ def test_a_uses_own_secret_wins_over_the_default():
         (secret("provisioner-", "key", "${pvc.annotations['team']}"), "where it may use"),
         (secret("provisioner-", "${pvc.uid}"), "where it may use"),
         (secret("provisioner-", "${pvc.annotations['nested']}"), "not a valid name"),
+        (secret("provisioner-", "${pvc.annotations['absent']}"), "Add that annotation"),
+        (secret("provisioner-", "$unknown"), "where it may use"),
         (secret("provisioner-", "key", "a.b"), "not a valid namespace"),
     ],
 )
@@ -107,6 +109,7 @@ def test_a_faulty_class_is_refused(parameters, text):
     [
         ({"selector": {"matchLabels": {"tier": "gold"}}}, "", "selector"),
         ({"size": "8Ei"}, "", "8 EiB"),
+        ({"size": "much"}, "", "cannot be read"),
         ({"accessModes": ["Sometimes"]}, "", "unknown"),
         ({"dataSource": RESTORE | {"apiGroup": "example.com"}}, "", "apiGroup"),
         ({}, "CREATE_DELETE_VOLUME", "cannot make volumes"),

@@ -39,6 +39,8 @@ def test_whatever_a_claim_is_called_its_templated_name_is_valid_and_keeps_16_dig
         {"prefix": ""},
         {"prefix": "My_Disk"},
         {"uid_length": 0},
+        {"uid_length": 0, "template": "${pvc.name}"},
+        {"template": "a.b"},
         {"template": "${pvc.name}", "uid_length": 15},
         {"template": "${pvc.annotations['name']}"},
         {"template": "-${pvc.name}"},

@@ -113,3 +113,26 @@ def test_a_node_takes_a_claim_only_if_the_class_and_the_selector_allow_it():
 def test_a_look_up_that_waits_cannot_be_run_at_once():
     with pytest.raises(RuntimeError, match="event loop"):
         at_once(asyncio.sleep(0))
+
+
+def test_without_topology_a_call_names_no_place_and_the_node_selector_still_holds():
+    def call(policy):
+        placed = claim(metadata={"annotations": {SELECTED_NODE: "a"}})
+        return at_once(prepare_call(placed, storage_class(), options(topology=False), policy, index_of("a"), Answers()))
+
+    assert call(Policy()).requirement is None
+    with pytest.raises(Refusal, match="does not match --topology-node-selector"):
+        call(Policy(node_selector=parse_selector("nvram")))
+
+
+def test_a_claim_that_no_node_can_serve_is_taken_so_that_its_fault_is_reported():
+    assert takes("a", claim(accessModes=["Sometimes"]), Answers())
+
+
+def test_without_translation_any_node_takes_a_copy():
+    assert takes("a", claim(dataSource=CLONE), source_in(KEY, "b"), Policy(per_node=True, translate=False))
+
+
+def test_the_drivers_word_on_its_node_wins_over_the_nodes_label():
+    lookups = Answers(node_labels={KEY: "stale", "nvram": "true"})
+    assert takes("a", claim(), lookups, allowed=[{KEY: ["a"], "nvram": ["true"]}])

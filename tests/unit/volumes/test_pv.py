@@ -10,6 +10,7 @@ from provisioner.topology.index import NodeFacts, NodeIndex, Registration
 from provisioner.topology.original import ORIGINAL_TOPOLOGY
 from provisioner.topology.policy import Policy
 from provisioner.topology.segments import REGION, ZONE, segment
+from provisioner.topology.translation import Translation
 from provisioner.volumes import pv
 from provisioner.volumes.records import reachable, segments_of
 from tests.unit.volumes.samples import UID, options, volume_request
@@ -98,3 +99,47 @@ def test_a_volume_in_a_storage_zone_is_told_the_maps_that_reach_it():
     assert reason == "VolumeUnreachable"
     assert f"--topology-key-map=zone={ZONE} --topology-value-map='zone:nova=a|b'" in message
     assert not warnings(Policy(key_map={"zone": ZONE}, value_map={"zone": {"nova": ("a", "b")}}))
+
+
+@pytest.mark.parametrize(
+    ("policy", "labels"), [(Policy(), {ZONE: "a"}), (Policy(translate=False), None), (Policy(per_node=True), None)]
+)
+def test_a_pv_is_labelled_with_its_zone_only_by_a_central_sidecar_that_translates(policy, labels):
+    location = pv.locate(volume_request(), [((ZONE, "a"),)], NodeIndex(DRIVER), policy, 0)
+    assert pv.build_volume(volume_request(), pb.Volume(), location, DRIVER, "run-1")["metadata"].get("labels") == labels
+
+
+def test_an_in_tree_pv_is_left_to_its_plugin_and_records_its_place_beside_a_node_selector():
+    request, place = (
+        replace(volume_request(), provisioner="kubernetes.io/aws-ebs"),
+        {"topology.ebs.csi.aws.com/zone": "us-east-1a"},
+    )
+    location = pv.locate(request, [segment(place)], NodeIndex("ebs.csi.aws.com"), Policy(), 0)
+    assert not location.translation.changed and not location.labels
+    assert ORIGINAL_TOPOLOGY in with_selector(request, "ebs.csi.aws.com", [place])["metadata"]["annotations"]
+
+
+def test_an_empty_segment_is_no_place():
+    reply = pb.Volume(accessible_topology=[{"segments": {}}, {"segments": {"rack": "1"}}])
+    assert pv.reported_segments(volume_request(), reply) == [(("rack", "1"),)]
+
+
+@pytest.mark.parametrize(
+    ("zones", "node", "reasons"),
+    [("", "a", []), ("a", "a", []), ("b", "", []), ("b", "a", ["VolumeUnreachable"]), ("z", "", ["VolumeUnreachable"])],
+)
+def test_a_claim_is_warned_only_if_its_node_or_every_node_cannot_reach_the_volume(zones, node, reasons):
+    index, request = NodeIndex(DRIVER), replace(volume_request(), node=node)
+    for zone in "ab":
+        index.set_node(zone, NodeFacts({ZONE: zone}))
+        index.set_registration(zone, Registration((ZONE,)))
+    location = pv.locate(request, [((ZONE, zone),) for zone in zones], index, Policy(), 0)
+    warnings = pv.place_warnings(request, location, index, Policy())
+    assert [warning.reason for warning in warnings] == reasons
+    assert "--topology-key-map" not in str(warnings)
+
+
+def test_a_claim_is_told_why_its_pv_keeps_the_drivers_key():
+    location = pv.VolumeLocation([], Translation((), None, objections=("Two nodes disagree.",)), {})
+    [(reason, message)] = pv.place_warnings(volume_request(), location, NodeIndex(DRIVER), MAPPED)
+    assert reason == "TopologyNotTranslated" and "Two nodes disagree." in message

@@ -13,24 +13,26 @@ DELETED = {"deletionTimestamp": "2025-01-01T00:00:00Z"}
 MODE_CHANGE = "snapshot.storage.kubernetes.io/allow-volume-mode-change"
 
 
-def restored(meta=None, status=None, spec=None, notes=None, given=None):
+def restored(meta=None, status=None, spec=None, notes=None, given=None, handle="snap-1", **copy):
     owner = {"namespace": "apps", "name": "nightly", "uid": "1"}
     snapshot = {"metadata": owner | (meta or {}), "status": {"readyToUse": True, "restoreSize": "1Gi"} | (status or {})}
     content = {
         "metadata": {"annotations": notes or {}},
         "spec": {"driver": DRIVER, "volumeSnapshotRef": owner} | (spec or {}),
-        "status": {"snapshotHandle": "snap-1", "restoreSize": 1 << 30},
+        "status": {"snapshotHandle": handle, "restoreSize": 1 << 30},
     }
     return sources.check_snapshot(
-        volume_request(dataSource={"apiGroup": GROUP, "kind": SNAPSHOT, "name": "nightly"}),
+        volume_request(dataSource={"apiGroup": GROUP, "kind": SNAPSHOT, "name": "nightly"}, **copy),
         msgspec.convert(snapshot, sources.VolumeSnapshot),
         msgspec.convert(content, sources.Content),
         given or options(),
     )
 
 
-def cloned(meta=None, size="1Gi", phase="Bound", **spec):
-    original = claim("original", {"uid": "1"} | (meta or {}), {"phase": "Bound"}, size=size)
+def cloned(meta=None, size="1Gi", phase="Bound", claim_phase="Bound", class_name="fast", **spec):
+    original = claim(
+        "original", {"uid": "1"} | (meta or {}), {"phase": claim_phase}, size=size, storageClassName=class_name
+    )
     spec = {"claimRef": {"uid": "1"}, "csi": {"driver": DRIVER, "volumeHandle": "vol-1"}} | spec
     volume = msgspec.convert({"spec": spec, "status": {"phase": phase}}, Volume)
     return sources.check_clone(
@@ -42,6 +44,7 @@ def cloned(meta=None, size="1Gi", phase="Bound", **spec):
     "change",
     [
         {},
+        {"spec": {"sourceVolumeMode": "Block"}, "volumeMode": "Block"},
         {"status": {"restoreSize": None}},
         {"meta": DELETED | {"finalizers": [sources.FINALIZERS[SNAPSHOT]]}},
         {"spec": {"sourceVolumeMode": "Block"}, "notes": {MODE_CHANGE: "True"}},
@@ -58,6 +61,9 @@ def test_a_fit_snapshot_gives_its_handle(change):
         ({"meta": DELETED}, "being deleted"),
         ({"meta": {"uid": "2"}}, "another snapshot"),
         ({"meta": {"namespace": "other"}}, "another snapshot"),
+        ({"meta": {"name": "other"}}, "another snapshot"),
+        ({"handle": None}, "not ready"),
+        ({"spec": {"sourceVolumeMode": "Filesystem"}, "volumeMode": "Block"}, "of a Filesystem volume"),
         ({"spec": {"driver": "other"}}, "of the driver other"),
         ({"status": {"readyToUse": None}}, "not ready"),
         ({"status": {"restoreSize": (1 << 30) + 1}}, "at least that"),
@@ -84,6 +90,9 @@ def test_a_deleted_claim_that_waits_for_its_clones_is_still_cloned():
         ({"meta": DELETED}, "being deleted"),
         ({"claimRef": {"uid": "someone-else"}}, "not Bound"),
         ({"phase": "Released"}, "not Bound"),
+        ({"claimRef": None}, "not Bound"),
+        ({"claim_phase": "Lost"}, "not Bound"),
+        ({"class_name": None}, "no storageClassName"),
         ({"csi": None}, "not a CSI volume"),
         ({"csi": {"driver": "other"}}, "not a CSI volume"),
         ({"volumeMode": "Block"}, "volumeMode Block"),
@@ -108,8 +117,27 @@ def test_one_grant_must_match_both_the_user_and_the_source():
         (user | {"group": "example.com"}, target),
         (user, target | {"name": "silver"}),
         (user, {"kind": CLAIM}),
+        (user, target | {"group": "example.com"}),
+        (user, target | {"kind": "VolumeGroupSnapshot"}),
     ]
     with pytest.raises(Refusal, match="No ReferenceGrant in namespace images"):
         check(*near_misses)
     check(*near_misses, (user, target))
     check((user, target | {"name": "golden"}))
+
+
+def test_a_claim_is_granted_under_the_core_group():
+    spec = {"from": [{"kind": CLAIM, "namespace": "apps"}], "to": [{"kind": CLAIM}]}
+    grants = [msgspec.convert({"spec": spec}, sources.Grant)]
+    sources.check_grant(Source(CLAIM, "images", "golden"), "apps", grants)
+    with pytest.raises(Refusal, match="No ReferenceGrant"):
+        sources.check_grant(Source(SNAPSHOT, "images", "golden"), "apps", grants)
+
+
+def test_a_source_that_names_no_place_may_be_copied_anywhere():
+    assert sources.data_of_snapshot("snap-1", sources.Content()) == ("snap-1", None, "")
+    assert sources.data_of_volume("vol-1", Volume()) == ("vol-1", None, "")
+
+
+def test_a_snapshot_without_a_status_has_no_content_yet():
+    assert sources.VolumeSnapshot().content_name == ""
