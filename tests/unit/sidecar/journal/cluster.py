@@ -34,6 +34,7 @@ class Cluster(StoreTransport):
         self.written_bytes = 0
         self.away = False
         self.lists_fail = False
+        self.status_of_reads = None  # If they fail.
         self.admission_seconds = 0
         self.loses_replies = False  # To writes, which are carried out all the same.
         self.store.watchers["leases"].append(self._count)
@@ -46,6 +47,8 @@ class Cluster(StoreTransport):
         await asyncio.sleep(0.01 + (0 if request.method == "GET" else self.admission_seconds))
         if self.away:
             raise ConnectionError("the server is away")
+        if self.status_of_reads and request.method == "GET" and "leases" in request.target:
+            return Reply(self.status_of_reads, b"{}")
         if self.lists_fail and "labelSelector" in request.target:
             return Reply(500, b"{}")
         reply = await super().exchange(request, authorization)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import time
-from contextlib import suppress
 
 import pytest
 from msgspec.structs import replace
@@ -12,13 +11,14 @@ from provisioner.kube.api.resources import VOLUMES
 from provisioner.kube.errors import ApiError, api_error
 from provisioner.sidecar.journal.batching import Arrival
 from provisioner.sidecar.journal.entry import Outcome, State
-from provisioner.sidecar.journal.format import ENTRY
+from provisioner.sidecar.journal.format import ENTRY, PAGE_UID
 from provisioner.sidecar.journal.options import Limits, Timing
 from provisioner.topology.requirement import Requirement
 from provisioner.volumes.volume_request import SNAPSHOT, Source
 from tests.harness.journal import volume_request
+from tests.simulation.scenarios import metric
 from tests.unit.kube.virtual_time import now, on_virtual_time
-from tests.unit.sidecar.journal.cluster import Cluster, add, add_many
+from tests.unit.sidecar.journal.cluster import Cluster, add, add_many, wide
 
 
 def zones(letters, start=0):
@@ -37,7 +37,7 @@ async def merged_entry(journal):
 
 
 def write_volume(journal, entry, status):
-    with suppress(ApiError), journal.writing_volume(entry):
+    with pytest.raises(ApiError), journal.writing_volume(entry):
         raise api_error("create", VOLUMES, status, "scripted")
 
 
@@ -74,10 +74,11 @@ async def test_a_merged_entry_is_stored_with_the_warnings_of_either(which, warni
         assert getattr((await merged_entry(journal)).record, warning)
 
 
+@pytest.mark.parametrize("first_two", [(None, zones("a")), (zones("a"), None)])
 @on_virtual_time
-async def test_an_entry_without_places_is_not_merged():
+async def test_an_entry_without_places_is_not_merged(first_two):
     async with Cluster().journal() as journal:
-        for requirement in (None, zones("a"), zones("b"), zones("c")):
+        for requirement in (*first_two, zones("b"), zones("c")):
             await add(journal, uid="1", requirement=requirement)
         assert len(journal.entries) == 4
 
@@ -290,3 +291,78 @@ async def test_an_entry_whose_storing_is_cancelled_is_not_left_behind():
             await asyncio.wait_for(journal.store_call(volume_request(), None, "1", Arrival.FIRST_TRY), 0.005)
         await asyncio.sleep(5)
         assert not journal.entries and not cluster.records() and not cluster.warnings
+
+
+@on_virtual_time
+async def test_an_entry_that_is_removed_by_hand_gets_its_claim_looked_at_and_ends_once_with_a_warning():
+    cluster, reconciled, before = Cluster(), [], metric("csi_provisioner_journal_abandoned_total")
+    async with cluster.journal() as journal:
+        entry = await add(journal, uid="1")
+        journal.claim_listeners.append(reconciled.append)
+        cluster.annotate(dict.fromkeys(entry.stored.keys))
+        await asyncio.sleep(31)
+        assert reconciled == ["1"]
+        for _ in range(2):
+            journal.report(entry, Outcome.NO_PV)
+    assert cluster.warnings == [("VolumeAbandoned", "data")]
+    assert metric("csi_provisioner_journal_abandoned_total") == before + 1
+
+
+@pytest.mark.parametrize("is_of_the_first_release", [False, True])
+@on_virtual_time
+async def test_an_entry_without_a_version_takes_that_of_its_page_only_from_the_first_release(is_of_the_first_release):
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        await journal.store_call(volume_request(), None, "", Arrival.FIRST_TRY)
+    if is_of_the_first_release:
+        cluster.annotate({PAGE_UID: None})
+    version = cluster.pages()[0]["metadata"]["resourceVersion"]
+    async with cluster.journal() as journal:
+        assert journal.entries[0].volumes_version == (version if is_of_the_first_release else "")
+
+
+@on_virtual_time
+async def test_only_parked_entries_give_way_and_a_table_that_they_share_counts_once():
+    async with Cluster().journal(limits=Limits(orphan_bytes=25_000)) as journal:
+        entries = [await add(journal, requirement=wide(seed)) for seed in (1, 2, 2, 3)]
+        for number, entry in enumerate(entries):
+            entry.stored.record = entry.record._replace(created=number)
+            journal.note_disk_kept(entry)
+        for entry in entries[:3]:
+            journal.report(entry, Outcome.STALLED)
+        await asyncio.sleep(6)
+        assert journal.entries == entries[1:]
+
+
+@on_virtual_time
+async def test_the_metrics_tell_open_parked_unreadable_and_unprotected_entries_apart():
+    def entries():
+        return [metric("csi_provisioner_journal_entries", state=state) for state in ("open", "parked", "unreadable")]
+
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        assert metric("csi_provisioner_journal_durable") == 1
+        parked, *_ = [await add(journal, padding=padding) for padding in (0, 0, 250_000)]
+        parked.stored.record = parked.record._replace(created=time.time() - 1000)
+        journal.report(parked, Outcome.STALLED)
+        cluster.annotate({f"{ENTRY}damaged": "{"})
+        await asyncio.sleep(31)
+        assert entries() == [2, 1, 1]
+        assert metric("csi_provisioner_journal_unprotected_entries") == 1
+        assert metric("csi_provisioner_journal_oldest_entry_age_seconds") == pytest.approx(1000, abs=60)
+        assert metric("csi_provisioner_journal_durable") == 0
+        cluster.annotate({f"{ENTRY}damaged": None})
+        await asyncio.sleep(31)
+        assert entries() == [2, 1, 0]
+
+
+@pytest.mark.parametrize(("outcome", "seconds"), [(Outcome.REFUSED, 100), (Outcome.STALLED, 200)])
+@on_virtual_time
+async def test_a_source_waits_longer_for_a_copy_that_may_still_run_than_for_one_that_has_failed(outcome, seconds):
+    async with Cluster().journal(timing=Timing(failed_copy=100, copy=200)) as journal:
+        entry = await add(journal)
+        journal.report(entry, outcome)
+        for pause, is_needed in ((seconds - 1, True), (2, False)):
+            await asyncio.sleep(pause)
+            journal.expire_if_due(entry)
+            assert entry.state.needs_source == is_needed

@@ -7,6 +7,8 @@ import pytest
 
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.format import ENTRY, JOURNAL_LABEL, TABLE, WRITER
+from provisioner.sidecar.journal.journal import JournalUnavailable
+from provisioner.sidecar.journal.options import Limits
 from provisioner.sidecar.journal.page import Page
 from tests.unit.kube.virtual_time import now, on_virtual_time
 from tests.unit.sidecar.journal.cluster import Cluster, add, add_many, names, wide
@@ -62,11 +64,9 @@ def test_a_text_that_an_unanswered_write_may_have_replaced_is_in_doubt_until_the
     assert not page.is_current(KEY)
     page.begin_write()
     page.put(KEY, "old")
-    page.put(f"{KEY}0", "other")
     page.begin_write()
-    page.remove(f"{KEY}0")
     page.merge(lease(1, {KEY: "old"}))
-    assert page.changing and not page.is_current(KEY)
+    assert page.differs and not page.is_current(KEY)
     page.merge(lease(2, {KEY: "old"}))
     assert page.is_current(KEY) and not page.differs
 
@@ -275,3 +275,138 @@ async def test_an_entry_is_stored_after_its_table_and_the_table_stays_until_the_
         cluster.store.admission.clear()
         await asyncio.sleep(200)
     assert not unreadable and not cluster.annotations(TABLE)
+
+
+def test_a_pages_size_counts_the_bytes_of_what_it_is_to_hold():
+    page = page_with_an_entry()
+    page.put(KEY, "é")
+    assert page.size == len(KEY) + 2
+    page.remove(KEY)
+    assert page.size == 0
+
+
+@pytest.mark.parametrize(("status", "seconds"), [(403, 0), (500, 10)])
+@on_virtual_time
+async def test_pages_that_cannot_be_read_are_not_written_and_are_recovered_as_soon_as_they_can(status, seconds):
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        await add(journal, uid="1")
+    cluster.status_of_reads, pages, began = status, cluster.pages(), now()
+    async with cluster.journal() as journal:
+        assert seconds <= now() - began < seconds + 6 and not journal.durable
+        assert not await is_waiting(add(journal, uid="2", requirement=wide(1)), 0.1)
+        await asyncio.sleep(3)
+        assert cluster.pages() == pages and not journal.durable
+        cluster.status_of_reads = None
+        await asyncio.sleep(8)
+        assert cluster.recoverable() == names(journal.entries) == {"pvc-1", "pvc-2"} and journal.durable
+
+
+@pytest.mark.parametrize(("status", "is_durable"), [(403, False), (500, True)])
+@on_virtual_time
+async def test_a_journal_stops_being_durable_when_it_may_no_longer_be_listed(status, is_durable):
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        await add(journal)
+        cluster.status_of_reads = status
+        await asyncio.sleep(31)
+        assert journal.durable == is_durable
+
+
+@pytest.mark.parametrize(("trouble", "words"), [("full", "journal is full"), ("refused", "create and update Leases")])
+@on_virtual_time
+async def test_a_required_journal_says_why_it_cannot_store_an_entry(trouble, words):
+    cluster = Cluster()
+    if trouble == "refused":
+        cluster.refuse(403)
+    async with cluster.journal(required=True, limits=Limits(pages=1)) as journal:
+        with pytest.raises(JournalUnavailable, match=words):
+            for _ in range(2):
+                await add(journal, padding=200_000)
+
+
+@on_virtual_time
+async def test_a_refusal_is_doubted_only_if_writes_have_worked_and_none_was_refused_lately():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        for is_doubted in (True, False):
+            await add(journal)
+            cluster.refuse(403)
+            began = now()
+            await add(journal)
+            assert (now() - began >= 10) == is_doubted
+            cluster.store.admission.clear()
+            await asyncio.sleep(40)
+            assert journal.durable
+
+
+@on_virtual_time
+async def test_an_entry_that_waits_for_its_first_write_does_not_count_as_unprotected():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        cluster.admission_seconds = 1
+        adding = asyncio.create_task(add(journal))
+        await asyncio.sleep(0.5)
+        assert journal.entries and journal.durable and not adding.done()
+        await adding
+
+
+@on_virtual_time
+async def test_an_entry_that_ends_before_its_batch_is_written_is_never_stored():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        adding = asyncio.create_task(add_many(journal, 1))
+        await asyncio.sleep(0.1)
+        journal.report(*journal.entries, Outcome.PV_EXISTS)
+        await adding
+        await asyncio.sleep(5)
+        assert not cluster.records()
+
+
+@on_virtual_time
+async def test_an_entry_whose_table_is_lost_is_not_durable_until_that_is_written_again():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        await add(journal, requirement=wide(1))
+        gone = dict.fromkeys(cluster.annotations(TABLE))
+        cluster.store.patch(
+            "leases", cluster.pages()[1]["metadata"]["name"], {"metadata": {"annotations": gone}}, "csi"
+        )
+        cluster.refuse(403, lambda _, new: TABLE in "".join(new["metadata"]["annotations"]))
+        await asyncio.sleep(45)
+        assert not journal.durable
+        cluster.store.admission.clear()
+        await asyncio.sleep(45)
+        assert journal.durable and cluster.recoverable() == names(journal.entries)
+
+
+@on_virtual_time
+async def test_a_move_whose_copy_cannot_be_written_leaves_the_entry_where_it_is():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        cluster.refuse(500, lambda _, new: not new["metadata"]["name"].endswith("-0"))
+        entry = await add(journal, padding=40_000)
+        for _ in range(10):
+            await asyncio.sleep(4)
+            assert cluster.recoverable() == names([entry])
+
+
+@on_virtual_time
+async def test_a_recovered_entry_that_is_removed_by_hand_is_withdrawn():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        await add(journal)
+    async with cluster.journal() as journal:
+        cluster.annotate(dict.fromkeys(cluster.annotations(ENTRY)))
+        await asyncio.sleep(31)
+        assert [entry.state for entry in journal.entries] == [State.WITHDRAWN]
+
+
+@on_virtual_time
+async def test_a_mark_is_written_at_once_and_a_quiet_journal_writes_nothing():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        assert not await is_waiting(journal.mark(await add(journal)), 0.1)
+        pages = cluster.pages()
+        await asyncio.sleep(100)
+        assert cluster.pages() == pages
