@@ -38,7 +38,7 @@ class VolumeRecord(NamedTuple):
     claim_uid: str
     action: PendingAction | None
     released_with_retain: bool = False  # Its claim is gone, and its disk is kept.
-    affinity_keys: frozenset[str] = frozenset()  # The labels that its node affinity names.
+    affinity_keys: frozenset[str] = frozenset()  # The labels that give its place, and so not a guard's.
     watch_nonce: str = ""
 
     @property
@@ -112,7 +112,8 @@ def record_of(volume: Volume, driver: str) -> VolumeRecord | None:
 def _affinity_keys(volume: Volume) -> frozenset[str]:
     affinity = volume.spec.node_affinity
     terms = affinity.required.node_selector_terms if affinity and affinity.required else ()
-    return _shared(frozenset(expression.key for term in terms for expression in term.match_expressions))
+    expressions = (expression for term in terms for expression in term.match_expressions)
+    return _shared(frozenset(expression.key for expression in expressions if expression.operator == "In"))
 
 
 @lru_cache(maxsize=64)

@@ -138,6 +138,9 @@ def test_an_action_says_where_the_finalizer_is_and_since_when_the_pv_waits(final
 
 def test_a_record_has_the_keys_of_the_affinity_and_no_disk_of_another_driver():
     assert record_of(volume(nodeAffinity=within("a", "b")), EBS).affinity_keys == {"zone"}
+    guarded = within("a")
+    guarded["required"]["nodeSelectorTerms"][0]["matchExpressions"].append({"key": "vendor", "operator": "Exists"})
+    assert record_of(volume(nodeAffinity=guarded), EBS).affinity_keys == {"zone"}
     assert record_of(volume(FOREIGN, {PROVISIONED_BY: EBS}, phase="Released"), EBS).disk is None
 
 
