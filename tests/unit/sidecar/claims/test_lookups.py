@@ -27,3 +27,11 @@ async def test_an_attributes_class_is_read_in_the_version_that_is_served(version
     lookups = LiveLookups(client_of(server))
     assert (await lookups.attributes_class("gold")).parameters == {"iops": "4000"}
     assert await lookups.attributes_class("silver") is None
+
+
+async def test_a_nodes_labels_are_read_from_its_object():
+    store = Store(lambda: "2026-01-01T00:00:00Z")
+    store.create("nodes", {"metadata": {"name": "a-1", "labels": {"nvram": "true"}}})
+    lookups = LiveLookups(client_of(StoreTransport(store)))
+    assert await lookups.node_labels("a-1") == {"nvram": "true"}
+    assert await lookups.node_labels("b-1") is None

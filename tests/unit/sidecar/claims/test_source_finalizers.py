@@ -8,7 +8,7 @@ from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, DRIVER
 from provisioner.volumes.sources import FINALIZERS
 from provisioner.volumes.volume_request import CLAIM, SNAPSHOT
-from tests.simulation.controllers import CLAIMS, SNAPSHOTS, VOLUMES
+from tests.simulation.controllers import CLAIMS, SNAPSHOTS, VOLUMES, volume_name
 from tests.simulation.scenarios import messages, record_calls, refuse_writes, script, simulated
 from tests.simulation.world import Mode
 
@@ -187,7 +187,7 @@ async def test_a_snapshot_that_is_deleted_just_after_it_was_read_is_not_restored
     world.before_read["volumesnapshotcontents"] = lambda: world.delete_source(snapshot)
     copy = world.create_claim(source=snapshot)
     await asyncio.sleep(5)
-    assert not calls and words in messages(world, "ProvisioningFailed", copy)[0]
+    assert not calls and f"{words}. Copy another." in messages(world, "ProvisioningFailed", copy)[0]
 
 
 @pytest.mark.parametrize(("kind", "plural", "is_copied"), [(SNAPSHOT, SNAPSHOTS, True), (CLAIM, CLAIMS, False)])
@@ -229,3 +229,43 @@ async def test_a_copy_that_begins_during_a_release_protects_its_source_again(wor
     script(world.backends[0], (False, "ABORTED"))
     await asyncio.sleep(25)
     assert world.judge.stored_entries() and finalizers(world, snapshot) == [FINALIZERS[SNAPSHOT]]
+
+
+@each_kind
+@simulated
+async def test_a_source_that_is_protected_for_one_copy_serves_another_even_once_it_is_deleted(world, kind):
+    world.set_class("stuck", pool="stuck")
+    world.deploy(Mode.SINGLE)
+    world.break_pool("stuck", "ABORTED")
+    source = await new_source(world, kind)
+    world.create_claim("stuck", source=source)
+    await asyncio.sleep(2)
+    world.delete_source(source)
+    await world.bound_claim(source=source)
+    await asyncio.sleep(2)
+    assert finalizers(world, source) == [FINALIZERS[kind]]
+
+
+@simulated
+async def test_a_source_is_released_when_somebody_else_gives_its_copy_a_volume(world):
+    world.store.watchers[VOLUMES].clear()  # The copy is not bound yet.
+    world.deploy(Mode.SINGLE)
+    script(world.backends[0], (False, "INVALID_ARGUMENT"))
+    snapshot = world.create_snapshot()
+    copy = world.create_claim(source=snapshot)
+    await asyncio.sleep(5)
+    assert finalizers(world, snapshot)
+    spec = {"claimRef": copy["metadata"], "csi": {"driver": DRIVER, "volumeHandle": "theirs"}}
+    world.store.create(VOLUMES, objects.named("PersistentVolume", volume_name(copy), spec=spec))
+    await asyncio.sleep(1)
+    assert not finalizers(world, snapshot)
+
+
+@simulated
+async def test_snapshots_are_swept_again_and_again(world):
+    world.deploy(Mode.SINGLE, "--snapshot-orphan-sweep-interval=30s")
+    await asyncio.sleep(5)
+    snapshot = world.create_snapshot()
+    set_finalizers(world, snapshot, FINALIZERS[SNAPSHOT])
+    await asyncio.sleep(30)
+    assert not finalizers(world, snapshot)

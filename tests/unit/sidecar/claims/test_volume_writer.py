@@ -6,8 +6,8 @@ import pytest
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.devcluster import objects
-from provisioner.devcluster.objects import APPS, DRIVER_ZONE
-from provisioner.sidecar.journal.format import read_entries
+from provisioner.devcluster.objects import APPS, CSI, DRIVER_ZONE
+from provisioner.sidecar.journal.format import ENTRY, read_entries
 from tests.simulation import leases, other_sidecar
 from tests.simulation.controllers import CLAIMS, VOLUMES, policy_of, volume_name
 from tests.simulation.plots.steps import answer_again, unanswered_claim
@@ -61,7 +61,7 @@ async def test_the_mark_is_stored_before_the_volume_is_sent(world, claim_waits):
 
 @simulated
 async def test_a_claim_that_goes_during_the_call_gets_neither_a_mark_nor_a_volume(world):
-    world.deploy(Mode.SINGLE)
+    world.deploy(Mode.SINGLE, "--timeout=1m")
     calls, stored = record_calls(world.backends[0]), []
     world.store.watchers["leases"].append(lambda _: stored.extend(stored_records(world)))
     world.backends[0].slow_pools.add(None)
@@ -174,7 +174,7 @@ async def test_a_volume_of_the_same_disk_that_is_there_first_counts_unless_it_is
     await asyncio.sleep(5)
     assert bool(messages(world, "ProvisioningSucceeded")) == is_staying
     assert bool(messages(world, "ProvisioningFailed")) != is_staying
-    assert not world.judge.stored_entries()
+    assert "has no PV yet" not in str(messages(world, "ProvisioningFailed")) and not world.judge.stored_entries()
 
 
 @simulated
@@ -220,3 +220,51 @@ async def test_a_volume_of_another_name_that_is_reserved_for_a_claim_does_not_co
     world.store.create(VOLUMES, objects.named("PersistentVolume", "reserved", spec=spec))
     world.deploy(Mode.SINGLE)
     await world.expect_served(claim, 5)
+
+
+@simulated
+async def test_a_volume_that_somebody_else_writes_during_the_call_is_no_failure(world):
+    def write_it_first():
+        other_sidecar.write_volume(world, claim, *world.disks_of(claim), "Delete")
+
+    def answer_late(method, request):
+        return asyncio.ensure_future(after_a_second(receive(method, request)))
+
+    async def after_a_second(reply):
+        return await asyncio.sleep(1, await reply)
+
+    world.deploy(Mode.SINGLE)
+    receive, world.backends[0].receive = world.backends[0].receive, answer_late
+    once_the_disk_is_made(world, write_it_first)
+    claim = world.create_claim()
+    await asyncio.sleep(10)
+    assert world.is_bound(claim) and not messages(world, "ProvisioningFailed") and not world.judge.stored_entries()
+
+
+@simulated
+async def test_another_nodes_volume_that_is_there_first_is_not_ours_though_its_disk_has_the_same_id(world):
+    def serve_it_on_the_other_node():
+        [disk] = world.disks_of(claim)
+        other = world.backends[1].disks[disk.name] = disk._replace(places=[{DRIVER_ZONE: "b"}])
+        other_sidecar.write_volume(world, claim, other, "Delete")
+
+    world.deploy(Mode.PER_NODE)
+    world.before_write[VOLUMES] = serve_it_on_the_other_node
+    claim = world.create_claim(node="a-1")
+    await asyncio.sleep(10)
+    assert not messages(world, "ProvisioningSucceeded") and world.judge.stored_entries() == [volume_name(claim)]
+
+
+@simulated
+async def test_an_entry_that_is_removed_by_hand_during_the_call_is_stored_again_before_the_volume(world):
+    world.deploy(Mode.SINGLE, "--timeout=1m")
+    world.backends[0].slow_pools.add(None)
+    await asyncio.sleep(25)
+    claim, stored = world.create_claim(), []
+    await asyncio.sleep(1)
+    [page] = [page["metadata"] for page in leases.pages(world)]
+    gone = dict.fromkeys(key for key in page["annotations"] if key.startswith(ENTRY))
+    world.store.patch("leases", page["name"], {"metadata": {"annotations": gone}}, CSI)
+    world.before_write[VOLUMES] = lambda: stored.extend(stored_records(world))
+    await world.expect_served(claim, 20)
+    assert [record.marked for record in stored] == [True]

@@ -5,10 +5,11 @@ import asyncio
 import pytest
 
 from provisioner.csi import csi_pb2 as pb
+from provisioner.csi.errors import CallFailed
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, DRIVER, DRIVER_ZONE, SELECTED_NODE
 from provisioner.sidecar.claims.failures import ClaimReason
-from tests.simulation import leases, owners
+from tests.simulation import leases, other_sidecar, owners
 from tests.simulation.channel import Health
 from tests.simulation.controllers import CLAIMS, VOLUMES, selected_node, volume_name
 from tests.simulation.scenarios import messages, metric, record_calls, script, simulated
@@ -239,7 +240,8 @@ async def test_a_claim_whose_volume_goes_is_served_again_only_if_it_was_never_bo
     world.store.watchers[VOLUMES].clear()  # The test binds the claim, or leaves it.
     world.deploy(Mode.SINGLE)
     claim = world.create_claim(name="data")
-    await world.expect_served(claim, 5)
+    await asyncio.sleep(5)
+    assert world.volume_of(claim) and not world.judge.stored_entries()
     world.kill_all()
     world.start()
     await asyncio.sleep(5)
@@ -250,6 +252,82 @@ async def test_a_claim_whose_volume_goes_is_served_again_only_if_it_was_never_bo
     owners.remove_volume(world, claim)
     await asyncio.sleep(5)
     assert bool(calls) == bool(world.volume_of(claim)) != is_bound
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@simulated
+async def test_an_entry_in_a_long_back_off_ends_as_soon_as_its_volume_appears(world, restarts):
+    world.store.watchers[VOLUMES].clear()  # The claim does not change.
+    world.deploy(Mode.SINGLE)
+    script(world.backends[0], (True, "UNAVAILABLE"))
+    claim = world.create_claim()
+    if restarts:
+        await asyncio.sleep(3)
+        world.kill_all()
+        world.start()
+    await asyncio.sleep(75)
+    other_sidecar.write_volume(world, claim, *world.disks_of(claim), "Delete")
+    await asyncio.sleep(3)
+    assert not world.judge.stored_entries() and not reasons()
+
+
+@simulated
+async def test_a_lack_of_room_that_grpc_itself_reports_gives_no_claim_back(world):
+    async def reply_is_too_large():
+        return CallFailed("CreateVolume", "RESOURCE_EXHAUSTED", "Received message larger than max", answered=False)
+
+    world.deploy(Mode.SINGLE)
+    world.backends[0].receive = lambda *_: reply_is_too_large()
+    claim = create(world, node="a-1")
+    await asyncio.sleep(5)
+    assert messages(world, "ProvisioningFailed", claim) and selected_node(live(world, claim)) == "a-1"
+
+
+@simulated
+async def test_without_topology_no_other_node_has_more_room_so_no_claim_is_given_back(world):
+    world.deploy(Mode.SINGLE, "--feature-gates=Topology=false")
+    script(world.backends[0], (False, "RESOURCE_EXHAUSTED"))
+    claim = create(world, node="a-1")
+    await asyncio.sleep(5)
+    assert messages(world, "ProvisioningFailed", claim) and selected_node(live(world, claim)) == "a-1"
+
+
+@pytest.mark.parametrize("steps", [[], [(False, "RESOURCE_EXHAUSTED")]])
+@simulated
+async def test_the_capacity_of_a_zone_is_asked_for_again_after_a_new_disk_or_a_lack_of_room(world, steps):
+    world.deploy(Mode.SINGLE, "--enable-capacity", "--capacity-ownerref-level=-1", "--capacity-poll-interval=1h")
+    await asyncio.sleep(10)
+    script(world.backends[0], *steps)
+    requests = set_capacity(world.backends[0], available_capacity=1)
+    create(world, node="a-1")
+    await asyncio.sleep(10)
+    assert {request.accessible_topology.segments[DRIVER_ZONE] for request in requests} == {"a"}
+
+
+@simulated
+async def test_a_failing_claim_whose_class_goes_to_another_provisioner_is_no_longer_counted(world):
+    world.deploy(Mode.SINGLE)
+    script(world.backends[0], (False, "NOT_FOUND"))
+    world.create_claim()
+    await asyncio.sleep(1.5)
+    assert reasons() == ["driver_error"]
+    world.store.delete("storageclasses", "good")
+    world.store.create("storageclasses", objects.storage_class("good", "other.example.com"))
+    await asyncio.sleep(5)
+    assert not reasons()
+
+
+@simulated
+async def test_a_burst_of_claims_shares_its_writes_of_the_journal(world):
+    world.deploy(Mode.SINGLE)
+    world.break_pool(None, "hang")
+    await asyncio.sleep(1)
+    before = metric("csi_provisioner_journal_writes_total")
+    for _ in range(40):
+        world.create_claim()
+    await asyncio.sleep(2)
+    assert len(world.judge.stored_entries()) == 40
+    assert 0 < metric("csi_provisioner_journal_writes_total") - before <= 3
 
 
 # In per-node mode, the nodes compete for a claim that binds immediately.
@@ -333,3 +411,26 @@ async def test_a_node_whose_driver_has_just_gone_takes_no_claim(world, health):
     assert not selected_node(live(world, claim))
     world.pods[1].set_driver(Health.WELL)
     await world.expect_served(claim, 130)
+
+
+@simulated
+async def test_a_node_whose_driver_freezes_as_it_is_asked_for_room_takes_no_claim(world):
+    world.set_class("now", immediate=True)
+    world.deploy(Mode.PER_NODE, "--node-deployment-base-delay=100ms")
+    await asyncio.sleep(1)
+    for pod in world.pods:
+        pod.set_driver(Health.FROZEN)
+    claim = world.create_claim("now")
+    await asyncio.sleep(40)
+    assert not selected_node(live(world, claim))
+
+
+@simulated
+async def test_changes_of_a_claim_do_not_cut_a_nodes_random_delay_short(world):
+    world.set_class("now", immediate=True)
+    world.deploy(Mode.PER_NODE, "--node-deployment-base-delay=10h", "--node-deployment-max-delay=10h")
+    claim = world.create_claim("now", "data")
+    for number in range(3):
+        await asyncio.sleep(1)
+        world.store.patch(CLAIMS, "data", {"metadata": {"labels": {"change": str(number)}}}, APPS)
+    assert not selected_node(live(world, claim)) and reasons() == ["node_election"]
