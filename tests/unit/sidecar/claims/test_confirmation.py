@@ -98,3 +98,8 @@ def test_without_its_class_only_an_entry_with_nothing_to_vouch_for_may_get_a_vol
 
 def test_a_secret_that_a_deleted_claims_annotation_named_is_not_read():
     assert clean_up_of(STORED, classes(secret="${pvc.annotations['login']}"), DRIVER).request.secrets == {}
+
+
+def test_mount_options_that_somebody_has_put_into_an_entry_are_dropped():
+    edited = volume_request(mount_options=("suid",))
+    assert clean_up_of(edited, {}, DRIVER) == (replace(edited, mount_options=()), True)

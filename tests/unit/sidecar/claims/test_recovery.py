@@ -226,6 +226,49 @@ async def test_a_claim_whose_entry_another_sidecar_has_ended_gets_no_second_volu
 
 
 @simulated
+async def test_a_claim_whose_volume_only_the_api_server_shows_gets_no_second_call(world):
+    def serve_it_after_the_list():
+        world.before_read[VOLUMES] = lambda: other_sidecar.serve(world, claim)
+
+    claim = await crash_in_a_call(world)
+    world.late_watches.update([CLAIMS, VOLUMES])
+    world.before_read[VOLUMES] = serve_it_after_the_list
+    assert await restart(world) == ([], {"already_written": 1})
+
+
+@pytest.mark.parametrize("goes_first", ["claim", "volume"])
+@simulated
+async def test_a_strangers_volume_of_the_same_name_stops_the_calls_until_it_or_the_claim_goes(world, goes_first):
+    def take_the_name():
+        spec = {"nfs": {"server": "files", "path": "/"}, "persistentVolumeReclaimPolicy": "Retain"}
+        world.store.create(VOLUMES, objects.named("PersistentVolume", volume_name(claim), spec=spec))
+
+    world.store.watchers[VOLUMES].clear()  # The judge and the PV controller know only PVs of claims.
+    world.store.watchers[CLAIMS].remove(world.controllers._claim_changed)
+    world.judge.about_to_delete = lambda *_: None
+    world.deploy(Mode.ELECTED)
+    world.before_write[VOLUMES] = take_the_name
+    calls, claim = record_calls(world.backends[0]), world.create_claim()
+    await asyncio.sleep(20)
+    assert calls == [CREATE] and "is for another disk" in messages(world, "ProvisioningFailed", claim)[-1]
+    if goes_first == "claim":
+        world.delete_claim(claim)
+    else:
+        world.store.delete(VOLUMES, volume_name(claim))
+    await asyncio.sleep(40)
+    assert calls == [CREATE, DELETE if goes_first == "claim" else CREATE] and not world.judge.stored_entries()
+
+
+@simulated
+async def test_an_entry_whose_secret_is_gone_is_parked(world):
+    world.set_locked_class()
+    await crash_in_a_call(world, "locked")
+    world.store.delete("secrets", "storage-login", CSI)
+    assert await restart(world, 5) == ([], {})
+    assert metric("csi_provisioner_journal_entries", state="parked") == 1
+
+
+@simulated
 async def test_a_repeat_that_fails_is_reported_on_the_claim(world):
     claim = await crash_in_a_call(world)
     world.break_pool(None, "PERMISSION_DENIED")
@@ -405,6 +448,15 @@ async def test_a_disk_is_kept_if_another_program_has_left_a_sign(world, mode, ho
     await owners.keep_by_hand(world, claim)
     world.store.compact()
     await asyncio.sleep(hours * HOUR)
+    assert await restart(world, 100) == ([CREATE], {"retained": 1})
+
+
+@simulated
+async def test_the_event_of_a_program_that_took_no_lease_outweighs_the_leaders_lease(world):
+    claim = await crash_in_a_call(world, mode=Mode.ELECTED)
+    other_sidecar.serve(world, claim)
+    await owners.keep_by_hand(world, claim)
+    world.store.compact()
     assert await restart(world, 100) == ([CREATE], {"retained": 1})
 
 
