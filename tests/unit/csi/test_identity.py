@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from provisioner.csi import csi_pb2 as pb
-from provisioner.csi.connection import Driver, ReadOnlyDriver
-from provisioner.csi.errors import CallFailed
+from provisioner.csi.connection import DENIED_SECONDS, Driver, ReadOnlyDriver
+from provisioner.csi.errors import CallFailed, Denied, NotReady
 from provisioner.errors import UsageError
+from tests.simulation.scenarios import simulated
 from tests.unit.csi.scripted_channel import ScriptedChannel
 from tests.unit.kube.virtual_time import now, on_virtual_time
 
@@ -120,3 +121,29 @@ async def test_a_probe_counts_as_answered_unless_it_times_out():
     assert await driver.answers_probe()
     channel.probe_hangs = True
     assert not await driver.answers_probe()
+
+
+@on_virtual_time
+async def test_a_driver_that_refuses_calls_is_present_though_its_probe_hangs():
+    driver, channel = await connected(GetCapacity="INTERNAL")
+    supervising = asyncio.create_task(driver.supervise())
+    channel.probe_hangs = True
+    for _ in range(10):
+        await asyncio.sleep(15)
+        with pytest.raises(CallFailed, match="INTERNAL"):
+            await driver.call("GetCapacity", b"", pb.GetCapacityResponse)
+    supervising.cancel()
+    await asyncio.wait([supervising])
+
+
+@simulated
+async def test_the_wait_warns_now_and_then_and_ends_only_when_the_socket_stays_closed_to_us(world, caplog):
+    async def refuse():
+        raise NotReady("nothing listens there") if 5 < now() < 15 else Denied("permission denied")
+
+    channel = Channel()
+    channel.open = refuse
+    with pytest.raises(UsageError, match="permission denied"):
+        await asyncio.wait_for(Driver("socket", channel=channel).connect(), 60)
+    assert now() == pytest.approx(15 + DENIED_SECONDS, abs=0.5)
+    assert caplog.text.count("Waiting for the driver") == 3

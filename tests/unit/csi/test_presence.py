@@ -106,3 +106,22 @@ async def test_short_absences_do_not_add_up():
         channel.stop()
         await waiting
         assert now() == 3 * 12 + 15
+
+
+@on_virtual_time
+async def test_a_long_timeout_does_not_hide_a_frozen_driver_once_its_calls_have_ended():
+    async with supervised(timeout=600) as (driver, channel):
+        await create(driver)
+        channel.thawed.clear()
+        await driver.wait_until_away_for(0)
+        assert now() == PROBE_SECONDS + SILENT_SECONDS
+
+
+@on_virtual_time
+async def test_a_wait_for_a_driver_that_stays_away_fails_as_a_call_that_was_not_sent():
+    async with supervised() as (driver, channel):
+        channel.stop()
+        await asyncio.sleep(1)
+        with pytest.raises(CallFailed) as raised:
+            await driver.wait_if_away("DeleteVolume")
+        assert (now(), raised.value.sent) == (11, False)

@@ -227,3 +227,26 @@ async def test_a_dry_run_stores_nothing_and_fails_on_anything_but_a_conflict(exi
     await server.candidate().try_as_dry_run()
     with pytest.raises(ApiError, match="403"):
         await server.candidate().try_as_dry_run()
+
+
+@on_virtual_time
+async def test_a_failing_renewal_is_repeated_after_a_pause():
+    server = Server()
+    election = await server.elected()
+    server.failures = [503] * 100
+    await election.hold()
+    assert 20 < 100 - len(server.failures) < 80 and now() == CONFIG.validity
+
+
+@on_virtual_time
+async def test_the_renew_deadline_counts_from_a_late_answer():
+    async def answer_late(request, authorization):
+        await asyncio.sleep(2 if request.method == "POST" else 0)
+        return await exchange(request, authorization)
+
+    server = Server()
+    exchange, server.exchange = server.exchange, answer_late
+    election = await server.elected(retry_period=1)
+    server.failures = [HANG] * 2
+    await election.hold()
+    assert now() == 2 + CONFIG.renew_deadline

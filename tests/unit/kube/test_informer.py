@@ -101,6 +101,7 @@ async def test_a_new_list_shows_what_the_watch_missed_and_a_new_uid_as_a_deletio
     async with watching() as (server, _, changes):
         server.add("gone")
         server.add("same")
+        server.add("changed")
         await asyncio.sleep(1)
         changes.clear()
         server.end_watch()
@@ -108,14 +109,20 @@ async def test_a_new_list_shows_what_the_watch_missed_and_a_new_uid_as_a_deletio
         server.remove("a")
         server.add("a")
         server.add("dull", "grey")
+        server.label("changed", colour="blue")
         server.store.compact()
         await asyncio.sleep(2)
-    assert changes == [("apps/gone", "red", None), ("apps/a", "red", None), ("apps/a", None, "red")]
+    assert changes == [
+        ("apps/gone", "red", None),
+        ("apps/changed", "red", "blue"),
+        ("apps/a", "red", None),
+        ("apps/a", None, "red"),
+    ]
     assert not any("resourceVersion" in query for query in server.lists)
 
 
 @on_virtual_time
-async def test_a_watch_goes_on_at_once_from_the_last_change_or_bookmark():
+async def test_a_watch_goes_on_at_once_from_the_last_change_or_bookmark(caplog):
     async with watching() as (server, _, changes):
         server.add("b")
         server.store.create("nodes", {"metadata": {"name": "elsewhere"}})
@@ -124,6 +131,7 @@ async def test_a_watch_goes_on_at_once_from_the_last_change_or_bookmark():
         server.end_watch()
         await asyncio.sleep(1)
     assert server.opened[1] == (3, str(server.store.version)) and len(server.lists) == len(changes) == 1
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(("status", "lists"), [(0, 1), (401, 1), (429, 1), (503, 1), (403, 2), (410, 2), (504, 2)])

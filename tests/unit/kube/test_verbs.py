@@ -9,8 +9,18 @@ from provisioner.kube.api.resources import LEASES
 from provisioner.kube.api.types import Object, Volume
 from provisioner.kube.client import JSON_PATCH, Client, Json
 from provisioner.kube.config import Config
-from provisioner.kube.errors import Conflict, Expired, Forbidden, NotFound, ServerError, TooManyRequests, Unauthorized
-from provisioner.kube.transport import Reply, TooLarge
+from provisioner.kube.errors import (
+    Conflict,
+    Expired,
+    Forbidden,
+    NoAnswer,
+    NotFound,
+    ServerError,
+    TooManyRequests,
+    Unauthorized,
+    Untrusted,
+)
+from provisioner.kube.transport import Reply, TooLarge, UntrustedServer
 from tests.simulation.rest import address_of
 from tests.unit.kube.scripted_transport import ScriptedTransport
 from tests.unit.kube.virtual_time import on_virtual_time
@@ -196,3 +206,18 @@ async def test_a_ping_fails_with_the_server_and_the_client_closes_its_transport(
         with pytest.raises(ServerError):
             await client.ping()
     assert transport.closed
+
+
+@pytest.mark.parametrize(("cause", "error"), [(ConnectionError, NoAnswer), (UntrustedServer, Untrusted)])
+@on_virtual_time
+async def test_a_failure_of_the_network_is_told_from_an_untrusted_server_and_is_not_repeated(cause, error):
+    client, transport = scripted(cause())
+    with pytest.raises(NoAnswer) as raised:
+        await client.list_all(LEASES, Object)
+    assert raised.type is error and len(transport.requests) == 1
+
+
+@on_virtual_time
+async def test_a_list_may_have_null_for_its_items():
+    client, _ = scripted(Reply(200, b'{"metadata": {"resourceVersion": "7"}, "items": null}'))
+    assert [each async for each in client.pages(LEASES, Object)] == [([], "7")]

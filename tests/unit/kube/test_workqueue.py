@@ -313,3 +313,17 @@ async def test_adds_retries_waits_and_work_are_measured():
         assert metric("workqueue_depth", name="test") == metric("workqueue_unfinished_work_seconds", name="test") == 1
         await asyncio.sleep(10)
     assert [new - old for new, old in zip(measured(), before, strict=True)] == pytest.approx([2, 1, 2, 4])
+
+
+@on_virtual_time
+async def test_a_reconcile_runs_in_the_share_of_its_group_and_as_a_retry_after_a_failure():
+    shares = []
+
+    async def work(key):
+        shares.append(CURRENT_SHARE.get())
+        return Requeue()
+
+    async with running(work, group_of=str.upper) as (queue, _):
+        queue.add("a", Priority.BULK)
+        await asyncio.sleep(2)
+    assert shares == [("test", Priority.BULK, "A"), ("test", Priority.RETRY, "A")]

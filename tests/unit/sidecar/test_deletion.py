@@ -521,3 +521,95 @@ async def test_a_read_that_may_succeed_later_does_not_lead_to_a_call_without_the
     release(world, claim)
     await asyncio.sleep(2)
     assert not calls and waiting("api_error") == 1
+
+
+@simulated
+async def test_a_volume_that_is_retained_between_two_tries_loses_its_finalizer_and_stops_waiting(world):
+    claim = await served_claim(world)
+    requests = fail_deletions(world.backends[0])
+    release(world, claim)
+    await asyncio.sleep(20)
+    owners.set_retain(world, claim)
+    await asyncio.sleep(1)
+    assert requests and not finalizers(world, claim) and waiting("driver_error") == 0
+
+
+@simulated
+async def test_a_volume_that_goes_during_a_failing_call_does_not_count_as_waiting(world):
+    def remove_and_fail(method, _):
+        owners.remove_volume(world, claim)
+        return asyncio.ensure_future(asyncio.sleep(1, CallFailed(method, "INTERNAL", "scripted")))
+
+    claim = await served_claim(world)
+    world.backends[0].receive = remove_and_fail
+    release(world, claim)
+    await asyncio.sleep(5)
+    assert warnings(world) and waiting("driver_error") == 0
+
+
+@simulated
+async def test_a_volume_that_could_not_be_protected_is_deleted_as_soon_as_it_is_released(world):
+    claim = await served_claim(world)
+    patch_volume(world, claim, metadata={"finalizers": None})
+    refuse_writes(world, VOLUMES, 403)
+    await asyncio.sleep(20)
+    assert waiting("queued") == 0
+    world.store.admission.clear()
+    release(world, claim)
+    await asyncio.sleep(3)
+    assert not world.volume_of(claim) and not world.backends[0].disks
+
+
+@simulated
+async def test_a_volume_that_goes_during_the_wait_for_the_driver_keeps_its_disk(world):
+    claim = await served_claim(world)
+    world.pods[0].set_driver(Health.DEAD)
+    release(world, claim)
+    await asyncio.sleep(3)
+    owners.remove_volume(world, claim)
+    world.pods[0].set_driver(Health.WELL)
+    await asyncio.sleep(5)
+    assert world.disks_of(claim)
+
+
+@simulated
+async def test_a_volume_that_goes_during_the_call_is_no_failure(world):
+    claim = await served_claim(world)
+    calls = record_calls(world.backends[0])
+    release(world, claim)
+    while not calls:
+        await asyncio.sleep(0.001)
+    owners.remove_volume(world, claim)
+    await asyncio.sleep(5)
+    assert not world.disks_of(claim) and not warnings(world)
+
+
+@simulated
+async def test_a_released_volume_that_names_no_claim_is_deleted_without_the_secret_of_its_class(world):
+    world.set_locked_class()
+    claim = await served_claim(world, "locked")
+    without_annotations(world, claim)
+    requests = fail_deletions(world.backends[0])
+    release(world, claim)
+    patch_volume(world, claim, spec={"claimRef": None})
+    await asyncio.sleep(0.5)
+    assert [bool(request.secrets) for request in requests] == [False]
+
+
+@simulated
+async def test_a_volume_without_a_handle_is_refused_and_the_driver_is_not_called(world):
+    claim = await served_claim(world)
+    calls = record_calls(world.backends[0])
+    patch_volume(world, claim, spec={"csi": {"driver": "other.example.com"}})
+    release(world, claim)
+    await asyncio.sleep(2)
+    assert not calls and "names no disk" in messages(world, "VolumeFailedDelete")[0]
+
+
+@simulated
+async def test_the_wait_for_a_detach_does_not_poll(world):
+    await released_volume(world, attached=True)
+    await asyncio.sleep(5)
+    tries = metric("workqueue_adds_total", name="volumes")
+    await asyncio.sleep(170)
+    assert waiting("attached") == 1 and metric("workqueue_adds_total", name="volumes") == tries

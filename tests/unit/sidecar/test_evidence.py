@@ -253,3 +253,23 @@ async def test_no_listener_is_left_behind_by_a_nonce():
         listeners = list(informers.volumes.listeners)
         await blocker(informers)
         assert informers.volumes.listeners == listeners
+
+
+@on_virtual_time
+async def test_evidence_from_before_a_pause_of_the_process_does_not_count():
+    async with watching() as (server, informers):
+        due = now()
+        assert await blocker(informers, since=due) is None
+        server.watches_flow.clear()
+        server.add_volume("new", "disk", "Bound")
+        asyncio.get_running_loop().skip(60)
+        assert await blocker(informers, since=due)
+
+
+@on_virtual_time
+async def test_a_pv_that_goes_while_a_nonce_is_awaited_is_no_error(caplog):
+    async with watching() as (server, informers):
+        server.add_volume("other", "other")
+        await asyncio.sleep(1)
+        asyncio.get_running_loop().call_later(0.015, server.store.delete, VOLUMES, "other")
+        assert await blocker(informers) is None and not caplog.text

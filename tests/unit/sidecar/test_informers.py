@@ -108,7 +108,9 @@ async def test_only_our_classes_are_kept_but_any_can_be_read():
         ours = store.create("storageclasses", objects.storage_class("ours"))
         store.create("storageclasses", objects.storage_class("theirs", "other.example.com"))
         await asyncio.sleep(1)
-        assert list(informers.classes.items) == ["ours"] and informers.class_label("theirs") == ""
+        assert list(informers.classes.items) == ["ours"] and [
+            informers.class_label(name) for name in ("ours", "theirs")
+        ] == ["ours", ""]
         assert (await informers.class_named("theirs")).provisioner == "other.example.com"
         store.delete("storageclasses", "ours")
         assert (await informers.class_named("ours")).metadata.uid == ours["metadata"]["uid"]

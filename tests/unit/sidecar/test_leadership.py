@@ -124,3 +124,12 @@ async def test_the_election_runs_by_the_flags(world):
     leadership, _ = await replica(world, "only", *(f"--leader-election-{each}" for each in times))
     config = leadership.election.config
     assert (config.duration, config.renew_deadline, config.retry_period, config.instance) == (30, 20, 3, "only")
+
+
+@simulated
+async def test_a_leader_whose_time_is_up_does_not_touch_the_lease(world):
+    leadership, _ = await replica(world, "only", "--feature-gates=ReleaseLeaderElectionOnExit=true")
+    await leadership.acquire()
+    await asyncio.sleep(15)
+    await leadership.step_down()
+    assert holder(world) == "only"

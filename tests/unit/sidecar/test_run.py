@@ -14,8 +14,11 @@ from provisioner.errors import UsageError
 from provisioner.kube.api.names import lease_name
 from provisioner.kube.api.resources import VOLUMES
 from provisioner.kube.election import LeadershipLost
+from provisioner.kube.events import Recorder
 from provisioner.sidecar import endpoint, process, wiring
+from provisioner.sidecar.claims.source_finalizers import SourceFinalizerController
 from provisioner.sidecar.dry_run import watching
+from tests.simulation import channel
 from tests.simulation.backend import Backend
 from tests.simulation.channel import Channel, Health, Pod
 from tests.simulation.leases import pages
@@ -23,6 +26,7 @@ from tests.simulation.network import Network
 from tests.simulation.process import Process
 from tests.simulation.scenarios import fail_deletions, messages, metric, record_calls, script, simulated
 from tests.simulation.store import Refused
+from tests.simulation.world import AZURE
 from tests.unit.kube.virtual_time import now
 
 ELECTED = "--leader-election"
@@ -174,7 +178,7 @@ async def test_a_standby_is_ready_does_no_work_and_stops_at_once(world, routes):
     standby = await working(world, ELECTED)
     world.create_claim()
     await asyncio.sleep(5)
-    assert not world.backends[0].disks
+    assert not world.backends[0].disks and metric("leader_election_master_status", name=lease_name(DRIVER)) == 0
     assert routes["/readyz"]() == routes["/healthz/leader-election"]() == (200, b"ok")
     await asyncio.wait_for(standby.stop(), 0.1)
     assert standby.task.result() == 0 and lease(world)["spec"]["holderIdentity"] == leader.name
@@ -374,3 +378,59 @@ async def test_a_node_asks_where_it_is_until_the_driver_answers_or_says_that_it_
     with pytest.raises(UsageError, match="Node service"):
         await wiring.own_node(SimpleNamespace(call=call), "a-1")
     assert not codes and now() > 0
+
+
+@simulated
+async def test_a_central_sidecar_that_knows_its_node_keeps_the_journal_of_the_whole_cluster(world, parts):
+    await working(world, zone="a")
+    options = parts.journal_options
+    assert not options.node and options.identity.endswith(f"-{DRIVER}") and parts.node_election is None
+
+
+@simulated
+async def test_a_node_refreshes_an_idle_journal_less_often(world, parts):
+    (await working(world, zone="a")).kill()
+    usual = parts.journal_options.timing.idle_refresh
+    await working(world, "--node-deployment", zone="a")
+    assert parts.journal_options.timing.idle_refresh > usual
+
+
+@pytest.mark.parametrize("per_node", [True, False])
+@simulated
+async def test_without_the_topology_capability_only_a_nodes_capacity_has_a_place(world, monkeypatch, per_node):
+    monkeypatch.setattr(channel, "SERVICES", ["CONTROLLER_SERVICE"])
+    await working(world, *CAPACITY, f"--node-deployment={str(per_node).lower()}", zone="a")
+    [capacity] = world.store.all("csistoragecapacities")
+    assert bool(capacity["nodeTopology"].get("matchLabels")) == per_node
+
+
+@simulated
+async def test_volumes_that_name_a_vendors_key_are_counted(world):
+    world.use_driver(AZURE)
+    await working(world)
+    name = world.volume_of(await world.bound_claim())["metadata"]["name"]
+    assert metric("csi_provisioner_volumes_with_vendor_keys") == 0
+    term = {"matchExpressions": [{"key": AZURE.zone_key, "operator": "In", "values": ["a"]}]}
+    world.store.patch(VOLUMES.plural, name, {"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}})
+    await asyncio.sleep(1)
+    assert metric("csi_provisioner_volumes_with_vendor_keys") == 1
+
+
+@simulated
+async def test_the_sweep_for_forgotten_finalizers_is_started(world, monkeypatch):
+    started = asyncio.Event()
+
+    async def sweep(_):
+        started.set()
+
+    monkeypatch.setattr(SourceFinalizerController, "sweep_forever", sweep)
+    await working(world)
+    assert started.is_set()
+
+
+@simulated
+async def test_events_that_cannot_be_sent_do_not_spoil_the_exit(world, monkeypatch):
+    monkeypatch.setattr(Recorder, "flush", lambda _: asyncio.sleep(1000))
+    sidecar = await working(world)
+    await asyncio.wait_for(sidecar.stop(), 5)
+    assert sidecar.task.result() == 0

@@ -71,6 +71,8 @@ def test_a_node_is_read_with_its_age_and_only_our_drivers_keys():
     node = objects.named("Node", "a", metadata={"creationTimestamp": "1970-01-01T00:01:00Z", "labels": {ZONE: "a"}})
     assert node_facts(msgspec.convert(node, Node)) == NodeFacts({ZONE: "a"}, 60)
 
+    assert node_facts(msgspec.convert(objects.named("Node", "a"), Node)).created == 0
+
     def keys(*drivers):
         csi_node = objects.named("CSINode", "a", spec={"drivers": list(drivers) or None})
         return registration(msgspec.convert(csi_node, CSINode), DRIVER).keys

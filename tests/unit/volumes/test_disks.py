@@ -1,10 +1,11 @@
 import msgspec
 import pytest
 
-from provisioner.kube.api.types import Attachment, Volume
+from provisioner.devcluster import objects
+from provisioner.kube.api.types import Attachment, StorageClass, Volume
 from provisioner.topology.segments import ZONE
 from provisioner.volumes.disks import VolumesByDisk, disk_behind, handle_of
-from provisioner.volumes.drivers import driver_behind
+from provisioner.volumes.drivers import driver_behind, driver_of
 from provisioner.volumes.index import VolumeIndex
 
 GCE, FILE, BLOB = "pd.csi.storage.gke.io", "file.csi.azure.com", "blob.csi.azure.com"
@@ -110,3 +111,21 @@ def test_an_attachment_of_the_pv_itself_is_a_wait_for_its_node():
 
 def test_a_pv_without_a_handle_is_never_deleted():
     assert "names no disk" in VolumeIndex.of("any", [], []).deletion_blocker("old", "").cause
+
+
+def test_a_share_whose_account_is_in_a_secret_may_be_that_of_any_account():
+    mounted = csi(FILE, "g#other#docs", volumeAttributes={"secretName": "key"})
+    assert blocker(volume("old", csi(FILE, "g#acct#docs"), "Released"), volume("new", mounted))
+
+
+def test_a_pv_that_no_driver_mounts_has_no_disk():
+    nfs = volume("nfs", {"nfs": {"server": "files", "path": "/"}})
+    assert driver_behind(nfs) == "" and disk_behind(nfs) is None
+    assert VolumesByDisk([nfs]).of(disk_behind(nfs)) == []
+
+
+@pytest.mark.parametrize(
+    ("provisioner", "driver"), [(EBS, EBS), ("kubernetes.io/aws-ebs", EBS), ("kubernetes.io/no-provisioner", "")]
+)
+def test_a_class_has_the_driver_that_it_names_or_that_replaces_its_plugin(provisioner, driver):
+    assert driver_of(msgspec.convert(objects.storage_class("fast", provisioner), StorageClass)) == driver

@@ -50,3 +50,8 @@ def test_a_pv_is_blocked_until_its_last_attachment_goes():
 def test_the_attachment_of_an_inline_volume_is_not_kept():
     inline = {"metadata": {"name": "inline"}, "spec": {"nodeName": "a", "source": {"inlineVolumeSpec": {}}}}
     assert attached(msgspec.convert(inline, Attachment)) is None
+
+
+def test_a_pv_without_a_disk_is_found_by_its_claim():
+    index = VolumeIndex(DRIVER, {"pv": VolumeRecord("", None, "claim", None)}, AttachmentIndex({}))
+    assert index.by_claim == {"claim": ("pv",)} and not index.volumes_of_disk("")

@@ -158,3 +158,20 @@ def test_only_a_csi_pv_with_one_value_for_a_key_says_where_its_disk_is():
     assert segments_of(volume(nodeAffinity=affinity)) == [(("zone", "a"),)]
     assert segments_of(volume(LEGACY, nodeAffinity=affinity)) == []
     assert segments_of(volume()) == segments_of(volume(nodeAffinity={})) == []
+
+
+def test_only_a_bound_pv_gets_the_finalizer():
+    actions = [(state["phase"], pending_action_of(volume(**state), EBS)) for state in states()]
+    assert {phase for phase, action in actions if action and action.task is Action.PROTECT} == {"Bound"}
+
+
+@pytest.mark.parametrize(
+    ("original", "reached"), [('[{"vendor":"x"}]', True), ("[]", True), ('[{"vendor":"y"}]', False), ("edited", False)]
+)
+def test_a_node_that_the_affinity_does_not_admit_goes_by_what_the_driver_said(original, reached):
+    pv = volume(notes={ORIGINAL_TOPOLOGY: original}, nodeAffinity=within("a"))
+    assert reachable(pv, {"vendor": "x"}) == reached
+
+
+def test_an_affinity_that_requires_nothing_has_no_keys():
+    assert not record_of(volume(nodeAffinity={}), EBS).affinity_keys
