@@ -136,3 +136,11 @@ def test_without_translation_any_node_takes_a_copy():
 def test_the_drivers_word_on_its_node_wins_over_the_nodes_label():
     lookups = Answers(node_labels={KEY: "stale", "nvram": "true"})
     assert takes("a", claim(), lookups, allowed=[{KEY: ["a"], "nvram": ["true"]}])
+
+
+@pytest.mark.parametrize(("source", "asked"), [(CLONE, "claim"), (RESTORE, "snapshot")])
+def test_nothing_is_looked_up_by_an_empty_name(source, asked):
+    lookups = Answers()
+    with pytest.raises(Refusal, match="does not exist"):
+        preferred(claim(dataSource=source), lookups)
+    assert lookups.asked == [asked]

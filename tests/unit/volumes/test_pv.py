@@ -114,7 +114,8 @@ def test_an_in_tree_pv_is_left_to_its_plugin_and_records_its_place_beside_a_node
         replace(volume_request(), provisioner="kubernetes.io/aws-ebs"),
         {"topology.ebs.csi.aws.com/zone": "us-east-1a"},
     )
-    location = pv.locate(request, [segment(place)], NodeIndex("ebs.csi.aws.com"), Policy(), 0)
+    policy = Policy(key_map=dict.fromkeys(place, ZONE))
+    location = pv.locate(request, [segment(place)], NodeIndex("ebs.csi.aws.com"), policy, 0)
     assert not location.translation.changed and not location.labels
     assert ORIGINAL_TOPOLOGY in with_selector(request, "ebs.csi.aws.com", [place])["metadata"]["annotations"]
 

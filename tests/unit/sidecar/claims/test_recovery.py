@@ -460,6 +460,30 @@ async def test_the_event_of_a_program_that_took_no_lease_outweighs_the_leaders_l
     assert await restart(world, 100) == ([CREATE], {"retained": 1})
 
 
+@simulated
+async def test_an_entry_is_as_young_as_the_last_try_that_found_its_claim_waiting(world):
+    world.deploy(Mode.SINGLE, "--retry-interval-max=10m")
+    _, steps = script(world.backends[0], (True, "INTERNAL"))
+    claim = world.create_claim()
+    await asyncio.sleep(1.1 * HOUR)
+    world.store.compact()
+    steps.clear()
+    world.delete_claim(claim)
+    await asyncio.sleep(30)
+    assert not world.disks_of(claim) and not policies(world)
+
+
+@simulated
+async def test_the_capacity_is_asked_for_again_once_a_disk_without_a_volume_is_deleted(world):
+    world.deploy(Mode.SINGLE, "--enable-capacity", "--capacity-ownerref-level=-1", "--capacity-poll-interval=1h")
+    claim = await unanswered_claim(world)
+    calls = record_calls(world.backends[0])
+    world.delete_claim(claim)
+    answer_again(world)
+    await asyncio.sleep(20)
+    assert "GetCapacity" in calls[calls.index(DELETE) :]
+
+
 @pytest.mark.parametrize("mode", [Mode.SINGLE, Mode.PER_NODE])
 @simulated
 async def test_a_young_entry_without_an_event_is_evidence_enough(world, mode):

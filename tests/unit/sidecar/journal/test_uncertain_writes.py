@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from provisioner.kube.transport import Reply
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.format import ENTRY, JOURNAL_LABEL, TABLE, WRITER
 from provisioner.sidecar.journal.journal import JournalUnavailable
@@ -410,3 +411,27 @@ async def test_a_mark_is_written_at_once_and_a_quiet_journal_writes_nothing():
         pages = cluster.pages()
         await asyncio.sleep(100)
         assert cluster.pages() == pages
+
+
+@on_virtual_time
+async def test_a_mark_does_not_wait_for_the_copy_that_a_move_has_given_up():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        entry = await add(journal, padding=40_000)
+        while len(entry.stored.keys) < 2 or entry.stored.keys[0] in cluster.annotations(ENTRY):
+            await asyncio.sleep(0.1)
+        assert not await is_waiting(journal.mark(entry), 0.1)
+        assert [record.marked for record in cluster.records()] == [True]
+
+
+@on_virtual_time
+async def test_pages_that_may_be_read_but_not_listed_are_no_journal():
+    class Unlistable(Cluster):
+        async def exchange(self, request, authorization):
+            if "labelSelector" in request.target:
+                return Reply(403, b"{}")
+            return await super().exchange(request, authorization)
+
+    async with Unlistable().journal(required=True) as journal:
+        with pytest.raises(JournalUnavailable, match="Cannot list leases"):
+            await add(journal)
