@@ -330,7 +330,8 @@ async def test_a_required_journal_says_why_it_cannot_store_an_entry(trouble, wor
 async def test_a_refusal_is_doubted_only_if_writes_have_worked_and_none_was_refused_lately():
     cluster = Cluster()
     async with cluster.journal() as journal:
-        for is_doubted in (True, False):
+        for quiet_seconds, is_doubted in ((0, True), (0, False), (600, True)):
+            await asyncio.sleep(quiet_seconds)
             await add(journal)
             cluster.refuse(403)
             began = now()
