@@ -33,12 +33,13 @@ class Disposal:
     async def judge(self, entry: Entry, reclaim_policy: str, *, claim_has_other_disk: bool = False) -> Verdict:
         """`reclaim_policy` is the one that the class vouches for. A verdict that will stay true is stored."""
         claim = entry.request.claim
+        waits = claim.uid in self._informers.pending and await self._pending.waits_by_api_server(claim)
         siblings = self._journal.siblings_of(entry) or [entry]
         marked = any(sibling.may_have_had_volume for sibling in siblings)
         we_led_throughout = self._journal.election is not None and not any(each.recovered for each in siblings)
         evidence = DiskEvidence(
             reclaim_policy=reclaim_policy,
-            claim_waits=claim.uid in self._informers.pending and await self._pending.waits_by_api_server(claim),
+            claim_never_bound=waits,
             kept_before=any(sibling.record.keep for sibling in siblings),
             seen_unused=entry.record.claim_gone or entry.being_deleted or (we_led_throughout and not marked),
             marked=marked,
@@ -47,7 +48,7 @@ class Disposal:
             seconds_since_claim_waited=time.time() - entry.unbound_at,
         )
         verdict = reclaim.decide_without_traces(evidence) or reclaim.decide(await self._with_traces(evidence, entry))
-        if not evidence.claim_waits:
+        if not evidence.claim_never_bound:
             note = self._journal.note_disk_unused if verdict.deletes else self._journal.note_disk_kept
             note(entry)
         return verdict

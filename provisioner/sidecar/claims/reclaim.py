@@ -17,7 +17,7 @@ class DiskEvidence(NamedTuple):
     """What is known of a disk. None means that it could not be found out, and every default is the cautious one."""
 
     reclaim_policy: str = "Retain"  # Its class's.
-    claim_waits: bool = False  # The claim exists and has never been bound.
+    claim_never_bound: bool = False  # The claim exists and has never been bound.
     kept_before: bool = False  # An earlier look found a reason to keep it, or its entry came from a backup.
     seen_unused: bool = False  # An earlier look found that the claim went without ever having had it.
     marked: bool = True  # This program may have written its PV.
@@ -48,7 +48,7 @@ def decide_without_traces(evidence: DiskEvidence) -> Verdict | None:
     """None if the verdict depends on the history and the events, which are costly to read."""
     if evidence.reclaim_policy != "Delete":
         return Verdict("Retain", "its class does not have the policy Delete")
-    if evidence.claim_waits:
+    if evidence.claim_never_bound:
         return DELETE
     if evidence.kept_before:
         return Verdict("Retain", "it may have been in use, or its journal entry was restored from a backup")

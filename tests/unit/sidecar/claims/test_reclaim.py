@@ -13,7 +13,9 @@ UNMARKED = DiskEvidence(reclaim_policy="Delete", marked=False)
 YOUNG = {"succeeded_event": False, "seconds_since_claim_waited": 60}
 CHOICES = {
     "reclaim_policy": ["Delete", "Retain", "Recycle"],
-    **dict.fromkeys(["claim_waits", "kept_before", "seen_unused", "marked", "claim_has_other_disk"], (False, True)),
+    **dict.fromkeys(
+        ["claim_never_bound", "kept_before", "seen_unused", "marked", "claim_has_other_disk"], (False, True)
+    ),
     **dict.fromkeys(["volume_in_history", "succeeded_event", "only_we_led"], (False, True, None)),
     "seconds_since_claim_waited": [60, 2 * HOUR],
 }
@@ -24,7 +26,7 @@ EVERY_CASE = [DiskEvidence(**dict(zip(CHOICES, row, strict=True))) for row in it
     ("known", "deletes"),
     [
         ({}, False),
-        ({"claim_waits": True, "marked": True, "kept_before": True}, True),
+        ({"claim_never_bound": True, "marked": True, "kept_before": True}, True),
         ({"seen_unused": True, "succeeded_event": True}, True),
         ({"seen_unused": True, "kept_before": True}, False),
         ({"claim_has_other_disk": True, "volume_in_history": True}, True),
@@ -52,7 +54,7 @@ def test_a_disk_of_a_delete_class_goes_only_with_evidence(known, deletes):
 
 def test_the_default_is_to_keep_and_each_verdict_to_keep_has_a_reason():
     assert not decide(DiskEvidence(reclaim_policy="Delete", only_we_led=True)).deletes
-    for evidence in (DiskEvidence(claim_waits=True), *EVERY_CASE):
+    for evidence in (DiskEvidence(claim_never_bound=True), *EVERY_CASE):
         verdict = decide(evidence)
         assert verdict.deletes != bool(verdict.because)
         assert evidence.reclaim_policy == "Delete" or verdict.policy == "Retain"
