@@ -5,7 +5,7 @@ import msgspec
 from provisioner.kube.api.types import Attachment
 from provisioner.volumes.disks import disk_named
 from provisioner.volumes.index import Attached, AttachmentIndex, VolumeIndex, attached
-from provisioner.volumes.records import VolumeRecord
+from provisioner.volumes.records import Action, PendingAction, VolumeRecord
 
 DRIVER = "disk.example.com"
 
@@ -45,6 +45,14 @@ def test_a_pv_is_blocked_until_its_last_attachment_goes():
     assert index.blocker_of("pv").node == "b"
     put(index, attachments, "on-b", None)
     assert index.blocker_of("pv") is None
+
+
+def test_a_fresh_attachment_of_the_disks_other_released_pv_blocks_the_deletion():
+    due = record("shared", "")._replace(action=PendingAction(Action.DELETE, "uid", "Delete", 0, False, "", None))
+    index = VolumeIndex(DRIVER, {"first": due, "second": due}, AttachmentIndex({}))
+    assert index.deletion_blocker("first", "shared") is None
+    listed_just_now = AttachmentIndex({"on-a": Attached("second", "a")})
+    assert "second" in index.deletion_blocker("first", "shared", listed_just_now).cause
 
 
 def test_the_attachment_of_an_inline_volume_is_not_kept():
