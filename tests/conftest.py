@@ -16,7 +16,7 @@ POD_VARIABLES = ("NAMESPACE", "NODE_NAME", "POD_NAME", "POD_NAMESPACE")
 
 
 def pytest_collection_finish():
-    """The collector would walk all modules and tests again and again, which took a sixth of the quick tests' time."""
+    """The collector would walk all modules and tests again and again."""
     gc.freeze()
     gc.set_threshold(50_000)
 
