@@ -70,7 +70,7 @@ class Plugin(Struct, frozen=True, eq=False):
         except NotConvertible as cause:
             raise Refusal(
                 f"PV {volume.metadata.name} names no disk that {self.driver} can find: {cause}.",
-                "Correct the PV, or delete the disk and the PV by hand.",
+                "Correct the PV. If its data can go, delete the disk and the PV by hand instead.",
             ) from None
 
     def _parameters(self, given: Mapping[str, str]) -> dict[str, str]:
