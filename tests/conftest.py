@@ -1,6 +1,5 @@
 """Keeps every test away from the developer's own clusters and clouds, and loads the fixtures of `tests.harness`."""
 
-import gc
 import os
 import socket
 
@@ -15,12 +14,6 @@ OUTSIDE_PREFIXES = ("AWS_", "BOTO_", "KUBECONFIG", "KUBERNETES_", "CSI_ENDPOINT"
 POD_VARIABLES = ("NAMESPACE", "NODE_NAME", "POD_NAME", "POD_NAMESPACE")
 
 
-def pytest_collection_finish():
-    """The collector would walk all modules and tests again and again."""
-    gc.freeze()
-    gc.set_threshold(50_000)
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _nothing_outside(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, socket.socket() as dead_end:
@@ -33,7 +26,6 @@ def _nothing_outside(tmp_path_factory):
             "XDG_CACHE_HOME": str(cache_home()),
             "HOME": str(tmp_path_factory.mktemp("home")),
             "CSI_PROVISIONER_TRACEBACK": "1",
-            "GOGC": "400",  # The control plane's servers then spend memory to save CPU.
             "AWS_ACCESS_KEY_ID": "testing",
             "AWS_SECRET_ACCESS_KEY": "testing",
             "AWS_DEFAULT_REGION": "us-east-1",
