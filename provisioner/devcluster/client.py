@@ -18,6 +18,7 @@ from urllib.parse import quote
 from kubernetes.client import ApiClient, Configuration
 from kubernetes.dynamic import DynamicClient, EagerDiscoverer, Resource, ResourceList
 from kubernetes.dynamic.exceptions import DynamicApiError
+from tenacity import retry, retry_if_exception, stop_after_delay, wait_fixed
 from urllib3.exceptions import HTTPError
 
 from provisioner.devcluster.objects import Object
@@ -44,6 +45,10 @@ class RequestFailed(Exception):
 def identity(obj: Object) -> tuple[str, str, str | None]:
     """Kind, name and namespace, as the verbs take them: `api.delete(*identity(obj))`."""
     return obj["kind"], obj["metadata"]["name"], obj["metadata"].get("namespace")
+
+
+def _is_not_found(error: BaseException) -> bool:
+    return isinstance(error, RequestFailed) and error.not_found
 
 
 class ClusterClient:
@@ -174,6 +179,8 @@ class ClusterClient:
         """The kinds that were served at the last discovery, which includes every kind that this client has used."""
         return self._kinds or self.discover()
 
+    # A group whose last kind is being removed is still listed for a moment after it has stopped answering.
+    @retry(retry=retry_if_exception(_is_not_found), wait=wait_fixed(0.1), stop=stop_after_delay(10), reraise=True)
     def discover(self) -> dict[str, Resource]:
         """The kinds served now. Where two groups or versions share a kind, the server's first choice counts."""
         with self._discovering, _errors_of("discovery"):
