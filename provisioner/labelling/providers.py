@@ -1,4 +1,4 @@
-"""Where the webhook learns a disk's place. `Disk` and `Provider` are public: see docs/webhook.md."""
+"""Where the webhook learns a disk's place. `Disk` and `Provider` are public: see docs/labelling.md."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,4 +1,7 @@
-"""The smallest set of rules that together exclude every node."""
+"""The smallest set of rules that together exclude every node.
+
+After MAX_STEPS, the search settles for a set from which no rule can be dropped.
+"""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,8 @@
-"""A CSI driver as a provider."""
+"""A CSI driver as a provider. It is asked by ControllerGetVolume if it has that, and otherwise by ListVolumes.
+
+A gcePersistentDisk names no zone, so it is looked for in all of them: in a listing, or else with one
+ControllerGetVolume for each zone that has nodes.
+"""
 
 import asyncio
 import logging

@@ -1,4 +1,8 @@
-"""Keeps the webhook's Secret and its MutatingWebhookConfiguration current. Every replica does; conflicts decide."""
+"""Keeps the webhook's Secret and its MutatingWebhookConfiguration current. Every replica does; conflicts decide.
+
+The certificate is for the hosts in the configuration's `clientConfig`. On renewal, its new authority joins the caBundle
+beside the old one, and only then is it served. A damaged Secret and an overwritten caBundle are repaired at once.
+"""
 
 import asyncio
 import base64

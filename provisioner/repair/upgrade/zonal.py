@@ -1,4 +1,9 @@
-"""For an old PV that has only zone and region labels: the node affinity and standard labels that it needs. No I/O."""
+"""For an old PV that has only zone and region labels: the node affinity and standard labels that it needs. No I/O.
+
+No label is removed, so whatever reads the beta ones keeps working. Two kinds of node could be lost by the change. The
+scheduler lets a PV's beta label match a node's standard label, but not the reverse. And it lets a node with no zone or
+region label at all take any PV that has only labels.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-# deploy/webhook for another driver than EBS, as docs/webhook.md describes it. The driver starts with one disk.
+# deploy/webhook for another driver than EBS, as docs/labelling.md describes it. The driver starts with one disk.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,13 +1,12 @@
 """What people see: the manual's examples, and long keys on a narrow terminal."""
 
-from pathlib import Path
-
 import pytest
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import ZONE, apart, node, stateful_set, storage_class
 from tests.unit.diagnose.running import run, saved
-from tests.unit.diagnose.scenes import EBS, EBS_ZONE, REQUIRED, bound, controller, in_place, term
+from tests.unit.diagnose.scenes import EBS, EBS_ZONE, REQUIRED, bound, controller, in_place, stored, term, volume
+from tests.unit.manual import example
 
 WEB = {"app": "web"}
 GP3 = storage_class("gp3", EBS)
@@ -20,11 +19,6 @@ def nodes(*names, keys=(EBS_ZONE,)):
     return [obj for name in names for obj in node(name, labels(name.rpartition("-")[0]), keys, driver=EBS)]
 
 
-def example(page):
-    text = (Path(__file__).parents[3] / "docs" / page).read_text()
-    return text.split("```\n\n```\n")[1].partition("```")[0].replace("shop/", "apps/").replace("-n shop", "-n apps")
-
-
 def test_the_example_of_explain_is_real_output(ask):
     scene = [
         *nodes("a-1", "a-2", "b-1"),
@@ -32,13 +26,27 @@ def test_the_example_of_explain_is_real_output(ask):
         objects.pod("web-1", labels=WEB, nodeName="a-1"),
         objects.pod("backup", ["data"], affinity=apart(WEB)),
     ]
-    assert ask(scene, "explain", "pod/backup", output="text").out.startswith(example("explain.md"))
+    shown = example("diagnose.md", "Why something is stuck")
+    assert ask(scene, "explain", "pod/backup", output="text").out.startswith(shown)
 
 
 def test_the_example_of_plan_is_real_output(ask):
     web = stateful_set("web", "gp3", 3, affinity=apart(WEB))
     web["spec"]["volumeClaimTemplates"][0]["spec"]["resources"]["requests"]["storage"] = "10Gi"
-    assert ask([*nodes("a-1", "a-2", "b-1"), GP3, web], "plan", output="text").out.startswith(example("plan.md"))
+    shown = example("diagnose.md", "Check manifests")
+    assert ask([*nodes("a-1", "a-2", "b-1"), GP3, web], "plan", output="text").out.startswith(shown)
+
+
+def test_the_example_of_volumes_is_real_output(ask):
+    owner = {"namespace": objects.APPS, "name": "data-db-0"}
+    spec = {"claimRef": owner, "storageClassName": "kept", "persistentVolumeReclaimPolicy": "Retain"}
+    scene = [
+        stored(volume("pvc-0b1c", in_place(ZONE, "a"), phase="Released", **spec), age=90 * 86400),
+        stored(volume("pvc-77e0", in_place(ZONE, "a"), phase="Bound", **spec), age=2 * 3600),
+        stored(objects.pod("db-0", ["data-db-0"])),
+    ]
+    shown = example("recipes.md", "An application has come back empty")
+    assert ask(scene, "volumes", output="text").out.startswith(shown)
 
 
 @pytest.mark.parametrize("words", [["plan"], ["explain", "pod/it"], ["explain", "pvc/data"]])

@@ -3,6 +3,8 @@
 A CSINode gives the limit. Each volume of a pod on the node takes one place, also while it is only a claim, and so does
 a volume that no pod there uses but that still has a VolumeAttachment. A pod needs no place for a volume that another
 pod on the node uses.
+
+A scheduler before 1.32 overlooks the VolumeAttachments, and may choose a node where the volume must wait for a detach.
 """
 
 from collections import Counter, defaultdict

@@ -17,6 +17,7 @@ from provisioner.topology.segments import BETA_ZONE, REGION, ZONE
 from provisioner.topology.zone_labels import labels_admit
 from tests.harness import affinity
 from tests.harness.labelling import volume
+from tests.unit.manual import example
 
 DRIVER, KEY = "ebs.csi.aws.com", "topology.ebs.csi.aws.com/zone"
 
@@ -192,3 +193,11 @@ def test_the_node_selector_is_added_to_every_term(zones, terms):
 
 def affinity_keys(pv):
     return keys_of(msgspec.convert(pv, Volume).spec.node_affinity.required)
+
+
+def test_the_refusal_in_the_manual_is_a_real_one():
+    index = cluster({ZONE: "us-east-1b", KEY: "us-east-1b"})
+    with pytest.raises(Refusal) as refusal:
+        admit(volume("data", labels={ZONE: "us-east-1a"}), ["us-east-1b"], index)
+    shown = example("labelling.md", "What it does with a PV")
+    assert shown.split() == f"PV data is refused. {refusal.value}".split()
