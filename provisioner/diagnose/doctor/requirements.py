@@ -11,7 +11,7 @@ from provisioner.kube.api.quantity import parse_number, size_of
 
 MIB = 1024 * 1024
 
-# The measured needs. docs/doctor.md says where each figure comes from.
+# The measured needs. docs/performance.md has the measurements.
 LEAST_MEMORY = 48 * MIB  # The smallest limit under which it starts and provisions in a small cluster.
 MEMORY_PER_OBJECT = 1700  # For each Node and each PV.
 MEMORY_FOR_BURSTS = 40 * MIB  # For 10,000 claims that wait at once.

@@ -146,8 +146,9 @@ def test_the_manual_has_every_flag_and_gate_with_its_default_and_no_other():
     assert dict(re.findall(r"^\| `--([\w-]+)` \|(?: `(.*?)`)? \|", page, re.M)) == {f.name: f.default for f in FLAGS}
     gates = re.findall(r"^\| `([A-Z][a-z]\w+)` \| `(\w+)` \|", page, re.M)
     assert {name: values.boolean(value) for name, value in gates} == GATES
-    switching = (DOCS / "switching.md").read_text()
-    assert [name for name in (*(f"--{f.name}" for f in IDLE_FLAGS), *IDLE_GATES) if f"`{name}`" not in switching] == []
+    differences = (DOCS / "differences.md").read_text()
+    idle = (*(f"--{flag.name}" for flag in IDLE_FLAGS), *IDLE_GATES)
+    assert [name for name in idle if f"`{name}`" not in differences] == []
 
 
 def test_the_manual_says_of_each_flag_what_the_help_says():
