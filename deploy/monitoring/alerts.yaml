@@ -20,7 +20,7 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: No sidecar of {{ or $labels.driver "any driver" }} answers, so volumes may be neither made nor deleted.
-            runbook_url: docs/runbook.md#csiprovisionerdown
+            runbook_url: docs/monitoring.md#csiprovisionerdown
 
         - alert: CSIProvisionerNoLeader
           expr: |
@@ -29,7 +29,7 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: No sidecar of {{ $labels.driver }} holds the Lease.
-            runbook_url: docs/runbook.md#csiprovisionernoleader
+            runbook_url: docs/monitoring.md#csiprovisionernoleader
 
         - alert: CSIProvisionerDriverDisconnected
           expr: |
@@ -38,7 +38,7 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: The sidecar in {{ $labels.pod }} cannot reach the driver {{ $labels.driver }}.
-            runbook_url: docs/runbook.md#csiprovisionerdriverdisconnected
+            runbook_url: docs/monitoring.md#csiprovisionerdriverdisconnected
 
         - alert: CSIProvisionerClaimsStuck
           expr: |
@@ -46,7 +46,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: A claim of {{ $labels.driver }} has waited for over 10 minutes ({{ $labels.reason }}).
-            runbook_url: docs/runbook.md#csiprovisionerclaimsstuck
+            runbook_url: docs/monitoring.md#csiprovisionerclaimsstuck
 
         - alert: CSIProvisionerVolumesNotDeleted
           expr: |
@@ -55,7 +55,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: A Released PV of {{ $labels.driver }} has waited for over 30 minutes ({{ $labels.reason }}).
-            runbook_url: docs/runbook.md#csiprovisionervolumesnotdeleted
+            runbook_url: docs/monitoring.md#csiprovisionervolumesnotdeleted
 
         - alert: CSIProvisionerCallsUnprotected
           expr: |
@@ -69,7 +69,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: CreateVolume calls of {{ $labels.driver }} were sent without a stored journal entry.
-            runbook_url: docs/runbook.md#csiprovisionercallsunprotected
+            runbook_url: docs/monitoring.md#csiprovisionercallsunprotected
 
         - alert: CSIProvisionerJournalEntryStuck
           expr: |
@@ -78,7 +78,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: A CreateVolume call of {{ $labels.driver }} has had no outcome for over two hours.
-            runbook_url: docs/runbook.md#csiprovisionerjournalentrystuck
+            runbook_url: docs/monitoring.md#csiprovisionerjournalentrystuck
 
         - alert: CSIProvisionerJournalUnreadable
           expr: |
@@ -87,7 +87,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: The journal of {{ $labels.driver }} has entries that this release cannot read.
-            runbook_url: docs/runbook.md#csiprovisionerjournalunreadable
+            runbook_url: docs/monitoring.md#csiprovisionerjournalunreadable
 
         - alert: CSIProvisionerDiskAbandoned
           expr: |
@@ -101,7 +101,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: A disk of {{ $labels.driver }} may exist without a PV.
-            runbook_url: docs/runbook.md#csiprovisionerdiskabandoned
+            runbook_url: docs/monitoring.md#csiprovisionerdiskabandoned
 
         - alert: CSIProvisionerCapacityMissing
           expr: |
@@ -113,7 +113,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: CSIStorageCapacity objects of {{ $labels.driver }} are missing, so pods avoid those nodes.
-            runbook_url: docs/runbook.md#csiprovisionercapacitymissing
+            runbook_url: docs/monitoring.md#csiprovisionercapacitymissing
 
         - alert: CSIProvisionerVolumesUntranslated
           expr: |
@@ -127,4 +127,4 @@ spec:
           labels: {severity: info}
           annotations:
             summary: New PVs of {{ $labels.driver }} kept the driver's topology keys.
-            runbook_url: docs/runbook.md#csiprovisionervolumesuntranslated
+            runbook_url: docs/monitoring.md#csiprovisionervolumesuntranslated

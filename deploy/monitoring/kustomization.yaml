@@ -1,4 +1,4 @@
-# Alerts and scraping for the Prometheus Operator, and a dashboard for Grafana's sidecar. See docs/metrics.md.
+# Alerts and scraping for the Prometheus Operator, and a dashboard for Grafana's sidecar. See docs/monitoring.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: csi-provisioner

@@ -1,7 +1,18 @@
 """What a topology key in a PV's node affinity means for scaling a node group from zero.
 
 A node gets a driver's key only once the driver runs on it. An autoscaler that has no node to copy therefore knows the
-key only if its own code names it. docs/topology.md has the sources.
+key only if its own code names it.
+
+The table here and the one in docs/topology.md come from these files. Paths without a project are in
+kubernetes/autoscaler, under cluster-autoscaler/cloudprovider.
+
+- EBS: aws/aws_manager.go, and pkg/operator/operator.go in karpenter-provider-aws. By its CHANGELOG.md, the driver has
+  reported the standard zone label for new volumes since v1.33.0.
+- Azure Disk: azure/azure_template.go, and pkg/utils/zones/normalization.go in karpenter-provider-azure.
+- GCE PD: gce/templates.go.
+- Alibaba Cloud: alicloud/alicloud_manager.go.
+- Hetzner, Scaleway, DigitalOcean and Linode: NAME/NAME_node_group.go.
+- Cluster API and Magnum: clusterapi/README.md and magnum/magnum_nodegroup.go.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""What is known of well-known drivers without a flag. docs/topology.md names the sources."""
+"""What is known of well-known drivers without a flag."""
 
 from provisioner.kube.api.types import Expression
 from provisioner.topology.segments import REGION, ZONE

@@ -8,8 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from provisioner.devcluster import objects
 from tests.harness import eventually, handed_claim, release, wait_for_volume
-from tests.harness.manifests import ROOT
-from tests.harness.monitoring import ALERTS, dashboard_queries
+from tests.harness.monitoring import ALERTS, PAGE, dashboard_queries, documented_metrics
 
 FROM_PROMETHEUS = {"up", "job", "driver", "pod"}
 OPERATORS = {"by", "unless", "or", "and"}
@@ -39,10 +38,8 @@ def test_every_metric_and_label_that_is_named_is_served_and_every_served_one_is_
         assert metrics or "up" in names, query
         assert names <= FROM_PROMETHEUS.union(metrics, *(labels_of[metric] for metric in metrics)), query
 
-    page = (ROOT / "docs/metrics.md").read_text()
     served = {family.name + "_total" * (family.type == "counter") for family in families}
     own = {name for name in served if not name.startswith(("process_", "python_"))}
-    without_dry_run = page.partition("## The dry run")[0]
-    assert set(re.findall(r"^\| `(\w+)` \| (?:Gauge|Counter|Histogram) ", without_dry_run, re.MULTILINE)) == own
+    assert documented_metrics(PAGE.partition("### The dry run")[0]).keys() == own
     reasons = {sample.labels["reason"] for sample in samples if "reason" in sample.labels}
-    assert reasons and [reason for reason in reasons if f"`{reason}`" not in page] == []
+    assert reasons and [reason for reason in reasons if f"`{reason}`" not in PAGE] == []

@@ -31,7 +31,7 @@ _GAUGES = WaitingGauges("claims", "Claims that wait for this sidecar to make the
 
 
 class ClaimReason(StrEnum):
-    """Why a claim waits. docs/metrics.md explains each."""
+    """Why a claim waits. docs/monitoring.md explains each."""
 
     IN_PROGRESS = "in_progress"
     DRIVER_ERROR = "driver_error"

@@ -1,4 +1,8 @@
-"""Per-node mode: the sidecars of all nodes compete for a claim that the scheduler does not place."""
+"""Per-node mode: the sidecars of all nodes compete for a claim that the scheduler does not place.
+
+A node without room waits again, and longer each round. So does one that won a claim and gave it back after
+RESOURCE_EXHAUSTED, which lets the others go first.
+"""
 
 import asyncio
 import random

@@ -1,4 +1,4 @@
-"""The journal as it is stored: annotations on Leases. Pure. docs/journal.md describes the format."""
+"""The journal as it is stored: annotations on Leases. Pure. docs/sidecar.md describes the format."""
 
 import base64
 import hashlib

@@ -1,4 +1,4 @@
-"""Whose journal it is, and its limits and times. docs/journal.md lists the defaults."""
+"""Whose journal it is, and its limits and times. docs/sidecar.md names those that an operator meets."""
 
 from collections.abc import Mapping
 

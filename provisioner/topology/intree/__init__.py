@@ -1,4 +1,8 @@
-"""Classes and volumes of Kubernetes' former in-tree plugins."""
+"""Classes and volumes of Kubernetes' former in-tree plugins.
+
+table.py says what becomes of each plugin's class parameters. sources.py gives its PVs' source and the id that
+DeleteVolume gets, and zones.py their node affinity and labels.
+"""
 
 from provisioner.topology.intree.plugin import Plugin
 from provisioner.topology.intree.table import PLUGINS, plugin_for

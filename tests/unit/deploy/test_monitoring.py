@@ -1,14 +1,18 @@
-"""The alert rules and the dashboard's queries, judged by Prometheus' own promtool."""
+"""The alert rules and the dashboard's queries, judged by Prometheus' own promtool, and their page of the manual."""
 
+import json
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 import yaml
 
+from provisioner.sidecar.claims.failures import ClaimReason
+from provisioner.sidecar.deletion import VolumeReason
 from tests.harness.manifests import ROOT, build
-from tests.harness.monitoring import ALERTS, RULE_FILE, dashboard_queries
+from tests.harness.monitoring import ALERTS, PAGE, RULE_FILE, dashboard_queries, documented_metrics
 
 LEADER = 'job="csi-provisioner", driver="disks", pod="leader"'
 STANDBY = 'job="csi-provisioner", driver="disks", pod="standby"'
@@ -48,6 +52,19 @@ TROUBLES = [
     ("CapacityMissing", "csistoragecapacities_desired_current", "4x60"),
     ("VolumesUntranslated", "csi_provisioner_volumes_untranslated", "0x20 1x40"),
 ]
+# For a process of its own, since other tests add metrics to the registry of this one.
+PRINT_DECLARED_METRICS = """
+import json
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram
+import provisioner.sidecar.run, provisioner.sidecar.dry_run.watching
+
+provisioner.metrics.CallMetrics("driver", migrates=False)
+print(json.dumps({
+    metric._name + "_total" * isinstance(metric, Counter): [type(metric).__name__, metric._labelnames]
+    for metric in REGISTRY._collector_to_names
+    if isinstance(metric, (Counter, Gauge, Histogram))
+}))
+"""
 
 
 @pytest.fixture
@@ -121,11 +138,23 @@ def test_the_dashboards_queries_are_valid(promtool):
     promtool("check", "rules", "rules.yaml", rules={"groups": [{"name": "dashboard", "rules": rules}]})
 
 
-def test_each_alert_links_to_its_own_section_of_the_runbook():
-    sections = re.findall(r"^## (\w+)$", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
+def test_each_alert_links_to_its_own_section_of_the_manual():
+    sections = re.findall(r"^### (\w+)$", PAGE, re.MULTILINE)
     assert sections == list(ALERTS)
     for name, rule in ALERTS.items():
-        assert rule["annotations"]["runbook_url"] == f"docs/runbook.md#{name.lower()}"
+        assert rule["annotations"]["runbook_url"] == f"docs/monitoring.md#{name.lower()}"
+
+
+def test_the_manual_has_every_declared_metric_with_its_type_and_labels():
+    declared = subprocess.check_output([sys.executable, "-c", PRINT_DECLARED_METRICS], cwd=ROOT)
+    assert documented_metrics(PAGE) == json.loads(declared)
+
+
+@pytest.mark.parametrize(("alert", "reasons"), [("ClaimsStuck", ClaimReason), ("VolumesNotDeleted", VolumeReason)])
+def test_an_alerts_section_explains_each_of_its_reasons(alert, reasons):
+    section = PAGE.partition(f"### CSIProvisioner{alert}\n")[2].partition("\n#")[0]
+    rows = section.partition("|---|---|")[2]
+    assert re.findall(r"^\| `(\w+)` \|", rows, re.MULTILINE) == list(reasons)
 
 
 def test_the_pod_monitor_scrapes_the_shipped_sidecar_under_the_job_that_the_queries_select():
