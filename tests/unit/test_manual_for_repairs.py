@@ -26,7 +26,7 @@ def scripts(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_command_that_is_shown_parses(page):
-    lines = re.findall(r"(?:^|\| )csi-provisioner ([^>\n]+)", "".join(scripts(page)), re.MULTILINE)
+    lines = re.findall(r"(?:^ *|\| )csi-provisioner ([^>&\n]+)", "".join(scripts(page)), re.MULTILINE)
     assert lines
     for line in lines:
         command, *words = shlex.split(line, comments=True)
