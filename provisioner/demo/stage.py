@@ -51,6 +51,9 @@ class Stage:
     tap: Tap
     sidecar: Child
     kubeconfig: Path
+    # What a sidecar needs: the account with the stock permissions, and the driver's socket.
+    sidecar_kubeconfig: Path
+    socket: Path
 
 
 def environment() -> dict[str, str]:
@@ -77,11 +80,12 @@ def set_up(driver: DemoDriver) -> Iterator[Stage]:
         cluster.api.create_all(permissions.stock(_USER) + objects.zonal_nodes(ZONES, 2, driver.zone_key, driver.name))
         workspace, socket = cluster.workspace, cluster.folder / "csi.sock"
         with closing(Tap(socket, _start_driver(workspace, driver))) as tap:
-            flags = [f"--csi-address={socket}", f"--kubeconfig={cluster.kubeconfig(_USER)}", *driver.flags]
+            sidecar_kubeconfig = cluster.kubeconfig(_USER)
+            flags = [f"--csi-address={socket}", f"--kubeconfig={sidecar_kubeconfig}", *driver.flags]
             sidecar = workspace.child("sidecar", COMMAND + flags, environment() | {"POD_NAMESPACE": objects.CSI})
             sidecar.start()
             start_snapshotter(cluster, workspace, socket, environment())
-            yield Stage(cluster, driver, tap, sidecar, cluster.kubeconfig())
+            yield Stage(cluster, driver, tap, sidecar, cluster.kubeconfig(), sidecar_kubeconfig, socket)
 
 
 def _start_driver(workspace: Workspace, driver: DemoDriver) -> Path:

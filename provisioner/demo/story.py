@@ -1,22 +1,20 @@
 """The chapters of the demo. Each checks that what it tells has really happened."""
 
 import shlex
-import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 
 from rich.text import Text
 
 from provisioner.csi.errors import CallFailed
+from provisioner.demo.playground import hand_over, is_unschedulable
 from provisioner.demo.stage import COMMAND, DemoDriver, Stage, check_installed, environment, set_up
 from provisioner.demo.view import View, journey, picture
 from provisioner.devcluster import objects, programs
 from provisioner.devcluster.client import RequestFailed
 from provisioner.devcluster.moving import snapshot_class
-from provisioner.devcluster.objects import Object
 from provisioner.devcluster.processes import Child, StartError
 from provisioner.devcluster.waiting import TimedOut, eventually
 
@@ -131,7 +129,7 @@ class Story:
         self.api.create(objects.claim("backup-data", "standard", node=self.api.wait("Pod", "db")["spec"]["nodeName"]))
         self.api.wait(CLAIM, "backup-data", lambda claim: claim["status"]["phase"] == "Bound")
         self.api.create(objects.pod("backup", ["backup-data"], affinity=objects.apart({"app": "db"})))
-        self.api.wait("Pod", "backup", _unschedulable)
+        self.api.wait("Pod", "backup", is_unschedulable)
         self.view.show(picture(self.stage))
         self.view.say("It stays Pending. Why?")
         self._run(["explain", "pod/backup", "-n", objects.APPS], expected_status=1)
@@ -148,17 +146,6 @@ class Story:
             raise Failed("The pod backup should be in a zone of its own, and its old disk should be kept.")
         self.view.show(picture(self.stage))
 
-    def keep(self) -> None:
-        self.view.chapter("Your turn", "Everything keeps running until you press Ctrl-C. In another terminal:")
-        self.view.console.print()
-        self.view.command(f"export KUBECONFIG={shlex.quote(str(self.stage.kubeconfig))}")
-        self.view.command("kubectl get pods,pvc,pv")
-        self.view.command(shlex.join([*_own_command(), "doctor"]))
-        with suppress(KeyboardInterrupt):
-            self.view.command(shlex.join(["tail", "-f", str(self.stage.sidecar.log_file)]))
-            while True:
-                signal.pause()
-
     def _run(self, args: list[str], *, expected_status: int) -> str:
         """Shows a command and its output, which is also returned."""
         args = [*args, "--kubeconfig", str(self.stage.kubeconfig)]
@@ -169,7 +156,7 @@ class Story:
         if console.is_terminal:
             env["FORCE_COLOR"] = "1"
         run = subprocess.run(COMMAND + args, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-        self.view.show(Text.from_ansi(run.stdout.rstrip()))
+        self.view.output(run.stdout)
         # A crash also ends with status 1, but with nothing on standard output.
         if run.returncode != expected_status or not run.stdout:
             raise Failed(f"{args[0]} ended with status {run.returncode}, not {expected_status}.\n{run.stderr}")
@@ -195,16 +182,6 @@ class Story:
             raise Failed(f"{child.name} ended with status {child.wait()}.{log}")
 
 
-def _own_command() -> list[str]:
-    """How to run this installation from another terminal, whose PATH may not have it."""
-    script = Path(sys.argv[0]).absolute()
-    return [str(script)] if script.name == "csi-provisioner" else [sys.executable, "-m", "provisioner"]
-
-
-def _unschedulable(pod: Object) -> bool:
-    return any(condition.get("reason") == "Unschedulable" for condition in pod["status"]["conditions"])
-
-
 def run_demo(driver: DemoDriver, keep: bool) -> int:
     check_installed(driver)
     view = View()
@@ -218,8 +195,9 @@ def run_demo(driver: DemoDriver, keep: bool) -> int:
         try:
             with view.console.status(Text("Starting", "dim")):
                 stage = stack.enter_context(set_up(driver))
-            story = Story(stage, view)
-            story.tell()
+            Story(stage, view).tell()
+            if keep:
+                hand_over(stage, view)
         except BrokenPipeError:
             raise  # The reader has left, as `head` does.
         except (Failed, StartError, TimedOut, RequestFailed, CallFailed, OSError) as error:
@@ -227,7 +205,5 @@ def run_demo(driver: DemoDriver, keep: bool) -> int:
             if log := stage and stage.sidecar.log_tail():
                 print(f"\nThe end of the sidecar's log:\n{log}", file=sys.stderr)
             return 1
-        if keep:
-            story.keep()
     view.say("Everything is stopped and removed." + ("" if keep else " With --keep it stays up, to try things on."))
     return 0

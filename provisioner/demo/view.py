@@ -1,5 +1,6 @@
 """How the demo looks. Names go in as `Text`, never as markup."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -43,6 +44,11 @@ class View:
     def command(self, line: str) -> None:
         """Never wrapped, so that it can be copied."""
         self.console.print(Text.assemble(("  $ ", "dim"), (line, "bold")), soft_wrap=True)
+
+    def output(self, text: str) -> None:
+        """A command's output. It has wrapped its own sentences, and the commands in it must stay whole."""
+        self.console.print()
+        self.console.print(Text.from_ansi(textwrap.indent(text.rstrip(), "  ")), soft_wrap=True)
 
 
 def _coloured(text: str) -> Text:

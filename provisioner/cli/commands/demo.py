@@ -15,10 +15,11 @@ def build_parser() -> Parser:
         description="Shows the sidecar at work on a real control plane, which it starts on this machine and removes "
         "afterwards. It never touches a cluster or cloud account of yours.",
         epilog="The first run fetches etcd and the Kubernetes servers from conda-forge, unless KUBE_BIN names a "
-        "folder that holds them.",
+        "folder that holds them. The exit status is 0 if every step held, 1 if one failed, 2 if the demo could not "
+        "begin, and 130 if it was interrupted.",
     )
     parser.add_argument("--driver", choices=DRIVERS, default="mock", help="ebs runs on moto (default: mock)")
-    parser.add_argument("--keep", action="store_true", help="stay up afterwards, and print a kubeconfig's path")
+    parser.add_argument("--keep", action="store_true", help="stay up afterwards, with a stuck pod to mend")
     parser.add_example("Watch claims get their volumes from the mock driver.", "")
     parser.add_example("Use the EBS driver, and keep the cluster to try commands on.", "--driver=ebs --keep")
     return parser
