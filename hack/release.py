@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import yaml
@@ -41,14 +42,28 @@ def manifests(image: str, ebs_image: str) -> dict[str, str]:
     }
 
 
+def export_commit(checkout: Path, folder: Path) -> None:
+    """Copies the files of HEAD, so that nothing that only this machine has gets into a release."""
+    if not (checkout / ".git").exists():
+        raise UsageError(f"{checkout} is no git checkout. Make a release from a clone.")
+    git = ["git", "-C", str(checkout)]
+    if changes := subprocess.check_output([*git, "status", "--short"], text=True):
+        raise UsageError(f"A release is made from a commit. Commit or remove these changes first:\n{changes.rstrip()}")
+    subprocess.run([*git, "checkout-index", "--all", f"--prefix={folder}/"], check=True)
+
+
 def build_release(image: str, ebs_image: str) -> None:
     rendered = manifests(image, ebs_image)
-    shutil.rmtree(DIST, ignore_errors=True)
-    (DIST / "manifests").mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as source:
+        export_commit(CHECKOUT, Path(source))
+        # Without this, the source archive would hold the packages, but not the tests, the manifests or the Makefile.
+        Path(source, "MANIFEST.in").write_text("graft .\n")
+        shutil.rmtree(DIST, ignore_errors=True)
+        # It builds the wheel from the source archive.
+        subprocess.run([sys.executable, "-m", "build", "--quiet", "--outdir", DIST, source], check=True)
+    (DIST / "manifests").mkdir()
     for name, text in rendered.items():
         (DIST / "manifests" / name).write_text(text)
-    # It builds the wheel from the source archive, which shows that the archive is complete.
-    subprocess.run([sys.executable, "-m", "build", "--quiet", "--outdir", DIST, CHECKOUT], check=True)
     files = sorted(file for file in DIST.rglob("*") if file.is_file())
     lines = [f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.relative_to(DIST)}\n" for file in files]
     (DIST / CHECKSUMS).write_text("".join(lines))
