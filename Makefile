@@ -8,7 +8,8 @@ INSTALL_INTO_DEV := $(DEV)/bin/python -m pip install --no-compile
 # For `make image` and `make release`. EXTRAS=ebs adds boto3 to the image.
 ENGINE ?= docker
 EXTRAS ?=
-IMAGE ?= csi-provisioner:0.1.0$(if $(EXTRAS),-$(EXTRAS))
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' provisioner/__init__.py)
+IMAGE ?= csi-provisioner:$(VERSION)$(if $(EXTRAS),-$(EXTRAS))
 EBS_IMAGE ?= $(IMAGE)-ebs
 # Two processes have a control plane each, and spend much of their time waiting. The third takes the other tests.
 IN_PARALLEL := --numprocesses=3 --dist=loadgroup
@@ -60,7 +61,7 @@ bench: $(DEV)/installed
 
 image:
 	$(ENGINE) build --file deploy/Containerfile --tag '$(IMAGE)' --build-arg EXTRAS='$(EXTRAS)' \
-	  --build-arg REVISION="$$(git rev-parse HEAD 2>/dev/null)" $(ARGS) .
+	  --build-arg VERSION=$(VERSION) --build-arg REVISION="$$(git rev-parse HEAD 2>/dev/null)" $(ARGS) .
 
 # It publishes nothing, and builds no image.
 release: $(DEV)/wheels/fetched
@@ -68,7 +69,7 @@ release: $(DEV)/wheels/fetched
 	$(DEV)/bin/pytest tests/release $(ARGS)
 	@echo "The release is in dist/."
 
-# Three real kubelets in namespaces of their own. It needs root: see docs/e2e.md.
+# Three real kubelets in namespaces of their own. It needs root: see docs/CONTRIBUTING.md.
 e2e: $(DEV)/installed
 	$(DEV)/bin/python -m hack.e2e build
 	$(DEV)/bin/python -m hack.e2e test $(ARGS)

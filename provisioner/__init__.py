@@ -1,3 +1,3 @@
 """A Kubernetes external provisioner for CSI drivers."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -24,7 +24,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: csi-provisioner}
       containers:
         - name: csi-provisioner
-          image: csi-provisioner:0.1.0
+          image: csi-provisioner:0.2.0
           args:
             - --csi-address=/csi/csi.sock
             - --leader-election

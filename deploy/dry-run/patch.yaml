@@ -6,7 +6,7 @@ spec:
     spec:
       containers:
         - name: csi-provisioner-dry-run
-          image: csi-provisioner:0.1.0
+          image: csi-provisioner:0.2.0
           args:
             - --dry-run
             - --dry-run-endpoint=:9819

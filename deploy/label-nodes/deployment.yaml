@@ -20,7 +20,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: label-nodes
-          image: csi-provisioner:0.1.0
+          image: csi-provisioner:0.2.0
           args: [label-nodes, --inventory=/inventory/nodes, --watch, --apply]
           resources:
             requests: {cpu: 50m, memory: 128Mi}

@@ -5,4 +5,4 @@ spec:
     spec:
       containers:
         - name: csi-provisioner
-          image: csi-provisioner:0.1.0
+          image: csi-provisioner:0.2.0

@@ -15,7 +15,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: upgrade-volumes
-          image: csi-provisioner:0.1.0
+          image: csi-provisioner:0.2.0
           args: [upgrade-volumes]
           resources:
             requests: {cpu: 50m, memory: 128Mi}

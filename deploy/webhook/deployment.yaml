@@ -24,7 +24,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: csi-provisioner-webhook}
       containers:
         - name: webhook
-          image: csi-provisioner:0.1.0-ebs
+          image: csi-provisioner:0.2.0-ebs
           args: [webhook]
           # AWS_REGION, and credentials unless the service account has a role.
           envFrom:

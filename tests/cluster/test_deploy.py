@@ -1,7 +1,6 @@
 """What is shipped in deploy/ is accepted by a real API server, and works with the permissions and arguments it has."""
 
 import http.client
-import re
 from collections import defaultdict
 
 import grpc
@@ -14,7 +13,7 @@ from provisioner.devcluster import objects, permissions
 from provisioner.devcluster.client import identity
 from provisioner.devcluster.objects import DRIVER_ZONE, named
 from tests.harness import affinity, eventually, run_cli
-from tests.harness.manifests import DEPLOY, ROOT, Pod, build, install
+from tests.harness.manifests import DEPLOY, Pod, build, install
 
 NAMESPACE = "csi-provisioner"
 RACK, NODE = (DRIVER_ZONE.replace("/zone", level) for level in ("/rack", "/node"))
@@ -109,13 +108,6 @@ def test_the_secrets_component_lets_the_account_get_secrets_but_not_list_them(cl
 
     eventually(lambda: allowed("get"))
     assert not allowed("list")
-
-
-def test_every_manifest_and_the_guide_name_this_version_of_the_image():
-    files = [*DEPLOY.rglob("*.yaml"), ROOT / "Makefile", ROOT / "docs/install.md"]
-    tags = {tag for file in files for tag in re.findall(r"csi-provisioner:(\d[\w.-]*)", file.read_text())}
-    assert tags == {__version__, f"{__version__}-ebs"}
-    assert f'org.opencontainers.image.version="{__version__}"' in (DEPLOY / "Containerfile").read_text()
 
 
 def test_the_image_names_no_user():

@@ -25,7 +25,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: driver
-          image: csi-provisioner:0.1.0
+          image: csi-provisioner:0.2.0
           command: [csi-mock-driver]
           # Each node plays a zone with one rack, so that the examples work on any cluster.
           args:

@@ -9,7 +9,7 @@ spec:
         # Named first, so that it stays first.
         - name: csi-provisioner
         - name: driver
-          image: csi-provisioner:0.1.0-ebs
+          image: csi-provisioner:0.2.0-ebs
           command: [csi-ebs-driver]
           args:
             - --endpoint=unix:///csi/csi.sock

@@ -7,7 +7,7 @@ spec:
     spec:
       containers:
         - name: driver
-          image: csi-provisioner:0.1.0
+          image: csi-provisioner:0.2.0
           command: [csi-mock-driver]
           args:
             - --endpoint=unix:///csi/csi.sock

@@ -20,7 +20,7 @@ spec:
             - --plugin-registration-path=/registration
         # It runs as root like the rest of the pod, because the driver's socket belongs to root.
         - name: csi-provisioner
-          image: csi-provisioner:0.1.0
+          image: csi-provisioner:0.2.0
           args:
             - --csi-address=/csi/csi.sock
             - --node-deployment

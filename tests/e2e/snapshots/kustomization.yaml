@@ -15,7 +15,7 @@ patches:
           spec:
             containers:
               - name: snapshotter
-                image: csi-provisioner:0.1.0
+                image: csi-provisioner:under-test
                 command: [csi-test-snapshotter, --endpoint=unix:///csi/csi.sock]
                 securityContext: {runAsUser: 0}
                 volumeMounts:

@@ -17,7 +17,7 @@ patches:
                 volumeMounts:
                   - {name: socket, mountPath: /csi}
               - name: driver
-                image: csi-provisioner:0.1.0
+                image: csi-provisioner:under-test
                 command: [sh, -ec]
                 args:
                   - |
