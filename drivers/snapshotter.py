@@ -1,6 +1,7 @@
 """The command csi-test-snapshotter: stands in for the snapshot controller and its sidecar, in tests and the demo.
 
 It serves VolumeSnapshots of claims for one driver. It polls, elects no leader, and passes no Secrets.
+It installs the three snapshot kinds without a schema, and needs each snapshot to name its class.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Plants small faults in the modules that decide on a disk or a place, and names each that the unit tests miss.
 
 mutmut does the work, with its settings in pyproject.toml. A mutant may survive only if tests/mutants.toml says why.
+
+It changes no constants, tables or properties, and its changes to strings and to a call's arguments are switched off.
 """
 
 import argparse

@@ -9,6 +9,44 @@ from provisioner.errors import UsageError
 
 from ..server import Server, endpoint, serve
 
+_DESCRIPTION = """\
+The CSI Identity and Controller services for Amazon EBS, as ebs.csi.aws.com.
+It has no Node service, so no pod can mount its volumes: in production, run
+AWS's own driver. It is tested on moto, and has not been run against AWS.
+
+It creates, deletes, lists, attaches and detaches volumes, and takes, lists and
+restores snapshots. It does not clone, resize, modify or multi-attach them.
+"""
+_EPILOG = """\
+Credentials and AWS_ENDPOINT_URL are read as by any AWS tool. The role needs the
+use of any KMS key that a class names, and these ec2: actions: AttachVolume,
+CreateSnapshot, CreateTags, CreateVolume, DeleteSnapshot, DeleteVolume,
+DescribeAvailabilityZones, DescribeInstances, DescribeSnapshots,
+DescribeVolumes and DetachVolume.
+
+A class takes these parameters, in any letter case, and no others:
+
+  type                 gp3 (the default), gp3a, gp2, io1, io2, io2a, st1, sc1
+                       or standard
+  iops                 refused outside the type's limits; the io types need
+                       this or iopsPerGB
+  iopsPerGB            in place of iops; capped at the type's limit
+  allowAutoIOPSPerGBIncrease
+                       raise a result of iopsPerGB that is too low, as always
+                       happens for gp3 and gp3a
+  throughput           in MiB/s, for gp3 and gp3a
+  encrypted            if false, the account's default and the snapshot's
+                       encryption still apply
+  kmsKeyId             needs encrypted: "true"
+  tagSpecification_N   a tag, as KEY=VALUE; snapshot classes take it too
+
+A size is rounded up to whole GiB, to the type's minimum and to the snapshot's
+size. The sidecar's --extra-create-metadata adds the tags
+kubernetes.io/created-for/pvc/name, pvc/namespace and pv/name.
+
+It ends on SIGTERM, and exits with 2 if it cannot start.
+"""
+
 
 def _driver(region: str | None) -> Server:
     if not find_spec("boto3"):
@@ -30,8 +68,9 @@ def _driver(region: str | None) -> Server:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="csi-ebs-driver",
-        description="The CSI Identity and Controller services for Amazon EBS. It has no Node service.",
-        epilog="Credentials and AWS_ENDPOINT_URL are read as by any AWS tool.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument(

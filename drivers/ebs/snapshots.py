@@ -1,4 +1,7 @@
-"""Taking and deleting snapshots. CreateSnapshot has no client token, so only the tag ties one to its name."""
+"""Taking and deleting snapshots. CreateSnapshot has no client token, so only the tag ties one to its name.
+
+So if the driver restarts before EC2 shows a new snapshot, a retry can take a second one.
+"""
 
 from __future__ import annotations
 

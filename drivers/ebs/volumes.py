@@ -2,6 +2,9 @@
 
 A name is tied to its volume twice. The tag lasts, but shows late. The client token works at once, but EC2 will not
 take it again once its volume is deleted: so a name has a series of tokens, which every process walks in the same order.
+
+While a volume may exist that no caller knows of, every failure becomes UNAVAILABLE, DEADLINE_EXCEEDED or ABORTED, so
+that the sidecar keeps trying. Such a name is remembered only in memory: across a restart, the sidecar's journal has it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Where a volume goes: an availability zone, and perhaps an Outpost in it. No I/O."""
+"""Where a volume goes: an availability zone, and perhaps an Outpost in it. No I/O.
+
+It is the first preferred zone that exists, then the first requisite one, and without any a hash of the name decides.
+A request may name a zone by the driver's key or by the standard label. Other keys count only if they name an Outpost.
+"""
 
 import re
 import zlib

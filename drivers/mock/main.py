@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+import textwrap
 from argparse import ArgumentTypeError
 from pathlib import Path
 
@@ -17,6 +18,33 @@ from .driver import MockDriver
 from .registration import Registrar
 
 _UNITS = {"": 1, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30, "Ti": 1 << 40, "Pi": 1 << 50}
+_DESCRIPTION = """\
+A CSI driver for trying out classes, topology and failures. It needs no storage
+system. It makes volumes, snapshots and clones, attaches and modifies volumes,
+and reports capacity. Sizes are not enforced.
+"""
+_EPILOG = f"""\
+--pool, --secret and --fault can be repeated. Faults are used in order, so
+--fault=CreateVolume:UNAVAILABLE:2:after makes the disk and loses two replies.
+
+A class's parameter `zone`, or `zones` with commas, limits where a volume goes.
+Its parameter `scope` says how far the volume reaches. Others have no effect.
+
+  scope      reachable from                   pool
+  local      one node                         NODE
+  rack       one rack of one zone             ZONE/RACK
+  zonal      one zone                         ZONE
+  regional   two zones                        both zones'
+  segment    one segment, with all its keys   the narrowest of those, or else
+                                              its values in key order: A/B
+
+A volume goes to the first preferred, and then requisite, place whose pool has
+room. Pools do not nest. A volume without topology is in the pool `default`.
+
+{textwrap.fill(f"The capabilities are {', '.join(sorted(CAPABILITIES))}.", 79)}
+
+It ends on SIGTERM, and exits with 2 if it cannot start.
+"""
 
 
 def _name(text: str) -> str:
@@ -74,7 +102,9 @@ def _fault(text: str) -> Fault:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="csi-mock-driver",
-        description="A CSI driver for trying things out. It needs no storage system.",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -93,7 +123,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--node-id", metavar="NAME", help=f"this node (default {Config.node_id})")
     add("--node-zone", metavar="ZONE", help="this node's zone (default the first of --zones)")
     add("--node-rack", metavar="RACK", help="this node's rack (default the first of --racks)")
-    add("--per-node", action="store_true", help="make volumes on this node only")
+    add("--per-node", action="store_true", help="make volumes on this node only, for the sidecar's --node-deployment")
     add("--node-only", action="store_true", help="serve no Controller, and publish any volume id")
     add("--nodes", type=_words, metavar="A,B", help="other nodes that volumes can attach to; * for any")
     add("--mutable-parameters", type=_words, metavar="A,B", help=f"default {','.join(Config.mutable_parameters)}")
@@ -103,14 +133,29 @@ def _parser() -> argparse.ArgumentParser:
         type=_pair,
         action="append",
         metavar="KEY=VALUE",
-        help="require this secret in calls",
+        help="refuse calls that lack this secret, with UNAUTHENTICATED",
     )
     add("--latency", type=_seconds, metavar="DURATION", help="a delay before each call on volumes or snapshots")
     add(
-        "--fault", dest="faults", type=_fault, action="append", metavar="METHOD:CODE[:TIMES][:after]", help="fail calls"
+        "--fault",
+        dest="faults",
+        type=_fault,
+        action="append",
+        metavar="METHOD:CODE[:TIMES][:after]",
+        help="fail the next TIMES calls, or all; with after, each does its work first",
     )
-    add("--state-file", type=Path, metavar="PATH", help="keep the disks in this file across restarts")
-    add("--data-dir", type=Path, metavar="PATH", help="keep the volumes' files here; needs the privilege to mount")
+    add(
+        "--state-file",
+        type=Path,
+        metavar="PATH",
+        help="keep the disks in this file across restarts; processes that name one file share their disks",
+    )
+    add(
+        "--data-dir",
+        type=Path,
+        metavar="PATH",
+        help="keep the volumes' files here, which needs the privilege to mount; without it, no files are kept",
+    )
     add(
         "--kubelet-registration-path",
         default=None,

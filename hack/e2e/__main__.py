@@ -25,7 +25,7 @@ PACKAGES = {
     "setpriv": "util-linux",
     "unshare": "util-linux",
 }
-USE_KIND = "The same tests run on a kind cluster: see docs/e2e.md."
+USE_KIND = "The same tests run on a kind cluster: see tests/e2e/conftest.py."
 
 
 def check_machine() -> None:

@@ -1,6 +1,13 @@
 """What the CSI specification promises of the calls that both drivers offer.
 
 A subclass gives the fixtures `client`, for a driver with no volumes, and `nodes`, two node ids in ZONES[0].
+
+csi-sanity, from kubernetes-csi/csi-test, is a second opinion that `make test` does not run. It needs a Node service to
+clean up after its Controller tests. So for the EBS driver, give it --csi.controllerendpoint=EBS --csi.endpoint=MOCK,
+with an instance in us-east-1a and this mock:
+
+    csi-mock-driver --endpoint=unix:///tmp/node.sock --node-only --name=ebs.csi.aws.com --capabilities= \\
+      --node-id=INSTANCE_ID --node-zone=us-east-1a
 """
 
 from concurrent.futures import ThreadPoolExecutor

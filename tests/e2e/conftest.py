@@ -1,4 +1,22 @@
-"""These tests need a throw-away cluster whose three nodes have the image. `make e2e` makes one: see docs/e2e.md."""
+"""These tests need a throw-away cluster whose three nodes have the image. `make e2e` makes one.
+
+Any other such cluster will do, if it has no volumes and no CSI driver. The tests relabel its nodes, and delete every
+pod and claim in the namespace `default`. It needs three nodes without taints that share the folder /var/lib/csi-mock,
+and that have or can pull busybox:1.37. This recipe for kind has not been tried:
+
+    mkdir -p /tmp/csi-mock
+    kind create cluster --kubeconfig=kind.kubeconfig --config=- <<END
+    apiVersion: kind.x-k8s.io/v1alpha4
+    kind: Cluster
+    nodes:
+      - role: control-plane
+      - &worker {role: worker, extraMounts: [{hostPath: /tmp/csi-mock, containerPath: /var/lib/csi-mock}]}
+      - *worker
+      - *worker
+    END
+    make image .venv/installed IMAGE=csi-provisioner:e2e && kind load docker-image csi-provisioner:e2e
+    .venv/bin/pytest tests/e2e --kubeconfig=kind.kubeconfig --image=csi-provisioner:e2e
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,18 @@
-"""The invariants. The judge sees stored objects, calls and disks, and nothing of the sidecar's own state."""
+"""The invariants. The judge sees stored objects, calls and disks, and nothing of the sidecar's own state.
+
+No wrong deletion    DeleteVolume is never sent for a disk that was kept, is attached, or has an unreleased PV.
+No second disk       A disk is never made again for a volume that has had its disk and its PV.
+No needless Retain   A disk of a Delete class is kept only where recovery cannot rule out that it was used.
+No leak              In the end every disk has a PV or was kept, apart from the cases in docs/guarantees.md.
+One leader           With leader election, only the holder of the Lease changes a disk, a PV or a claim.
+The right place      A disk lies where its class and node allow, and its PV admits the nodes that its keys would.
+The right PV         A PV has its class's parameters, policy, mount options and Secrets.
+No exposed secret    The driver gets no Secret that no class names, and no password is in a Lease or an event.
+Everything ends      Within 400 s of the last fault, every claim has its PV, and released PVs, entries and
+                     sources' finalizers are gone.
+Nothing starves      During a plot's trouble, a healthy claim gets its PV within a bound.
+No surprise          The sidecar logs no unexpected exception.
+"""
 
 from base64 import b64decode
 from collections import Counter, defaultdict

@@ -1,4 +1,10 @@
-"""The seeded simulation. docs/testing.md describes it."""
+"""The seeded simulation. docs/CONTRIBUTING.md says how to run it.
+
+The plot `chaos` mixes faults at random: the sidecar is killed, paused or cut off, requests are refused or arrive late,
+watches lag, and the driver is away or fails after it has made the disk. Each other plot stages one thing that chance
+would seldom bring about. There are no in-tree volumes, and no clock jumps. A seed gives the same history only with the
+same code and version of Python.
+"""
 
 import logging
 import subprocess

@@ -1,4 +1,7 @@
-"""Label selectors and node selectors, matched as Kubernetes matches them."""
+"""Label selectors and node selectors, matched as Kubernetes matches them.
+
+The `kubernetes` package has no such matching.
+"""
 
 # msgspec gives each object its own copy of an empty default.
 # ruff: noqa: RUF012
