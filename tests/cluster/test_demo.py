@@ -1,16 +1,14 @@
 """The demo, as a user runs it. It starts a control plane of its own."""
 
-import json
+import os
 import re
 import signal
-from contextlib import closing
-from pathlib import Path
 
 import psutil
 import pytest
 
 from provisioner.devcluster import programs
-from provisioner.devcluster.client import ClusterClient
+from tests.harness import eventually
 from tests.harness.demo import assert_nothing_is_left, assert_the_story_is_told, start_demo
 
 
@@ -25,16 +23,28 @@ def test_it_tells_its_story_and_cleans_up_even_on_an_ascii_terminal(workspace):
     assert_nothing_is_left(demo)
 
 
-def test_on_ebs_and_with_keep_it_stays_up_until_it_is_told_to_end(workspace):
-    demo = start_demo(workspace, "--keep", "--driver=ebs")
+def test_on_ebs_and_with_keep_it_stays_up_until_it_is_told_to_end(workspace, tmp_path):
+    (tmp_path / "kubectl").touch(mode=0o755)  # So that none is fetched.
+    demo = start_demo(workspace, "--keep", "--driver=ebs", PATH=f"{tmp_path}:{os.environ['PATH']}")
     demo.wait_until(lambda: "tail -f" in demo.log, timeout=180)
     assert_the_story_is_told(demo.log, "topology.ebs.csi.aws.com/zone")
 
-    config = json.loads(Path(re.search(r"export KUBECONFIG=(\S+)", demo.log)[1]).read_text())
-    server, token = config["clusters"][0]["cluster"], config["users"][0]["user"]["token"]
-    port = int(server["server"].rpartition(":")[2])
-    with closing(ClusterClient(port, server["certificate-authority"], token, "apps")) as api:
-        assert api.get("PersistentVolumeClaim", "db-data")["status"]["phase"] == "Bound"
+    printed = re.findall(r"^  \$ (.+)$", demo.log.partition("Your turn")[2], re.MULTILINE)
+    settings, _, explain, _, _, kill, _, swap_back, _ = printed
+
+    def in_a_terminal(command):
+        return workspace.child("terminal", ["sh", "-c", f"{settings} && exec {command}"]).start()
+
+    answer = in_a_terminal(explain)
+    assert answer.wait() == 1
+    move = re.search(r"`(csi-provisioner\smove[^`]+)`", answer.log)[1].split()
+    first_sidecar = psutil.Process(int(kill.removeprefix("kill ")))
+    first_sidecar.terminate()
+    eventually(lambda: first_sidecar.status() == psutil.STATUS_ZOMBIE)
+    in_a_terminal(swap_back)
+    mending = in_a_terminal(" ".join([*move, "--apply"]))
+    assert mending.wait(60) == 0
+    assert "Done: claim data-queue-0" in mending.log
 
     processes = descendants(demo)
     demo.signal(signal.SIGTERM)
