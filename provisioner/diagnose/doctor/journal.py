@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from provisioner.diagnose import remedies
 from provisioner.diagnose.doctor.reports import Finding
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.wording import counted
@@ -57,7 +58,9 @@ def _open_entry(state: ClusterState, record: journal.Record, page: str, where: s
     if claim_is_gone:
         message += " The claim is gone."
     if is_stuck:
-        remedy = f"The sidecar's log says why. To give up, remove {where}."
+        # The entry may be all that holds up the deletion of its PV's disk.
+        giving_up = remedies.retain_first([state.volumes.get(request.name)], f"To give up, remove {where}.")
+        remedy = f"The sidecar's log says why. {giving_up}"
         if not has_volume:
             remedy += " Any disk of that name then stays. It holds data if it had a PV that someone removed by hand."
         return Finding(check="journal", objects=[page], message=message, remedy=remedy)

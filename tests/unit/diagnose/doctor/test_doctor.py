@@ -204,3 +204,11 @@ def test_the_audit_lists_what_is_wrong_and_nothing_else(ask, more, check, severi
     assert findings(ran) == [(check, severity, [name])]
     assert ran.status == (severity == "problem")
     assert name in ask([*ON_EBS, *more], "doctor", output="text").out
+
+
+@pytest.mark.parametrize("policy", ["Delete", "Retain"])
+def test_giving_up_an_entry_whose_pv_exists_begins_with_retain(ask, policy):
+    released = volume("pvc-1", driver=EBS, phase="Released", persistentVolumeReclaimPolicy=policy)
+    found = ask([*ON_EBS, page(3600), released], "doctor").json["findings"]
+    [remedy] = [one["wayOut"] for one in found if one["check"] == "journal"]
+    assert ("kubectl patch pv pvc-1" in remedy.partition("To give up")[0]) == (policy == "Delete")
