@@ -20,6 +20,7 @@ from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.types import BriefMeta, Claim, Condition, Event, Volume
 from provisioner.volumes.builder import source_of
 from provisioner.volumes.drivers import driver_behind
+from provisioner.volumes.repairs import FORMER_NAME
 
 _CLAIM_TROUBLE = (
     *("Resizing", "FileSystemResizePending", "ControllerResizeError", "NodeResizeError"),
@@ -127,6 +128,8 @@ def left_behind(cluster: Cluster, claim: Claim) -> list[str]:
     born = claim.metadata.created_at
     own = cluster.state.volumes.get(claim.spec.volume_name)
     if born is None or source_of(claim) or (own and (own.metadata.created_at or born) < born):
+        return []
+    if own and FORMER_NAME in own.metadata.annotations:  # `rebind` has put an older disk into a new PV.
         return []
     # A PV that is younger than the claim is one that `move` or `rebind` has kept as the way back.
     older = [one for one in cluster.free_volumes.left_behind(key_of(claim)) if (one.metadata.created_at or 0) < born]

@@ -198,6 +198,14 @@ def test_a_claim_that_came_back_empty_is_told_of_its_released_pv(dump, explain, 
         assert (f"`csi-provisioner rebind pvc/{CLAIM} pv/former -n {APPS}`" in " ".join(said["warnings"])) == is_told
 
 
+def test_a_claim_that_rebind_has_given_a_disk_is_not_sent_to_an_older_one(dump, explain):
+    owner = {"namespace": APPS, "name": CLAIM, "uid": "earlier"}
+    dump.add(stored(volume("stale", claimRef=owner, persistentVolumeReclaimPolicy="Retain"), DAY, "Released"))
+    assert not explain(f"pvc/{CLAIM}")["confirmed"]
+    dump.volume["metadata"].setdefault("annotations", {})["csi-provisioner/former-name"] = "last"
+    assert explain(f"pvc/{CLAIM}")["confirmed"]
+
+
 def test_a_misspelt_driver_is_one_cause_for_every_class_and_binding_mode(dump, explain):
     typo = "mock.csi.exmaple.com"
     dump.add(objects.storage_class("one", typo, immediate=True), objects.storage_class("two", typo))
