@@ -7,11 +7,11 @@ import msgspec
 
 
 def print_document(document: object, style: str) -> None:
-    """Prints structs, dicts and lists as `json` or as `yaml`, always in UTF-8."""
+    """Prints structs, mappings and lists as `json` or as `yaml`, always in UTF-8."""
     if style == "yaml":
-        sys.stdout.buffer.write(msgspec.yaml.encode(document))
+        sys.stdout.buffer.write(msgspec.yaml.encode(document, enc_hook=dict))
     else:
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document, enc_hook=dict)) + b"\n")
 
 
 def discard_output() -> None:

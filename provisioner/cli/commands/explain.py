@@ -24,8 +24,8 @@ from provisioner.diagnose.explain.triage import (
 )
 from provisioner.diagnose.explain.volumes import explain_volume
 from provisioner.diagnose.state.cluster_state import ClusterState
-from provisioner.diagnose.state.evidence import RESIZE_ASKED
 from provisioner.diagnose.state.kinds import Wanted
+from provisioner.diagnose.state.thinning import RESIZE_ASKED
 from provisioner.errors import UsageError
 
 _NAMESPACE = "Namespace"

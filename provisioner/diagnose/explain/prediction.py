@@ -1,5 +1,6 @@
 """Where a claim stands by the cluster's objects alone, and what the sidecar asks for it."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from provisioner.diagnose import remedies
@@ -18,7 +19,7 @@ from provisioner.diagnose.scheduler.volumes.reach import missing_driver, unreach
 from provisioner.errors import Refusal
 from provisioner.kube.api.quantity import format_bytes
 from provisioner.kube.api.selectors import node_selector_json
-from provisioner.kube.api.types import Claim, StorageClass, Volume
+from provisioner.kube.api.types import Claim, NodeSelector, StorageClass, Volume
 from provisioner.topology.requirement import NodeTrouble
 from provisioner.volumes.builder import belongs_to_populator, source_of
 from provisioner.volumes.drivers import driver_behind, driver_of
@@ -65,7 +66,12 @@ def predict_claim(cluster: Cluster, claim: Claim, node: str = "", free_volume: V
 def affinity_json(volume: Volume) -> Json | None:
     """spec.nodeAffinity as the API server prints it."""
     required = required_of(volume)
-    return {"required": node_selector_json(required)} if required else None
+    return _as_affinity_json(required) if required else None
+
+
+@lru_cache(maxsize=256)
+def _as_affinity_json(required: NodeSelector) -> Json:
+    return {"required": node_selector_json(required)}
 
 
 def out_of_reach(cluster: Cluster, volume: Volume) -> Problem | None:

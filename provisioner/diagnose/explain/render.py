@@ -10,7 +10,7 @@ from rich.text import Text
 from provisioner.diagnose import remedies
 from provisioner.diagnose.explain.reports import ClaimReport, NodeGroup, ObjectReport, PodReport, Triage, VolumeReport
 from provisioner.diagnose.explain.triage import CLAIM, POD, VOLUME, title
-from provisioner.diagnose.reports import Cause, Json
+from provisioner.diagnose.reports import Cause, Json, LateJson
 from provisioner.diagnose.terminal import BAD, FAINT, GOOD, Row, Terminal, hanging, text, verdict_style
 from provisioner.diagnose.wording import counted, describe_terms, sentence
 from provisioner.kube.api.quantity import format_bytes
@@ -135,11 +135,11 @@ def _places(page: Terminal, places: list[Json]) -> RenderableType:
     return hanging(rows + ([("", f"and {len(places) - len(shown):,} more")] if len(shown) < len(places) else []), 1)
 
 
-def _size(request: Json) -> str:
+def _size(request: LateJson) -> str:
     return format_bytes(int(request["capacityRange"].get("requiredBytes", 0)))
 
 
-def _request_rows(page: Terminal, request: Json) -> Iterator[Row]:
+def _request_rows(page: Terminal, request: LateJson) -> Iterator[Row]:
     yield "Name", request["name"]
     yield "Size", _size(request)
     for one in request.get("volumeCapabilities", ()):

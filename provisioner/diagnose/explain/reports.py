@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from msgspec import field
 
-from provisioner.diagnose.reports import Cause, Json, Problem, Report
+from provisioner.diagnose.reports import Cause, Json, LateJson, Problem, Report
 
 State = Literal["Bound", "Binding", "Provisioning", "WaitingForPod", "Stuck", "Unknown"]
 
@@ -53,7 +53,7 @@ class ClaimReport(ObjectReport, kw_only=True):
     driver: str = ""
     node: str = ""
     volume: str = ""
-    request: Json | None = None
+    request: LateJson | None = None
     node_affinity: Json | None = None
 
     def stuck(self, problem: Problem) -> Self:

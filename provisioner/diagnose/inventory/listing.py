@@ -50,9 +50,9 @@ class _Lister:
         self._state = state
         self._nodes = Nodes(state.nodes)
         self._users: dict[Key, list[str]] = defaultdict(list)
-        for (namespace, name), pod in state.pods.items():
+        for pod in state.pods_with_claims():
             for claim_name in () if pod.finished else dict.fromkeys(pod.claim_names):
-                self._users[namespace, claim_name].append(name)
+                self._users[pod.metadata.namespace, claim_name].append(pod.metadata.name)
 
     def row(self, volume: Volume) -> VolumeRow:
         key = _claim_key(volume)

@@ -65,7 +65,7 @@ class _Run:
     def count(self, node: str) -> None:
         zone = self._nodes.zone_of[node]
         self._zone_levels.move(self._nodes.zones[zone], self._in_zone[zone], self._in_zone[zone] + 1)
-        self._node_levels.move(self._nodes.named([node]), self._on_node[node], self._on_node[node] + 1)
+        self._node_levels.move(self._nodes.only(node), self._on_node[node], self._on_node[node] + 1)
         self._in_zone[zone] += 1
         self._on_node[node] += 1
 
@@ -206,7 +206,8 @@ class _Planner:
         own_rules = (rule for rule in verdict.rules if rule.kind not in ("volumeAffinity", "volumeZone"))
         possible = nodes.all - nodes.union(rule.excluded for rule in own_rules)
         for report in immediate if possible != nodes.all else ():
-            places = (report.request or {}).get("accessibilityRequirements", {}).get("requisite", ())
+            wanted = report.request.get("accessibilityRequirements", {}) if report.request else {}
+            places = wanted.get("requisite", ())
             if any(possible.isdisjoint(nodes.matching(Selector(one["segments"]))) for one in places):
                 run.warnings[f"class {report.storage_class}"] = (
                     f"Class {report.storage_class} binds immediately, so the driver may make a volume where its pod "

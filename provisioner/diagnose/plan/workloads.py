@@ -81,7 +81,7 @@ def expand(state: ClusterState, given: list[Given]) -> list[Expanded]:
     workloads = [obj for kind, _, obj in given if isinstance(obj, Workload)]
     if (total := sum(workload.spec.replicas for workload in workloads)) > MAX_REPLICAS:
         raise UsageError(f"The files ask for {total:,} replicas; the limit is {MAX_REPLICAS:,}. Plan fewer at a time.")
-    owned = _owned(state)
+    owned = _owned(state, {workload.metadata.namespace for workload in workloads})
     found = {
         (kind, key): _stateful_set(state, obj, owned[kind, key])
         if kind == "StatefulSet"
@@ -101,10 +101,11 @@ def _is_new(pod: Pod) -> bool:
     return not pod.finished and not (pod.spec.node_name and (pod.metadata.uid or pod.status.phase))
 
 
-def _owned(state: ClusterState) -> dict[tuple[str, Key], list[Pod]]:
+def _owned(state: ClusterState, namespaces: set[str]) -> dict[tuple[str, Key], list[Pod]]:
     """A ReplicaSet is named after its Deployment, with a hash."""
     found = defaultdict(list)
-    for (namespace, _), pod in sorted(state.pods.items()):
+    for namespace, name in sorted(key for key in state.pods if key[0] in namespaces):
+        pod = state.pods[namespace, name]
         for owner in () if pod.finished else pod.metadata.owner_references:
             if owner.kind == "ReplicaSet":
                 found["Deployment", (namespace, owner.name.rpartition("-")[0])].append(pod)

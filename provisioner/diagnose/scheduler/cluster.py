@@ -189,7 +189,7 @@ class Cluster:
     @cached_property
     def _users(self) -> dict[Key, list[Pod]]:
         users = defaultdict(list)
-        for pod in self.state.pods.values():
+        for pod in self.state.pods_with_claims():
             for name in dict.fromkeys(pod.claim_names):
                 users[pod.metadata.namespace, name].append(pod)
         return users

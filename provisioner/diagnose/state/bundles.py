@@ -67,6 +67,9 @@ def without_logs(pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def has_logs(content: Content) -> bool:
+    """Whether `without_logs` would leave anything out."""
+    if content[: len(_LOG_START)] == _LOG_START or _OLD_LAST_LINE.search(content[-_LONGEST_MARK:]):
+        return True
     return content.find(b"\n" + _LOG_START, 0) >= 0
 
 

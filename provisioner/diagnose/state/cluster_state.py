@@ -1,6 +1,6 @@
 """The objects of a cluster at one moment, wherever they were read, and what could not be read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -157,6 +157,14 @@ class ClusterState:
         if not self.live:
             return "is not in the files"
         return "cannot be read" if kind in self.unread else "does not exist"
+
+    def pods_with_claims(self) -> Iterator[pods.Pod]:
+        """Most pods have none, and this is the quickest way past them."""
+        for pod in self.pods.values():
+            for volume in pod.spec.volumes:
+                if volume.persistent_volume_claim or volume.ephemeral:
+                    yield pod
+                    break
 
     def is_terminating(self, namespace: str) -> bool:
         found = self.namespaces.get(namespace)

@@ -10,10 +10,9 @@ from provisioner.diagnose.state.files import STANDARD_INPUT, File, files_named
 from provisioner.diagnose.state.kinds import KINDS
 from provisioner.diagnose.state.trees import NO_KIND, Finding, Found, Listed, Unreadable, document_of
 from provisioner.errors import UsageError
-from provisioner.textfiles import FileError, text_of
+from provisioner.textfiles import FileError
 
 _MOST_FAULTS_SHOWN = 3
-_UTF_16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
 class Contents:
@@ -70,9 +69,6 @@ class Contents:
         return Manifest(found.kind, obj, document_of(found.source), existing, stored and document_of(stored.source))
 
     def _read(self, file: File) -> None:
-        if file.content[:2] in _UTF_16_MARKS:  # As PowerShell saves what a command prints.
-            text = text_of(file.content[:]).encode()
-            file = file._replace(content=bytearray().join(bundles.without_logs(iter([text]))))
         findings = self._in_named_file(file) if file.is_named else self._in_inner_file(file)
         for finding in findings:
             match finding:

@@ -4,17 +4,20 @@ YAML and JSON each have one reader, and both end in `trees`, which checks an obj
 JSON objects that an API server stored need no such check, and are decoded straight from the file's bytes.
 """
 
+import codecs
 import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from sys import intern
 from typing import Any
 
 import msgspec
 import yaml
 
 from provisioner.diagnose.state.kinds import KINDS, is_ours
+from provisioner.diagnose.state.thinning import thinned
 from provisioner.diagnose.state.trees import Finding, Found, Listed, Misfit, is_list, item_type, objects_in_tree
 from provisioner.textfiles import TOO_DEEP, FileError, fields_of, is_null, line_of, text_of, yaml_documents
 
@@ -23,7 +26,7 @@ _MAX_FLOW_BYTES = 1 << 20  # Anything larger is a JSON dump that was cut short, 
 
 Content = bytes | bytearray | mmap.mmap
 _OBJECTS_BETWEEN_RELEASES = 1000
-_STARTS_AS_JSON = re.compile(rb"\s*[{\[]")
+_STARTS_AS_JSON = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
 _DOCUMENT_SEPARATOR_OR_TEMPLATE = re.compile(rb"^(---|\s*\{\{)", re.MULTILINE)
 _SURROGATE = re.compile(rb"\\u[dD](?:([89abAB]\w\w\\u[dD][c-fC-F]\w\w)|[89a-fA-F]\w\w)")
 _TYPED_SCALARS = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float")}
@@ -40,8 +43,13 @@ class _Envelope(msgspec.Struct, rename="camel", gc=False):
     metadata: _Identity | None = None
     items: list[msgspec.Raw] | None = None
 
+    @property
+    def is_list(self) -> bool:
+        return self.items is not None and is_list(self.kind)
+
 
 _decoder = cache(msgspec.json.Decoder)
+_decode_outside = _decoder(_Envelope | list[msgspec.Raw]).decode
 
 
 def objects_in(content: Content, kind: str = "") -> list[Finding]:
@@ -118,46 +126,63 @@ def _check_keys(mapping: yaml.MappingNode) -> None:
 
 
 def _from_json(content: Content, kind: str) -> list[Finding]:
-    """Several values may follow each other, as jq and `kubectl cluster-info dump` print them."""
     if not _STARTS_AS_JSON.match(content):
         raise msgspec.DecodeError
-    with suppress(msgspec.DecodeError):
-        return _from_json_values([msgspec.Raw(memoryview(content))], content, kind)
-    return _from_json_values(_decoder(msgspec.Raw).decode_lines(content), content, kind)
+    findings = _from_json_values(content, kind)
+    return thinned(_releasing_pages(findings, content) if isinstance(content, mmap.mmap) else findings)
 
 
-def _from_json_values(values: list[msgspec.Raw], content: Content, kind: str) -> list[Finding]:
-    """A mapped file's pages are given back as its objects pile up, which saves a third of the peak memory."""
-    found: list[Finding] = []
-    for value in values:
-        for finding in _from_json_value(value, content, "", kind):
-            found.append(finding)
-            if isinstance(content, mmap.mmap) and len(found) % _OBJECTS_BETWEEN_RELEASES == 1:
-                content.madvise(mmap.MADV_DONTNEED)
-    return found
+def _releasing_pages(findings: Iterable[Finding], content: mmap.mmap) -> Iterator[Finding]:
+    """Gives a mapped file's pages back as its objects pile up, so that the two are never in memory together."""
+    for count, finding in enumerate(findings):
+        if count % _OBJECTS_BETWEEN_RELEASES == 0:
+            content.madvise(mmap.MADV_DONTNEED)
+        yield finding
 
 
-def _from_json_value(value: msgspec.Raw, content: Content, version: str, kind: str) -> Iterator[Finding]:
+def _from_json_values(content: Content, kind: str) -> Iterator[Finding]:
+    """Several values may follow each other, as jq and `kubectl cluster-info dump` print them."""
+    text = memoryview(content)[len(codecs.BOM_UTF8) if content[:3] == codecs.BOM_UTF8 else 0 :]
+    if lists := _only_lists(text):
+        for envelope in lists:
+            yield from _from_json_list(envelope, content, "", kind)
+    else:
+        for value in _decoder(msgspec.Raw).decode_lines(text):
+            yield from _from_json_value(value, content, "", kind)
+
+
+def _only_lists(text: memoryview) -> list[_Envelope]:
+    """Empty if the text holds anything else. A dump does not, and is spared one pass over its bytes."""
+    try:
+        envelopes: list[_Envelope] = _decoder(_Envelope).decode_lines(text)
+    except msgspec.ValidationError:
+        return []
+    return envelopes if all(envelope.is_list for envelope in envelopes) else []
+
+
+def _from_json_list(envelope: _Envelope, content: Content, version: str, kind: str) -> Iterator[Finding]:
+    item_version, item_kind = item_type(envelope.api_version or version, envelope.kind)
+    if is_ours(item_version, item_kind):
+        yield Listed(item_kind)
+    for item in envelope.items or ():
+        yield from _from_json_value(item, content, item_version, item_kind or kind)
+
+
+def _from_json_value(value: msgspec.Raw, content: Content, version: str, kind: str) -> Iterable[Finding]:
     """`version` and `kind` are what the list that holds the value says of its items."""
     with suppress(msgspec.ValidationError):
-        envelope = _decoder(_Envelope | list[msgspec.Raw]).decode(value)
+        envelope = _decode_outside(value)
         if isinstance(envelope, list):
             envelope = _Envelope(items=envelope)
+        if envelope.is_list:
+            return _from_json_list(envelope, content, version, kind)
         version = envelope.api_version or version
-        if envelope.items is not None and is_list(envelope.kind):
-            item_version, item_kind = item_type(version, envelope.kind)
-            if is_ours(item_version, item_kind):
-                yield Listed(item_kind)
-            for item in envelope.items:
-                yield from _from_json_value(item, content, item_version, item_kind or kind)
-            return
-        kind = envelope.kind or kind
+        kind = intern(envelope.kind or kind)
         if kind and envelope.metadata and envelope.metadata.uid and envelope.metadata.name:
             obj = _decoder(KINDS[kind].shape).decode(value) if is_ours(version, kind) else None
-            yield Found(kind, obj, value, is_stored=True)
-            return
+            return [Found(kind, obj, value, is_stored=True)]
     try:
-        yield from objects_in_tree(msgspec.json.decode(value), version, kind)
+        return list(objects_in_tree(msgspec.json.decode(value), version, kind))
     except Misfit as misfit:
         raise FileError(_line_in_json(content, bytes(value), misfit), str(misfit)) from None
 

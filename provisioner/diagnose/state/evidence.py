@@ -10,6 +10,7 @@ from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.kinds import WORKLOADS
 from provisioner.diagnose.state.manifests import Workload
 from provisioner.diagnose.state.sidecars import InstalledSidecar, known_drivers, names_driver, sidecar_for
+from provisioner.diagnose.state.thinning import RESIZE_ASKED
 from provisioner.diagnose.wording import duration, kubectl
 from provisioner.kube.api.names import lease_name
 from provisioner.kube.api.pods import Pod
@@ -18,7 +19,6 @@ from provisioner.kube.api.types import Attachment, BriefMeta, Event, Lease, Volu
 
 # What takes seconds in a sound cluster counts as stuck after this many seconds.
 LONG_WAIT = 300
-RESIZE_ASKED = "ExternalExpanding"  # The reason of a Normal event.
 # Whoever still has a complaint repeats its event more often than this.
 _RECENT = 1800
 # For clocks that differ, a change of leader, and the time that it takes to list a large cluster.

@@ -1,8 +1,10 @@
 """Opens the files, folders, archives and standard input that -f names. Nothing is written to disk."""
 
 import bz2
+import codecs
 import gzip
 import io
+import json
 import lzma
 import mmap
 import os
@@ -30,6 +32,7 @@ _PIECE_BYTES = 1 << 20
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _TAR_MAGIC = b"ustar"
 _TAR_MAGIC_AT = 257
 _UNPACK_IT = "Unpack it, and give the folder with -f"
@@ -92,7 +95,8 @@ def _files_in_folder(top: str) -> Iterator[File]:
 
 
 def _files_in_stream(stream: IO[bytes], name: str) -> Iterator[File]:
-    size = os.fstat(stream.fileno()).st_size
+    # Another program may have read the start of standard input, and then the file on the disk is not what is meant.
+    size = os.fstat(stream.fileno()).st_size if stream.seekable() and not stream.tell() else 0
     whole = _Rewound(stream, name)
     for magic, unpack in _UNPACKERS.items():
         if whole.head.startswith(magic):
@@ -106,7 +110,7 @@ def _files_in_stream(stream: IO[bytes], name: str) -> Iterator[File]:
     elif whole.head.startswith(_TAR_MAGIC, _TAR_MAGIC_AT):
         yield from _files_in_archive(whole, name)
     else:
-        yield File(name, _mapped(stream, name, size) or _content(_pieces(whole), name, size), is_named=True)
+        yield File(name, _mapped(stream, size) or _content(_pieces(whole), name, size), is_named=True)
 
 
 def _files_in_zip(stream: IO[bytes], name: str) -> Iterator[File]:
@@ -159,16 +163,16 @@ def _inner_file(stream: IO[bytes], name: str, size: int, on_disk: bool = False) 
     if not (name.lower().endswith(SUFFIXES) or starts_as_dump(head)):
         return
     if len(head) == size or may_hold_objects(head):
-        mapped = _mapped(stream, name, size) if on_disk else None
+        mapped = _mapped(stream, size) if on_disk else None
         yield File(name, mapped or _content(chain([head], pieces), name, size), is_named=False)
 
 
-def _mapped(stream: IO[bytes], name: str, size: int) -> mmap.mmap | None:
-    """A large JSON file as it lies on the disk. None for any other, and for one with logs in it."""
-    if not (name.lower().endswith(".json") and _PIECE_BYTES < size <= MAX_BYTES):
+def _mapped(stream: IO[bytes], size: int) -> mmap.mmap | None:
+    """A large file as it lies on the disk. None for any other, and for one in UTF-16 or with logs in it."""
+    if not _PIECE_BYTES < size <= MAX_BYTES:
         return None
     mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    return None if has_logs(mapped) else mapped
+    return None if mapped[:2] in _UTF_16_MARKS or has_logs(mapped) else mapped
 
 
 def _pieces(stream: "IO[bytes] | _Rewound") -> Iterator[bytes]:
@@ -176,11 +180,21 @@ def _pieces(stream: "IO[bytes] | _Rewound") -> Iterator[bytes]:
     return iter(partial(stream.read, _PIECE_BYTES), b"")
 
 
+def _in_utf_8(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """PowerShell saves what a command prints in UTF-16."""
+    head = next(pieces, b"")
+    pieces = chain([head], pieces)
+    if not head.startswith(_UTF_16_MARKS):
+        return pieces
+    texts = codecs.iterdecode(pieces, json.detect_encoding(head), errors="replace")
+    return (text.replace("\ufeff", "").encode() for text in texts)
+
+
 def _content(pieces: Iterator[bytes], name: str, size: int) -> bytearray:
     """`size` is 0 if it is not known. Logs do not count towards the limit, but a file with a suffix has none."""
     content = bytearray()
     is_too_large = size > MAX_BYTES and name.lower().endswith(SUFFIXES)
-    for piece in without_logs(pieces):
+    for piece in without_logs(_in_utf_8(pieces)):
         content += piece
         if is_too_large or len(content) > MAX_BYTES:
             raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 30} GiB. Split it, and repeat -f.")

@@ -7,7 +7,9 @@ from typing import Any
 
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.kinds import KINDS, RBAC, WORKLOADS, Wanted
+from provisioner.diagnose.state.sharing import SharedParts
 from provisioner.errors import UsageError
+from provisioner.kube.api.resources import Resource
 from provisioner.kube.client import Client, ReadOnlyClient
 from provisioner.kube.config import Config
 from provisioner.kube.errors import ApiError, Forbidden, NotFound
@@ -35,12 +37,17 @@ _COSTS = {
 
 
 class _CountingClient(ReadOnlyClient):
+    """Counts the objects of each page as it arrives, and makes them share their equal parts."""
+
     def __init__(self, config: Config, advance: Callable[[int], None]) -> None:
         super().__init__(config, timeout=30)
         self._advance = advance
+        self._shared = SharedParts()
 
-    async def pages(self, *args: Any, **options: Any) -> AsyncGenerator[tuple[list[Any], str]]:
-        async for objects, version in super().pages(*args, **options):
+    async def pages(self, resource: Resource, *args: Any, **options: Any) -> AsyncGenerator[tuple[list[Any], str]]:
+        async for objects, version in super().pages(resource, *args, **options):
+            for obj in objects:
+                self._shared.share(resource.kind, obj)
             self._advance(len(objects))
             yield objects, version
 

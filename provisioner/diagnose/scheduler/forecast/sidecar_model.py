@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -10,22 +11,24 @@ from google.protobuf.json_format import MessageToDict
 from msgspec.structs import replace as changed
 
 from provisioner.csi import csi_pb2 as pb
-from provisioner.diagnose.reports import Json
+from provisioner.diagnose.reports import Json, LateJson
 from provisioner.diagnose.scheduler.forecast.lookups import StateLookups
 from provisioner.diagnose.scheduler.nodes.index import Nodes
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
 from provisioner.diagnose.state.cluster_state import ClusterState
+from provisioner.diagnose.state.sharing import SharedParts
 from provisioner.diagnose.state.sidecars import InstalledSidecar, sidecar_for
 from provisioner.errors import Refusal
 from provisioner.kube.api.selectors import without_fields
 from provisioner.kube.api.types import Claim, StorageClass, Volume
 from provisioner.sidecar.settings import Settings, request_options
-from provisioner.topology.index import NodeIndex, node_facts, registration
+from provisioner.topology.index import NodeFacts, NodeIndex, registration
+from provisioner.topology.policy import Policy
 from provisioner.topology.presets import PRESETS
 from provisioner.topology.requirement import NodeTrouble, Placement, Requirement, check_selector, requirement
 from provisioner.topology.segments import Segment
 from provisioner.volumes import pv, wire
-from provisioner.volumes.builder import as_csi
+from provisioner.volumes.builder import as_csi, source_of
 from provisioner.volumes.drivers import driver_of
 from provisioner.volumes.lookups import at_once
 from provisioner.volumes.options import RequestOptions
@@ -48,7 +51,7 @@ CAPABILITIES = frozenset(
 class Forecast(NamedTuple):
     """`volume` is the PV that results if the driver takes the first preferred segment."""
 
-    request: Json
+    request: LateJson
     volume: Volume
     objections: tuple[str, ...]
 
@@ -82,6 +85,9 @@ class SidecarModel:
         self._options: dict[str, RequestOptions] = {}
         self._refused: dict[str, RefusedNodes] = {}  # By class.
         self._spelled: dict[tuple[Segment, ...], list[Json]] = {}
+        self._last_resolved: tuple[Claim, StorageClass, ResolvedClaim] | None = None
+        self._shared = SharedParts()
+        self._locations: dict[tuple[str, tuple[Segment, ...]], pv.VolumeLocation] = {}
 
     def settings(self, driver: str) -> Settings:
         found = sidecar_for(self._installed, driver)
@@ -93,7 +99,10 @@ class SidecarModel:
     def index(self, driver: str) -> NodeIndex:
         if driver not in self._indexes:
             index = self._indexes[driver] = NodeIndex(driver)
-            index.nodes = {name: node_facts(node) for name, node in self._state.nodes.items()}
+            index.nodes = {
+                name: NodeFacts(node.metadata.labels, node.metadata.created_at or 0.0)
+                for name, node in self._state.nodes.items()
+            }
             index.registrations = {name: registration(one, driver) for name, one in self._state.csi_nodes.items()}
         return self._indexes[driver]
 
@@ -108,8 +117,15 @@ class SidecarModel:
 
     def resolve(self, claim: Claim, storage_class: StorageClass) -> ResolvedClaim:
         """Raises Refusal for all that is wrong wherever the volume goes."""
+        if self._last_resolved:
+            last_claim, last_class, resolved = self._last_resolved
+            if last_claim is claim and last_class is storage_class:
+                return resolved
         options = self.options(driver_of(storage_class))
-        return at_once(resolve_claim(with_uid(claim), storage_class, options, self._lookups))
+        resolved = at_once(resolve_claim(with_uid(claim), storage_class, options, self._lookups))
+        # A claim is asked about for its pod's rules, and then for its volume. In between, a plan may bind its source.
+        self._last_resolved = None if source_of(claim) else (claim, storage_class, resolved)
+        return resolved
 
     def refused_nodes(self, storage_class: StorageClass) -> RefusedNodes:
         """Raises Refusal for an in-tree class that cannot be translated."""
@@ -145,14 +161,24 @@ class SidecarModel:
             wanted = self._requirement(resolved, storage_class, index, node)
         request = resolved.request
         segments = [wanted.requisite[wanted.start]] if wanted else []
-        location = pv.locate(request, segments, index, policy, self._state.now)
+        location = self._locate(request, tuple(segments), index, policy)
         reply = pb.Volume(volume_id=request.name)
         try:
             stored = pv.build_volume(request, reply, location, driver, "")
         except Refusal:  # Some in-tree plugins take the driver's id apart, and ours is made up.
             stored = pv.build_volume(changed(request, provisioner=driver), reply, location, driver, "")
         volume = msgspec.convert(msgspec.to_builtins(stored), Volume)
-        return Forecast(self._as_json(request, wanted), volume, location.translation.objections)
+        self._shared.share("PersistentVolume", volume)
+        return Forecast(LateJson(partial(self._as_json, request, wanted)), volume, location.translation.objections)
+
+    def _locate(
+        self, request: VolumeRequest, segments: tuple[Segment, ...], index: NodeIndex, policy: Policy
+    ) -> pv.VolumeLocation:
+        """Volumes in one place get the same affinity, unless each node's sidecar judges by its own node."""
+        question = (request.provisioner, segments)
+        if policy.per_node or question not in self._locations:
+            self._locations[question] = pv.locate(request, segments, index, policy, self._state.now)
+        return self._locations[question]
 
     def _requirement(
         self, resolved: ResolvedClaim, storage_class: StorageClass, index: NodeIndex, node: str

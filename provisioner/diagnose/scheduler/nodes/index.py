@@ -27,11 +27,16 @@ class Nodes:
                 self.tainted[taint] = self.tainted.get(taint, self.none) | {name}
         self._domains: dict[str, dict[str, NodeSet]] = {}
         self._satisfied: dict[Expression, NodeSet] = {}
-        self._widened: dict[tuple[str, NodeSet], NodeSet] = {}
+        self._met: dict[tuple[str, NodeSet], list[NodeSet]] = {}
+        self._having: dict[str, NodeSet] = {}
         self._described: dict[NodeSet, str] = {}
 
     def named(self, names: Iterable[str]) -> NodeSet:
         return self._numbering.set_of(names)
+
+    def only(self, name: str) -> NodeSet:
+        position = self._numbering.positions.get(name)
+        return self.none if position is None else NodeSet(self._numbering, 1 << position)
 
     def union(self, sets: Iterable[NodeSet]) -> NodeSet:
         bits = 0
@@ -47,7 +52,9 @@ class Nodes:
         return self._domains[key]
 
     def having(self, key: str) -> NodeSet:
-        return self._satisfying(Expression(key, operator="Exists"))
+        if key not in self._having:
+            self._having[key] = self.union(self.domains(key).values())
+        return self._having[key]
 
     def within(self, key: str, values: Iterable[str]) -> NodeSet:
         domains = self.domains(key)
@@ -58,16 +65,13 @@ class Nodes:
 
     def count_domains(self, key: str, names: NodeSet) -> int:
         """How many values of the label these nodes have."""
-        domains = self.domains(key)
-        if len(domains) == len(self.having(key)):  # Each node is a domain of its own.
+        if self.is_unique(key):
             return len(names & self.having(key))
-        return sum(not domain.isdisjoint(names) for domain in domains.values())
+        return len(self._domains_met(key, names))
 
     def whole_domains(self, key: str, names: NodeSet) -> NodeSet:
         """All nodes that share a value of the label with one of these."""
-        if (key, names) not in self._widened:
-            self._widened[key, names] = self.within(key, self.values(key, names))
-        return self._widened[key, names]
+        return names & self.having(key) if self.is_unique(key) else self.union(self._domains_met(key, names))
 
     def satisfying(self, expressions: Iterable[Expression]) -> NodeSet:
         found = self.all
@@ -117,6 +121,15 @@ class Nodes:
         """Follows the words for a selector, and says whom it picks."""
         return f" ({self.describe(names)})" if names else ", which no node has"
 
+    def is_unique(self, key: str) -> bool:
+        """Whether each node that has the label is a domain of its own."""
+        return len(self.domains(key)) == len(self.having(key))
+
+    def _domains_met(self, key: str, names: NodeSet) -> list[NodeSet]:
+        if (key, names) not in self._met:
+            self._met[key, names] = [domain for domain in self.domains(key).values() if not domain.isdisjoint(names)]
+        return self._met[key, names]
+
     def _grouped(self, values: Mapping[str, str]) -> dict[str, NodeSet]:
         names = defaultdict(list)
         for name, value in values.items():
@@ -127,6 +140,8 @@ class Nodes:
         key = expression.key
         if expression.operator == "In":
             return self.within(key, expression.values)
+        if expression.operator == "NotIn":
+            return self.all - self.within(key, expression.values)
         if expression not in self._satisfied:
             passing = (value for value in self.domains(key) if expression_holds(expression, {key: value}))
             found = self.within(key, passing)

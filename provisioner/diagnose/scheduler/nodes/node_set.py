@@ -46,7 +46,7 @@ class NodeSet(AbstractSet[str]):
         return NodeSet(self._numbering, self.bits | self._bits_of(other))
 
     def __sub__(self, other: AbstractSet[Any]) -> "NodeSet":
-        return NodeSet(self._numbering, self.bits & ~self._bits_of(other))
+        return NodeSet(self._numbering, self.bits ^ (self.bits & self._bits_of(other)))  # `~` is slow on long integers.
 
     def isdisjoint(self, other: Iterable[Any]) -> bool:
         return not self.bits & self._bits_of(other)
@@ -101,7 +101,7 @@ class Levels:
     """A number for each of some nodes, such as a score or a count of pods. Nodes with the same number share a set."""
 
     def __init__(self, sets: Mapping[float, NodeSet]) -> None:
-        self.sets = {number: nodes for number, nodes in sets.items() if nodes}
+        self.sets = {number: nodes for number, nodes in sets.items() if nodes.bits}
 
     def move(self, nodes: NodeSet, old: float, new: float) -> None:
         """Gives another number to nodes that all have the number `old`."""
@@ -126,9 +126,7 @@ class Levels:
 
     def within(self, among: NodeSet) -> "Levels":
         """Has exactly the nodes of `among`. One that had no number gets 0."""
-        result = Levels({number: nodes & among for number, nodes in self.sets.items()})
-        result.put(among - self.where(lambda _: True, among), 0)
-        return result
+        return Levels({0: among}).plus(self)
 
     def mapped(self, change: Callable[[float], float]) -> "Levels":
         result = Levels({})
@@ -140,12 +138,16 @@ class Levels:
         """Adds `weight` times the other's number to each node. One that the other lacks stays as it is."""
         result = Levels({})
         for number, nodes in self.sets.items():
-            for addend, part in other.within(nodes).sets.items():
-                result.put(part, number + weight * addend)
+            rest = nodes
+            for addend, numbered in other.sets.items():
+                if addend and rest.bits & numbered.bits:
+                    result.put(rest & numbered, number + weight * addend)
+                    rest -= numbered
+            result.put(rest, number)
         return result
 
     def put(self, nodes: NodeSet, number: float) -> None:
-        if nodes:
+        if nodes.bits:
             self.sets[number] = self.sets[number] | nodes if number in self.sets else nodes
 
 

@@ -6,11 +6,12 @@ To find what a pod may concern, counts and terms are filed under a label that ev
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from provisioner.diagnose.scheduler.nodes.index import Nodes
 from provisioner.diagnose.scheduler.nodes.node_set import Levels, NodeSet
+from provisioner.diagnose.scheduler.pods.counts import DomainCounts, DomainPods
 from provisioner.diagnose.state.cluster_state import ClusterState, Key, key_of
 from provisioner.kube.api.pods import Pod, PodAffinity, PodTerm
 from provisioner.kube.api.selectors import Selector, all_hold, expressions_of, narrowed
@@ -77,45 +78,6 @@ def _terms_about_others(pod: Pod) -> Iterator[ForeignTerm]:
         yield ForeignTerm(filter_of(term, pod), term.topology_key, weight)
 
 
-class DomainCounts:
-    """Some pods, by the domain that they are in. Only pods on `eligible` nodes count, and only those nodes' domains."""
-
-    def __init__(self, nodes: Nodes, key: str, eligible: NodeSet) -> None:
-        self._nodes = nodes
-        self._eligible = eligible
-        self.key = key
-        self.counted = nodes.whole_domains(key, eligible)
-        self.levels = Levels({0: self.counted})  # For each node, the number of pods in its domain.
-        self.pods: dict[str, list[Pod]] = {}  # By the domain's value. No list is empty.
-        self._descriptions: dict[Hashable, str] = {}
-
-    @property
-    def occupied(self) -> NodeSet:
-        """The nodes in whose domain there is a pod."""
-        return self.counted - self.levels.sets.get(0, self._nodes.none)
-
-    def update(self, pod: Pod, *, present: bool) -> None:
-        value = self._nodes.labels[pod.spec.node_name].get(self.key)
-        if value is None or pod.spec.node_name not in self._eligible:
-            return
-        pods = self.pods.setdefault(value, [])
-        before = len(pods)
-        if present:
-            pods.append(pod)
-        else:
-            pods.remove(pod)
-        self.levels.move(self._nodes.domains(self.key)[value], before, len(pods))
-        if not pods:
-            del self.pods[value]
-        self._descriptions.clear()
-
-    def described(self, question: Hashable, describe: Callable[[], str]) -> str:
-        """Naming pods takes a walk through all of them, which many stuck replicas share while the counts stand."""
-        if question not in self._descriptions:
-            self._descriptions[question] = describe()
-        return self._descriptions[question]
-
-
 class PodIndex:
     def __init__(self, state: ClusterState, nodes: Nodes) -> None:
         self._state = state
@@ -124,16 +86,17 @@ class PodIndex:
         self.users: dict[Key, dict[Key, Pod]] = defaultdict(dict)  # By claim.
         self._load: Levels | None = None
         self._pods_on: Counter[str] = Counter()
-        self._by_label: dict[Label, dict[Key, Pod]] = defaultdict(dict)
-        self._counts: dict[tuple[tuple[PodFilter, ...], str, NodeSet], DomainCounts] = {}
+        self._by_label: dict[Label, list[Key]] = defaultdict(list)  # Also of pods that were removed or replaced since.
+        self._passing: dict[tuple[tuple[PodFilter, ...], str], DomainPods] = {}
+        self._counts: dict[tuple[PodFilter, str, NodeSet], DomainCounts] = {}
+        self._counted_by_node: dict[PodFilter, Levels] = {}  # Until a pod comes or goes.
         # These two are filed under labels, or under None if any pod may match.
         self._watching: dict[Label | None, list[tuple[tuple[PodFilter, ...], DomainCounts]]] = defaultdict(list)
         self._foreign_terms: dict[Label | None, list[ForeignTerm]] = defaultdict(list)
         # Most terms never concern a pod in question, so their owners are counted by domain only once one does.
         self._owners: dict[ForeignTerm, list[Pod]] = {}
-        self._owner_counts: dict[ForeignTerm, DomainCounts] = {}
-        for pod in state.pods.values():
-            self.add(pod)
+        self._owner_counts: dict[ForeignTerm, DomainPods] = {}
+        self._file_all()
 
     @property
     def load(self) -> Levels:
@@ -141,38 +104,47 @@ class PodIndex:
         if self._load is None:
             self._load = Levels({})
             for node in self._nodes.all:
-                self._load.put(self._nodes.named([node]), self._pods_on[node])
+                self._load.put(self._nodes.only(node), self._pods_on[node])
         return self._load
 
     def add(self, pod: Pod) -> None:
-        if pod.spec.node_name in self._state.nodes and not pod.finished:
+        if self._is_on_a_node(pod):
             key = key_of(pod)
-            for table in self._tables_of(pod):
-                table[key] = pod
+            self.pods[key] = pod
+            for label in pod.metadata.labels.items():
+                self._by_label[label].append(key)
+            for name in pod.claim_names:
+                self.users[pod.metadata.namespace, name][key] = pod
             self._count(pod, present=True)
 
     def remove(self, key: Key) -> None:
-        if pod := self.pods.get(key):
-            for table in self._tables_of(pod):
-                del table[key]
+        if pod := self.pods.pop(key, None):
+            for name in set(pod.claim_names):
+                del self.users[pod.metadata.namespace, name][key]
             self._count(pod, present=False)
 
-    def counts(self, filters: tuple[PodFilter, ...], key: str, eligible: NodeSet) -> DomainCounts:
+    def passing(self, filters: tuple[PodFilter, ...], key: str) -> DomainPods:
         """The pods that pass all the filters."""
-        if (filters, key, eligible) not in self._counts:
-            counts = self._counts[filters, key, eligible] = DomainCounts(self._nodes, key, eligible)
-            for label in self._filed_under(filters[0]):
-                self._watching[label].append((filters, counts))
-                for pod in (self.pods if label is None else self._by_label[label]).values():
-                    if all(self.passes(pod, one) for one in filters):
-                        counts.update(pod, present=True)
-        return self._counts[filters, key, eligible]
+        if (filters, key) not in self._passing:
+            found = self._passing[filters, key] = DomainPods(self._nodes, key)
+            for pod in self._pods_that_pass(filters):
+                found.update(pod, present=True)
+            self._watch(filters, found)
+        return self._passing[filters, key]
 
-    def matching(self, term: PodTerm, owner: Pod) -> DomainCounts:
+    def counts(self, wanted: PodFilter, key: str, eligible: NodeSet) -> DomainCounts:
+        """Pods that may go to different nodes can ask about the same pods, which are then looked up only once."""
+        if (wanted, key, eligible) not in self._counts:
+            counts = self._counts[wanted, key, eligible] = DomainCounts(self._nodes, key, eligible)
+            counts.start_with(self._by_node(wanted))
+            self._watch((wanted,), counts)
+        return self._counts[wanted, key, eligible]
+
+    def matching(self, term: PodTerm, owner: Pod) -> DomainPods:
         """The pods that a term of `owner` is about."""
-        return self.counts((filter_of(term, owner),), term.topology_key, self._nodes.all)
+        return self.passing((filter_of(term, owner),), term.topology_key)
 
-    def terms_about(self, pod: Pod) -> Iterator[tuple[ForeignTerm, DomainCounts]]:
+    def terms_about(self, pod: Pod) -> Iterator[tuple[ForeignTerm, DomainPods]]:
         """Other pods' terms that match this pod, each with the pods that have it."""
         for label in (None, *pod.metadata.labels.items()):
             for term in self._foreign_terms.get(label, ()):
@@ -188,6 +160,27 @@ class PodIndex:
         )
         return in_scope and _selects(wanted.labels, meta.labels)
 
+    def _is_on_a_node(self, pod: Pod) -> bool:
+        return pod.spec.node_name in self._state.nodes and not pod.finished
+
+    def _file_all(self) -> None:
+        """What `add` would do for each pod, but with the terms that a workload's pods share worked out once."""
+        self.pods = {key: pod for key, pod in self._state.pods.items() if self._is_on_a_node(pod)}
+        alike: dict[tuple[int, str], list[Pod]] = defaultdict(list)
+        for key, pod in self.pods.items():
+            meta = pod.metadata
+            for label in meta.labels.items():
+                self._by_label[label].append(key)
+            # The terms of a pod that is not stored yet may depend on its labels.
+            alike[id(pod.spec.affinity if meta.uid else pod), meta.namespace].append(pod)
+        self._pods_on.update(pod.spec.node_name for pod in self.pods.values())
+        for pod in filter(self._is_on_a_node, self._state.pods_with_claims()):
+            for name in pod.claim_names:
+                self.users[pod.metadata.namespace, name][key_of(pod)] = pod
+        for owners in alike.values():
+            for term in _terms_about_others(owners[0]):
+                self._owners_of(term).extend(owners)
+
     def _filed_under(self, wanted: PodFilter) -> list[Label | None]:
         """Labels of which a pod that passes has exactly one: of the choices, those that the fewest pods have."""
         if wanted.labels is None:
@@ -197,17 +190,32 @@ class PodIndex:
             return [None]
         return list(min(choices, key=lambda labels: sum(len(self._by_label[label]) for label in labels)))
 
-    def _tables_of(self, pod: Pod) -> list[dict[Key, Pod]]:
-        by_label = [self._by_label[label] for label in pod.metadata.labels.items()]
-        by_claim = [self.users[pod.metadata.namespace, name] for name in set(pod.claim_names)]
-        return [self.pods, *by_label, *by_claim]
+    def _watch(self, filters: tuple[PodFilter, ...], counts: DomainCounts) -> None:
+        for label in self._filed_under(filters[0]):
+            self._watching[label].append((filters, counts))
+
+    def _pods_that_pass(self, filters: tuple[PodFilter, ...]) -> Iterator[Pod]:
+        labels = self._filed_under(filters[0])
+        keys = (key for label in labels for key in (self.pods if label is None else self._by_label[label]))
+        for pod in filter(None, map(self.pods.get, dict.fromkeys(keys))):
+            if all(self.passes(pod, one) for one in filters):
+                yield pod
+
+    def _by_node(self, wanted: PodFilter) -> Levels:
+        """For each node that has any, the number of pods that pass."""
+        if wanted not in self._counted_by_node:
+            levels = self._counted_by_node[wanted] = Levels({})
+            for node, count in Counter(pod.spec.node_name for pod in self._pods_that_pass((wanted,))).items():
+                levels.put(self._nodes.only(node), count)
+        return self._counted_by_node[wanted]
 
     def _count(self, pod: Pod, *, present: bool) -> None:
+        self._counted_by_node.clear()
         node = pod.spec.node_name
         before = self._pods_on[node]
         self._pods_on[node] += 1 if present else -1
         if self._load:
-            self._load.move(self._nodes.named([node]), before, self._pods_on[node])
+            self._load.move(self._nodes.only(node), before, self._pods_on[node])
         for label in (None, *pod.metadata.labels.items()) if self._watching else ():
             for filters, counts in self._watching.get(label, ()):
                 if all(self.passes(pod, one) for one in filters):
@@ -229,9 +237,9 @@ class PodIndex:
                 self._foreign_terms[label].append(term)
         return owners
 
-    def _counted_owners(self, term: ForeignTerm) -> DomainCounts:
+    def _counted_owners(self, term: ForeignTerm) -> DomainPods:
         if term not in self._owner_counts:
-            counts = self._owner_counts[term] = DomainCounts(self._nodes, term.topology_key, self._nodes.all)
+            counts = self._owner_counts[term] = DomainPods(self._nodes, term.topology_key)
             for owner in self._owners[term]:
                 counts.update(owner, present=True)
         return self._owner_counts[term]

@@ -37,6 +37,8 @@ def _as_shares(points: Levels) -> Levels:
 
 
 def _node_affinity(nodes: Nodes, pod: Pod, feasible: NodeSet) -> Levels:
+    if not pod.spec.affinity.node_affinity.preferred:
+        return Levels({})
     points = Levels({0: feasible})
     for term in pod.spec.affinity.node_affinity.preferred:
         points = points.plus(Levels({term.weight: nodes.in_term(term.preference)}))
@@ -44,8 +46,11 @@ def _node_affinity(nodes: Nodes, pod: Pod, feasible: NodeSet) -> Levels:
 
 
 def _soft_taints(nodes: Nodes, pod: Pod, feasible: NodeSet) -> Levels:
+    taints = untolerated(nodes, pod, ("PreferNoSchedule",))
+    if not taints:
+        return Levels({})
     points = Levels({0: feasible})
-    for tainted in untolerated(nodes, pod, ("PreferNoSchedule",)).values():
+    for tainted in taints.values():
         points = points.plus(Levels({1: tainted}))
     return _as_shares(points).mapped(lambda share: 1 - share)
 

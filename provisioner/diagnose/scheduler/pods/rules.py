@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from provisioner.diagnose.scheduler.nodes.index import Nodes
 from provisioner.diagnose.scheduler.nodes.node_set import NodeSet
+from provisioner.diagnose.scheduler.pods.counts import DomainCounts, DomainPods
 from provisioner.diagnose.scheduler.pods.index import (
-    DomainCounts,
     PodFilter,
     PodIndex,
     expressions_or_none,
@@ -19,7 +19,7 @@ from provisioner.kube.api.pods import Pod, PodTerm, Spread
 from provisioner.kube.api.selectors import matches, narrowed
 
 
-def _pods_in(nodes: Nodes, groups: Sequence[DomainCounts], names: NodeSet, seen_from: Pod) -> str:
+def _pods_in(nodes: Nodes, groups: Sequence[DomainPods], names: NodeSet, seen_from: Pod) -> str:
     """Names the pods in the domains of these nodes. Those of other namespaces go by both parts of their name."""
     own_namespace = seen_from.metadata.namespace
 
@@ -48,7 +48,7 @@ def affinity_rules(nodes: Nodes, pod_index: PodIndex, pod: Pod) -> Iterator[Rule
     terms = pod.spec.affinity.pod_affinity.required
     # The scheduler counts only pods that match all the terms at once.
     filters = tuple(filter_of(term, pod) for term in terms)
-    partners = [pod_index.counts(filters, term.topology_key, nodes.all) for term in terms]
+    partners = [pod_index.passing(filters, term.topology_key) for term in terms]
     is_first = not any(counts.pods for counts in partners) and all(pod_index.passes(pod, one) for one in filters)
     for term, counts in zip(terms, partners, strict=True):
         yield _first_of_group_rule(nodes, term.topology_key) if is_first else _affinity_rule(nodes, pod, term, counts)
@@ -66,7 +66,7 @@ def _first_of_group_rule(nodes: Nodes, key: str) -> Rule:
     )
 
 
-def _affinity_rule(nodes: Nodes, pod: Pod, term: PodTerm, partners: DomainCounts) -> Rule:
+def _affinity_rule(nodes: Nodes, pod: Pod, term: PodTerm, partners: DomainPods) -> Rule:
     near = partners.occupied
 
     def words(_: NodeSet) -> str:
@@ -88,7 +88,7 @@ def _affinity_rule(nodes: Nodes, pod: Pod, term: PodTerm, partners: DomainCounts
 def anti_affinity_rules(nodes: Nodes, pod_index: PodIndex, pod: Pod) -> Iterator[Rule]:
     for term in pod.spec.affinity.pod_anti_affinity.required:
         yield _own_anti_affinity_rule(nodes, pod, pod_index.matching(term, pod))
-    objectors: dict[str, list[DomainCounts]] = defaultdict(list)
+    objectors: dict[str, list[DomainPods]] = defaultdict(list)
     for foreign, owners in pod_index.terms_about(pod):
         if foreign.weight is None and owners.pods:
             objectors[foreign.topology_key].append(owners)
@@ -96,7 +96,7 @@ def anti_affinity_rules(nodes: Nodes, pod_index: PodIndex, pod: Pod) -> Iterator
         yield _foreign_anti_affinity_rule(nodes, pod, objectors[key])
 
 
-def _own_anti_affinity_rule(nodes: Nodes, pod: Pod, others: DomainCounts) -> Rule:
+def _own_anti_affinity_rule(nodes: Nodes, pod: Pod, others: DomainPods) -> Rule:
     noun = noun_for(others.key)
     domain = noun if noun != others.key else f"node with another {others.key}"
 
@@ -109,7 +109,7 @@ def _own_anti_affinity_rule(nodes: Nodes, pod: Pod, others: DomainCounts) -> Rul
     return Rule("podAntiAffinity", others.occupied, words, remedy, f"its anti-affinity needs a {noun} to itself")
 
 
-def _foreign_anti_affinity_rule(nodes: Nodes, pod: Pod, groups: list[DomainCounts]) -> Rule:
+def _foreign_anti_affinity_rule(nodes: Nodes, pod: Pod, groups: list[DomainPods]) -> Rule:
     def words(names: NodeSet) -> str:
         owners = _pods_in(nodes, groups, names, pod)
         return f"the anti-affinity of {owners} excludes {_domains_of(nodes, groups[0], names)}"
@@ -133,7 +133,7 @@ def spread_counts(nodes: Nodes, pod_index: PodIndex, pod: Pod, spread: Spread) -
     # Unlike in every other place, an empty selector here counts no pod.
     labels = expressions_or_none(selector) or None
     wanted = PodFilter(labels, (pod.metadata.namespace,), counts_terminating=False)
-    return pod_index.counts((wanted,), spread.topology_key, eligible)
+    return pod_index.counts(wanted, spread.topology_key, eligible)
 
 
 def spread_rules(nodes: Nodes, pod_index: PodIndex, pod: Pod) -> Iterator[Rule]:

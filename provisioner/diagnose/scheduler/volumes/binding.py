@@ -122,13 +122,17 @@ class Offer(NamedTuple):
 
 
 class Offers:
-    """The PVs that fit a claim, the best first. On each node, the claim gets the first that the node can reach."""
+    """The PVs that fit a claim, the smallest first. On each node, the claim gets the first that the node can reach."""
 
     def __init__(self, offers: Iterable[Offer], nodes: Nodes) -> None:
         self._nodes = nodes
         self._offers = {offer.volume.metadata.name: offer for offer in offers}
         self._drivers = {driver_behind(offer.volume) for offer in self._offers.values()}
         self._coverage = Coverage((offer.nodes for offer in self._offers.values()), nodes.none)
+        # Local PVs may be thousands, so those are filed under their node. All others are under "".
+        self._names_by_node: dict[str, list[str]] = defaultdict(list)
+        for name, offer in self._offers.items():
+            self._names_by_node[offer.nodes.first if len(offer.nodes) == 1 else ""].append(name)
 
     @property
     def best(self) -> Volume | None:
@@ -145,7 +149,8 @@ class Offers:
     def on(self, node: str) -> Volume | None:
         if node not in self.nodes:
             return None
-        return next(offer.volume for offer in self._offers.values() if node in offer.nodes)
+        firsts = (self._first_on(node, self._names_by_node.get(filed, ())) for filed in (node, ""))
+        return min(filter(None, firsts), key=_size_and_name)
 
     def nodes_by_driver(self) -> dict[str, NodeSet]:
         if len(self._drivers) == 1:
@@ -169,6 +174,10 @@ class Offers:
     def withdraw(self, name: str) -> None:
         if offer := self._offers.pop(name, None):
             self._coverage.remove(offer.nodes)
+
+    def _first_on(self, node: str, names: Iterable[str]) -> Volume | None:
+        left = filter(None, map(self._offers.get, names))
+        return next((offer.volume for offer in left if node in offer.nodes), None)
 
     def _chosen(self) -> Iterator[Offer]:
         """Each PV with the nodes on which it is the first."""

@@ -46,14 +46,14 @@ class VolumeLimits:
         self._free = dict(self._limits)  # By driver and node.
         self._free_by_driver: dict[str, Levels] = {}
         for (driver, node), limit in self._limits.items():
-            self._free_by_driver.setdefault(driver, Levels({})).put(nodes.named([node]), limit)
+            self._free_by_driver.setdefault(driver, Levels({})).put(nodes.only(node), limit)
         self._users: Counter[tuple[DiskIdentity, str]] = Counter()  # The pods that use a disk on a node.
         self._used_on: dict[DiskIdentity, NodeSet] = defaultdict(lambda: nodes.none)
         self._counted: dict[Key, tuple[str, set[DiskIdentity]]] = {}  # The node and the disks of each pod.
         self._attached = set(self._attachments())
         for disk, node in self._attached:
             self._take_places(disk.driver, node, 1)
-        for pod in state.pods.values():
+        for pod in state.pods_with_claims():
             self.add(pod)
 
     def add(self, pod: Pod) -> None:
@@ -125,11 +125,12 @@ class VolumeLimits:
         self._users[disk, node] += change
         if was_used == (self._users[disk, node] > 0):
             return
-        self._used_on[disk] = self._used_on[disk] - {node} if was_used else self._used_on[disk] | {node}
+        used_on = self._used_on[disk]
+        self._used_on[disk] = used_on - self._nodes.only(node) if was_used else used_on | self._nodes.only(node)
         if (disk, node) not in self._attached:
             self._take_places(disk.driver, node, change)
 
     def _take_places(self, driver: str, node: str, count: int) -> None:
         if (before := self._free.get((driver, node))) is not None:
             self._free[driver, node] = before - count
-            self._free_by_driver[driver].move(self._nodes.named([node]), before, before - count)
+            self._free_by_driver[driver].move(self._nodes.only(node), before, before - count)

@@ -260,18 +260,21 @@ class Storage:
 
     def _static_volume_rule(self, name: str, claim: Claim, class_name: str, with_free: NodeSet) -> Rule:
         fitting = self._cluster.free_volumes.offers(claim)
-        remedy = remedies.CREATE_VOLUME
+        head, gist = f"class {class_name} makes no volumes, and", f"class {class_name} has too few free PVs"
         if with_free:
-            where = self._cluster.nodes.describe(with_free)
-            situation = f"a free PV that fits claim {name} is on {where} ({listed('PV', fitting.names)})"
-        elif fitting.best and not fitting.nodes:
+
+            def words(_: NodeSet) -> str:
+                where = self._cluster.nodes.describe(with_free)
+                return f"{head} a free PV that fits claim {name} is on {where} ({listed('PV', fitting.names)})"
+
+            return Rule("staticVolume", self._all, words, remedies.CREATE_VOLUME, gist, confines=True)
+        if fitting.best and not fitting.nodes:
             needs, _ = unreachable(self._cluster, fitting.best)
-            situation = f"PV {fitting.best.metadata.name}, which fits claim {name}, {needs}, which no node has"
+            text = f"{head} PV {fitting.best.metadata.name}, which fits claim {name}, {needs}, which no node has"
             remedy = remedies.create_again(fitting.best, "the right node affinity") + " Or give a node those labels."
-        else:
-            situation = f"no free PV is left for claim {name}"
-        text = f"class {class_name} makes no volumes, and {situation}"
-        return confining("staticVolume", self._all, text, remedy, f"class {class_name} has too few free PVs")
+            return confining("staticVolume", self._all, text, remedy, gist)
+        text = f"{head} no free PV is left for claim {name}"
+        return confining("staticVolume", self._all, text, remedies.CREATE_VOLUME, gist)
 
     def _capacity_rule(self, class_name: str, size: int) -> Rule:
         capacities, nodes = self._cluster.capacities, self._cluster.nodes

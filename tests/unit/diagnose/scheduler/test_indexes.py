@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from provisioner.cli import common
 from provisioner.cli.sidecar import flags
 from provisioner.diagnose.scheduler.nodes.node_set import Coverage, Numbering
+from provisioner.diagnose.scheduler.pods.counts import DomainCounts
+from provisioner.diagnose.scheduler.pods.index import PodFilter
 from provisioner.diagnose.scheduler.verdict import Verdict
 from provisioner.diagnose.state.cluster_state import ClusterState, key_of
 from provisioner.diagnose.state.contents import Contents
@@ -60,3 +62,20 @@ def test_indexes_that_follow_placed_and_evicted_pods_agree_with_fresh_ones(tmp_p
             key = chance.choice(sorted(cluster.pod_index.pods))
             cluster.evict(key)
             del snapshot.pods[key]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_pods_that_are_counted_at_once_come_to_the_same_as_one_by_one(tmp_path, seed):
+    chance = random.Random(seed)
+    snapshot = ClusterState(0)
+    Contents([str(saved(tmp_path, RandomCluster(seed, probes=0).objects))]).lay_over(snapshot)
+    cluster = common.cluster_of(snapshot, flags.parse([]))
+    nodes, pods = cluster.nodes, cluster.pod_index.pods.values()
+    every_pod = PodFilter(labels=(), namespaces=(), namespace_labels=())
+    assert pods
+    for key in sorted({key for labels in nodes.labels.values() for key in labels}):
+        eligible = nodes.named(name for name in nodes.all if chance.random() < 0.7)
+        one_by_one = DomainCounts(nodes, key, eligible)
+        for pod in pods:
+            one_by_one.update(pod, present=True)
+        assert cluster.pod_index.counts(every_pod, key, eligible).levels.sets == one_by_one.levels.sets
