@@ -4,10 +4,13 @@ import json
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from hack.bench import BenchError, dumps
 from hack.bench.results import Figures
@@ -19,23 +22,98 @@ from provisioner.devcluster.processes import accepts, environment_without, pytho
 from provisioner.devcluster.waiting import eventually
 
 _NAMESPACES = 20
+# What json.load does, but also for a file with a byte order mark or with several Lists.
+_JSON_LOAD = """
+import json, sys
+text, end, lists = open(sys.argv[1], encoding="utf-8-sig", newline="").read(), 0, []
+while (start := text.find("{", end)) >= 0:
+    loaded, end = json.JSONDecoder().raw_decode(text, start)
+    lists.append(loaded)
+"""
+
+
+class _Command(NamedTuple):
+    """With the status that it must end with, and words that it must print."""
+
+    title: str
+    argv: Sequence[str]
+    status: int
+    words: str
+
+
+class _Dump:
+    """A dump of `dumps.cluster_with_stuck_pods`, and what is asked of it. A plan has a replica for each node."""
+
+    def __init__(self, program: Sequence[str], folder: Path, nodes: int) -> None:
+        folder.mkdir()
+        self._program = program
+        self._stuck_pods = nodes // dumps.NODES_PER_STUCK_POD
+        self.file = folder / "dump.json"
+        self.nodes = nodes
+
+    def usual_commands(self) -> list[_Command]:
+        stuck = 2 * self._stuck_pods  # Each has a Pending claim.
+        return [
+            _Command("explain -A", self._argv("explain", "-A"), 1, f"{stuck:,} are stuck"),
+            self._plan("plan", dumps.stateful_set(self.nodes)),
+            _Command("volumes", self._argv("volumes"), 0, f"{self.nodes + self._stuck_pods:,} PVs"),
+        ]
+
+    def harder_commands(self) -> list[_Command]:
+        odd_pods = self.file.with_name("odd-pods.json")
+        dumps.write(odd_pods, chain.from_iterable(map(dumps.stuck_in_its_own_way, range(self._stuck_pods))))
+        explain = self._argv("explain", "-A", "-f", str(odd_pods))
+        manifests = dumps.harder_stateful_sets(self.nodes)
+        return [
+            _Command("explain -A with distinct causes", explain, 1, f"{3 * self._stuck_pods:,} are stuck"),
+            *(self._plan(f"plan with {what}", manifest) for what, manifest in manifests.items()),
+        ]
+
+    def measure(self, commands: Sequence[_Command]) -> Figures:
+        size = self.file.stat().st_size / 2**20
+        reference = _timed("json.load", [sys.executable, "-c", _JSON_LOAD, str(self.file)], 0)[0]["CPU of json.load, s"]
+        figures = {"Size of the dump, MiB": size, "CPU of json.load, s": reference}
+        for command in commands:
+            costs, _ = _timed(*command)
+            cpu, memory = f"CPU of {command.title}", f"Peak memory of {command.title}"
+            figures[f"{cpu}, s"] = costs[f"{cpu}, s"]
+            figures[f"{cpu} ÷ json.load"] = costs[f"{cpu}, s"] / reference
+            figures[f"{memory}, MiB"] = costs[f"{memory}, MiB"]
+            figures[f"{memory} ÷ the dump"] = costs[f"{memory}, MiB"] / size
+        return figures
+
+    def _plan(self, title: str, manifest: Object) -> _Command:
+        file = self.file.with_name(f"{title}.json")
+        file.write_text(json.dumps(manifest))
+        return _Command(title, self._argv("plan", "-f", str(file)), 0, f"{self.nodes:,} of {self.nodes:,} pods can be")
+
+    def _argv(self, *words: str) -> list[str]:
+        return [*self._program, *words, "-f", str(self.file)]
 
 
 def explain_and_plan(program: Sequence[str], nodes: int) -> Iterator[Figures]:
-    """`plan` places as many replicas as there are nodes."""
-    stuck_objects = 2 * (nodes // dumps.NODES_PER_STUCK_POD)  # Each stuck pod has a Pending claim.
+    """On a dump as kubectl prints it, and on one of a tenth of the nodes, for the growth of each command's cost."""
     with tempfile.TemporaryDirectory() as folder:
-        dump, manifest = Path(folder, "dump.json"), Path(folder, "manifest.json")
-        dumps.write(dump, dumps.cluster_with_stuck_pods(nodes))
-        manifest.write_text(json.dumps(dumps.stateful_set(nodes)))
-        explain, plan = ([*program, command, "-f", str(dump)] for command in ("explain", "plan"))
+        sizes = {"large": nodes, "small": max(nodes // 10, 10)}
+        large, small = (_Dump(program, Path(folder, name), size) for name, size in sizes.items())
+        for dump in (large, small):
+            dumps.write(dump.file, dumps.cluster_with_stuck_pods(dump.nodes))
         while True:
-            yield {
-                **_timed("explain pod", [*explain, "pod/stuck-0"], 1, "No node can take it")[0],
-                **_timed("explain -A", [*explain, "-A"], 1, f"{stuck_objects:,} are stuck")[0],
-                **_timed("plan", [*plan, "-f", str(manifest)], 0, f"{nodes:,} of {nodes:,} pods can be placed")[0],
-                "Size of the dump, MB": dump.stat().st_size / 1e6,
-            }
+            figures = large.measure(large.usual_commands() + large.harder_commands())
+            for command in small.usual_commands() + small.harder_commands():
+                cpu = f"CPU of {command.title}, s"
+                growth = figures[cpu] / _timed(*command)[0][cpu]
+                figures[f"CPU of {command.title}, {large.nodes:,} ÷ {small.nodes:,} nodes"] = growth
+            yield figures
+
+
+def other_form(program: Sequence[str], nodes: int, form: str) -> Iterator[Figures]:
+    """`form` is one of dumps.FORMS."""
+    with tempfile.TemporaryDirectory() as folder:
+        dump = _Dump(program, Path(folder, "dump"), nodes)
+        dumps.FORMS[form](dump.file, nodes)
+        while True:
+            yield dump.measure(dump.usual_commands())
 
 
 def compare(program: Sequence[str], nodes: int, volumes: int) -> Iterator[Figures]:

@@ -1,11 +1,14 @@
 """Dumps of large clusters, as `kubectl get -o json` prints them, for the read-only commands."""
 
-import json
-import textwrap
+import codecs
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from provisioner.devcluster.objects import HOSTNAME, ZONE, Object
 
@@ -15,7 +18,12 @@ DRIVER, DRIVER_ZONE = "ebs.csi.aws.com", "topology.ebs.csi.aws.com/zone"
 ZONES = ("us-east-1a", "us-east-1b", "us-east-1c")
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+LOCAL_DRIVER, LOCAL_KEY = "local.example.com", "local.example.com/node"
 WHEN = "2025-06-01T12:00:00Z"
+_NOT_IN_LEAN_DUMPS = {
+    *("annotations", "creationTimestamp", "resourceVersion", "ownerReferences", "images"),
+    *("containers", "dnsPolicy", "tolerations", "containerStatuses", "podIPs"),
+}
 
 
 def stored(version: str, kind: str, name: str, metadata: Object, **fields: Any) -> Object:
@@ -32,22 +40,33 @@ def zone_of(number: int) -> str:
     return ZONES[number % len(ZONES)]
 
 
-def conditions(*types: str) -> list[Object]:
-    return [{"lastProbeTime": None, "lastTransitionTime": WHEN, "status": "True", "type": one} for one in types]
+def conditions(name: str, *types: str) -> list[Object]:
+    """As in a real cluster, each object has times of its own."""
+    first = datetime(2025, 6, 1, 12, tzinfo=UTC) + timedelta(seconds=zlib.crc32(name.encode()) % 1_000_000)
+    return [
+        {"lastProbeTime": None, "lastTransitionTime": first + timedelta(seconds=number), "status": "True", "type": one}
+        for number, one in enumerate(types)
+    ]
 
 
 def node(number: int) -> Iterator[Object]:
     name, zone = node_name(number), zone_of(number)
     labels = {HOSTNAME: name, ZONE: zone, DRIVER_ZONE: zone, "kubernetes.io/os": "linux", "pool": f"p{number % 8}"}
-    labels |= {f"example.com/fact-{n}": f"value-{(number + n) % 5}" for n in range(10)}
+    labels |= {LOCAL_KEY: name} | {f"example.com/fact-{n}": f"value-{(number + n) % 5}" for n in range(10)}
     resources = {"cpu": "16", "ephemeral-storage": "104845292Ki", "memory": "64Gi", "pods": "110"}
     images = [{"names": [f"example.com/i{n}@sha256:{n:064}", f"example.com/i{n}:1"], "sizeBytes": n} for n in range(20)]
-    status = {"allocatable": resources, "capacity": resources, "conditions": conditions("Ready"), "images": images}
+    status = {
+        "allocatable": resources,
+        "capacity": resources,
+        "conditions": conditions(name, "Ready"),
+        "images": images,
+    }
     taints = [{"effect": "NoSchedule", "key": "gpu", "value": "true"}] if number % 20 == 7 else []
     spec = {"taints": taints, "unschedulable": number % 100 == 9}
     yield stored("v1", "Node", name, {"labels": labels}, spec=spec, status=status)
     drivers = [
-        {"name": DRIVER, "nodeID": f"i-{number:017x}", "topologyKeys": [DRIVER_ZONE], "allocatable": {"count": 25}}
+        {"name": DRIVER, "nodeID": f"i-{number:017x}", "topologyKeys": [DRIVER_ZONE], "allocatable": {"count": 25}},
+        {"name": LOCAL_DRIVER, "nodeID": name, "topologyKeys": [LOCAL_KEY]},
     ]
     yield stored("storage.k8s.io/v1", "CSINode", name, {}, spec={"drivers": drivers})
 
@@ -57,7 +76,8 @@ def term(app: str, key: str) -> Object:
 
 
 def pod(name: str, namespace: str, app: str, claims: list[str], **spec: Any) -> Object:
-    mounts = [{"mountPath": "/var/run/secrets/kubernetes.io/serviceaccount", "name": "token", "readOnly": True}]
+    token = f"kube-api-access-{zlib.crc32(name.encode()) % 0x100000:05x}"
+    mounts = [{"mountPath": "/var/run/secrets/kubernetes.io/serviceaccount", "name": token, "readOnly": True}]
     probe = {"failureThreshold": 3, "httpGet": {"path": "/healthz", "port": 8080}, "periodSeconds": 10}
     container = {
         "env": [{"name": f"SETTING_{n}", "value": f"https://service-{n}.{namespace}.svc:8443"} for n in range(8)],
@@ -72,7 +92,7 @@ def pod(name: str, namespace: str, app: str, claims: list[str], **spec: Any) -> 
         "volumeMounts": mounts,
     }
     sources = [{"serviceAccountToken": {"expirationSeconds": 3607, "path": "token"}}, {"configMap": {"name": "ca"}}]
-    volumes: list[Object] = [{"name": "token", "projected": {"defaultMode": 420, "sources": sources}}]
+    volumes: list[Object] = [{"name": token, "projected": {"defaultMode": 420, "sources": sources}}]
     volumes += [{"name": claim, "persistentVolumeClaim": {"claimName": claim}} for claim in claims]
     tolerations = [
         {"effect": "NoExecute", "key": f"node.kubernetes.io/{key}", "operator": "Exists", "tolerationSeconds": 300}
@@ -87,7 +107,7 @@ def pod(name: str, namespace: str, app: str, claims: list[str], **spec: Any) -> 
     state = {"containerID": f"containerd://{'a' * 64}", "imageID": f"example.com/{app}@sha256:{'b' * 64}"}
     running = {
         "conditions": conditions(
-            "PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"
+            name, "PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"
         ),
         "containerStatuses": [{**state, "name": "main", "ready": True, "state": {"running": {"startedAt": WHEN}}}],
         "phase": "Running",
@@ -152,31 +172,53 @@ def stuck(number: int) -> Iterator[Object]:
         yield pod(name, "default", name, [data, scratch]) | {"status": {"phase": "Pending", "conditions": [refusal]}}
 
 
-def spread(app: str) -> list[Object]:
-    return [{"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", **term(app, ZONE)}]
+def stuck_in_its_own_way(number: int) -> Iterator[Object]:
+    """No two of these have the same rules, or the same cause."""
+    name = f"odd-{number}"
+    yield from bound(name, "default", zone_of(number))
+    rules = {
+        "affinity": {"podAntiAffinity": {REQUIRED: [term(name, HOSTNAME), term("db", HOSTNAME)]}},
+        "nodeSelector": {HOSTNAME: node_name(number + 1)},
+        "topologySpreadConstraints": spread("db"),
+    }
+    yield pod(name, "default", name, [name], **rules)
 
 
-def stateful_set(replicas: int) -> Object:
-    """Each replica has a new volume, a spread over zones, and a preference for a node of its own."""
+def spread(app: str, key: str = ZONE) -> list[Object]:
+    return [{"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", **term(app, key)}]
+
+
+def stateful_set(replicas: int, class_name: str = "gp3", **rules: Any) -> Object:
+    """Each replica has a new volume. Without `rules`, it has a spread over zones and prefers a node of its own."""
     apart = {"podAntiAffinity": {PREFERRED: [{"weight": 100, "podAffinityTerm": term("new", HOSTNAME)}]}}
+    rules = rules or {"affinity": apart, "topologySpreadConstraints": spread("new")}
     template = {
         "metadata": {"labels": {"app": "new"}},
-        "spec": {
-            "affinity": apart,
-            "containers": [{"name": "main", "image": "example.com/new:1"}],
-            "topologySpreadConstraints": spread("new"),
-        },
+        "spec": {"containers": [{"name": "main", "image": "example.com/new:1"}], **rules},
     }
-    claims = [{"metadata": {"name": "data"}, "spec": new_claim("gp3")}]
+    claims = [{"metadata": {"name": "data"}, "spec": new_claim(class_name)}]
     selector = {"matchLabels": {"app": "new"}}
     spec = {"replicas": replicas, "selector": selector, "template": template, "volumeClaimTemplates": claims}
     return {"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "new"}, "spec": spec}
+
+
+def harder_stateful_sets(replicas: int) -> dict[str, Object]:
+    """By what makes them harder. Their pods tolerate every taint, so that there is a node for each."""
+    anywhere = [{"operator": "Exists"}]
+    apart = {"podAntiAffinity": {REQUIRED: [term("new", HOSTNAME)]}}
+    spreads = spread("new") + spread("new", HOSTNAME)
+    return {
+        "required anti-affinity": stateful_set(replicas, tolerations=anywhere, affinity=apart),
+        "a spread over nodes": stateful_set(replicas, tolerations=anywhere, topologySpreadConstraints=spreads),
+        "a host-local driver": stateful_set(replicas, "local", tolerations=anywhere),
+    }
 
 
 def cluster_with_stuck_pods(nodes: int) -> Iterator[Object]:
     """Half of the pods have anti-affinity and a tenth a volume."""
     mode = "WaitForFirstConsumer"
     yield stored("storage.k8s.io/v1", "StorageClass", "gp3", {}, provisioner=DRIVER, volumeBindingMode=mode)
+    yield stored("storage.k8s.io/v1", "StorageClass", "local", {}, provisioner=LOCAL_DRIVER, volumeBindingMode=mode)
     for number in range(nodes):
         yield from node(number)
         for slot in range(PODS_PER_NODE):
@@ -188,6 +230,36 @@ def cluster_with_stuck_pods(nodes: int) -> Iterator[Object]:
             yield from () if slot else bound(name, namespace, zone_of(number))
     for number in range(nodes // NODES_PER_STUCK_POD):
         yield from stuck(number)
+
+
+def other_kinds(nodes: int) -> Iterator[Object]:
+    """What else a dump of a whole cluster holds. Some of its text is not ASCII."""
+    schema = {f"field{n}": {"description": "Größe des Datenträgers. " * 4, "type": "string"} for n in range(200)}
+    for number in range(nodes):
+        name, where = f"other-{number}", {"namespace": f"team-{number % 50}"}
+        yield stored("v1", "ConfigMap", name, where, data={f"key-{n}": "設定 ✓ 🚀 " * 10 for n in range(10)})
+        yield stored("v1", "Secret", name, where, data={"tls.crt": "QUJD" * 500}, type="Opaque")
+        template = {"spec": pod(name, where["namespace"], name, [])["spec"]}
+        yield stored("apps/v1", "ReplicaSet", name, where, spec={"replicas": 0, "template": template})
+        for slot in range(PODS_PER_NODE):
+            about = {"apiVersion": "v1", "kind": "Pod", "name": f"app-{number // 20}-{slot}-7d-{number}", **where}
+            kind, reason = ("Warning", "Unhealthy") if slot == 1 else ("Normal", "Pulled")
+            news = {"type": kind, "reason": reason, "message": f"Container main of „{about['name']}“: {reason}"}
+            yield stored("v1", "Event", f"{name}.{slot}", where, involvedObject=about, lastTimestamp=WHEN, **news)
+        yield from bound(name, where["namespace"], zone_of(number))
+        if number % 50 == 0:
+            yield stored("apiextensions.k8s.io/v1", "CustomResourceDefinition", name, {}, spec={"properties": schema})
+
+
+def lean(obj: Object) -> Object:
+    """As a script would write it: with little more than what decides where a pod can go."""
+    parts = {name: part for name, part in obj.items() if isinstance(part, dict)}
+    kept = {name: {key: part[key] for key in part.keys() - _NOT_IN_LEAN_DUMPS} for name, part in parts.items()}
+    if obj["kind"] == "Pod":
+        kept["spec"]["volumes"] = [one for one in obj["spec"]["volumes"] if "projected" not in one]
+        if "nodeName" in obj["spec"]:
+            del kept["status"]["conditions"]
+    return obj | kept
 
 
 def volume_of_the_go_sidecar(number: int, claim: Object) -> Object:
@@ -224,9 +296,39 @@ def cluster_of_the_go_sidecar(nodes: int, volumes: int) -> Iterator[Object]:
         yield stored("v1", "PersistentVolume", name, volume["metadata"], spec=volume["spec"], status=claim["status"])
 
 
-def write(path: Path, objects: Iterable[Object]) -> None:
-    with path.open("w") as file:
-        file.write('{\n    "apiVersion": "v1",\n    "items": [\n')
-        for number, obj in enumerate(objects):
-            file.write((",\n" if number else "") + textwrap.indent(json.dumps(obj, indent=4, sort_keys=True), " " * 8))
-        file.write('\n    ],\n    "kind": "List"\n}\n')
+def _write_compact(path: Path, nodes: int) -> None:
+    write(path, cluster_with_stuck_pods(nodes), compact=True)
+
+
+def _write_mixed(path: Path, nodes: int) -> None:
+    write(path, cluster_with_stuck_pods(nodes), other_kinds(nodes), on_windows=True)
+
+
+def _write_lean(path: Path, nodes: int) -> None:
+    write(path, map(lean, cluster_with_stuck_pods(nodes)), compact=True)
+
+
+FORMS = {
+    "compact": _write_compact,
+    "with other kinds in a second List, a byte order mark and CRLF": _write_mixed,
+    "compact, with lean objects": _write_lean,
+}
+
+
+def write(path: Path, *lists: Iterable[Object], compact: bool = False, on_windows: bool = False) -> None:
+    """One List after another. A file that was saved on Windows has a byte order mark, and CRLF."""
+    with path.open("wb") as file:
+        file.write(codecs.BOM_UTF8 if on_windows else b"")
+        for objects in lists:
+            for piece in _list_of(objects, compact):
+                file.write(piece.replace(b"\n", b"\r\n") if on_windows else piece)
+
+
+def _list_of(objects: Iterable[Object], compact: bool) -> Iterator[bytes]:
+    yield b'{\n    "apiVersion": "v1",\n    "items": ['
+    for number, obj in enumerate(objects):
+        text = msgspec.json.encode(obj, order="sorted")
+        if not compact:
+            text = (b"\n" + msgspec.json.format(text, indent=4)).replace(b"\n", b"\n" + b" " * 8)
+        yield b"," + text if number else text
+    yield b'\n    ],\n    "kind": "List"\n}\n'

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from hack.bench import commands
+from hack.bench import commands, dumps
 from hack.bench import measurements as measure
 from hack.bench.cluster import Size
 from hack.bench.population import LOCAL_DRIVER
@@ -24,7 +24,8 @@ SCENARIOS = {
     "heartbeats": "--updates Node status updates a second",
     "relist": "the longest hold of the event loop while everything is listed again",
     "soak": "--soak seconds of creates and deletes; once, unless named as soak:N",
-    "explain": "explain and plan on dumps of half of --nodes and of all, with ten pods on each node",
+    "explain": "explain, plan and volumes on a dump of --nodes nodes with ten pods each, and on one of a tenth",
+    "dumps": "the same commands on that dump in other forms: compact, with many other kinds, and lean",
     "compare": "compare on a dump of --nodes nodes and twice as many PVs",
     "upgrade": "upgrade-volumes --vendor-keys on twice as many Bound PVs as --claims",
     "move": "move of a tenth as many claims as --claims, each with a pod, ten at a time",
@@ -134,14 +135,14 @@ def trials_for(rounds: Mapping[str, int], scale: Scale) -> list[Trial]:
 
 
 def command_trials_for(rounds: Mapping[str, int], scale: Scale) -> list[CommandTrial]:
-    nodes, half, converted = scale.nodes, scale.nodes // 2, scale.claims * 2
+    nodes, converted = scale.nodes, scale.claims * 2
     moved = max(scale.claims // 10, 1)
-    explain_half, explain_all = (partial(commands.explain_and_plan, nodes=number) for number in (half, nodes))
+    dump, other_form = f"A dump of {nodes:,} nodes", partial(commands.other_form, nodes=nodes)
     compare = partial(commands.compare, nodes=nodes, volumes=nodes * 2)
     upgrade = partial(commands.upgrade_volumes, volumes=converted)
     catalogue = [
-        CommandTrial("explain-half", f"A dump of {half:,} nodes", "explain", explain_half),
-        CommandTrial("explain", f"A dump of {nodes:,} nodes", "explain", explain_all),
+        CommandTrial("explain", dump, "explain", partial(commands.explain_and_plan, nodes=nodes)),
+        *(CommandTrial(form, f"{dump}, {form}", "dumps", partial(other_form, form=form)) for form in dumps.FORMS),
         CommandTrial("compare", f"A dump of {Size(nodes, nodes * 2)}", "compare", compare),
         CommandTrial("upgrade", f"Converting {converted:,} Bound PVs", "upgrade", upgrade),
         CommandTrial("move", f"Moving {moved:,} claims", "move", partial(commands.move, claims=moved, at_once=10)),

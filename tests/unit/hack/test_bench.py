@@ -4,13 +4,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from hack.bench import BenchError, chart, tables
+from hack.bench import BenchError, chart, dumps, tables
 from hack.bench.__main__ import main
 from hack.bench.measurements import relisted, sustained_rate, traffic
 from hack.bench.results import CPU, OURS, PEAK, PEER, Results, Section, load, rounded
 from hack.bench.runner import turns
 from hack.bench.scenarios import QUICK, SCENARIOS, Scale, command_trials_for, trials_for
 from provisioner.devcluster.plane import AuditedRequest
+from tests.unit.diagnose.running import run
 
 
 def section(title, figure, ours, peer=(), grown_from=""):
@@ -84,7 +85,14 @@ def test_every_scenario_measures_something_and_a_shared_trial_is_made_once():
 
 def test_the_read_only_commands_give_the_answers_that_their_scenarios_expect(capsys):
     assert main(["explain", "compare", "--quick", "--nodes=20"]) == 0
-    assert {"explain pod, s", "plan, s", "compare, s"} <= {row[0] for row in rows(capsys.readouterr().out)}
+    ratios = {"CPU of explain -A ÷ json.load", "Peak memory of volumes ÷ the dump", "CPU of plan, 20 ÷ 10 nodes"}
+    assert {*ratios, "compare, s"} <= {row[0] for row in rows(capsys.readouterr().out)}
+
+
+@pytest.mark.parametrize("form", dumps.FORMS)
+def test_each_form_of_the_dump_gives_the_same_answer(tmp_path, form):
+    dumps.FORMS[form](file := tmp_path / "dump.json", 20)
+    assert "8 are stuck, with 4 causes" in run("explain", "-A", "-f", file).out
 
 
 def test_the_sidecars_take_turns_to_go_first():
