@@ -8,7 +8,7 @@ First Warnings are sent before Normal events, and those before repeats.
 
 Memory is bounded in two parts. A series holds its text only until it is written, and all such texts together stay
 within MAX_WAITING_BYTES. What is remembered afterwards has a fixed size, for at most MAX_SERIES series. Together that
-is about 25 MiB.
+is about 18 MiB.
 """
 
 import asyncio
@@ -28,10 +28,10 @@ from provisioner.kube.errors import ApiError, Conflict, NotFound
 log = logging.getLogger(__name__)
 MAX_MESSAGE = 1024
 MAX_MESSAGES = 5
-MAX_WAITING_BYTES = 6 << 20
-MAX_SERIES = 52_000  # A Normal event and a Warning for each of 25,000 failing claims, and some for the others.
+MAX_WAITING_BYTES = 4 << 20
+MAX_SERIES = 35_000  # A Warning for each of 25,000 failing claims, and those from before it was crowded.
 _CROWDED_SERIES = 10_000  # With more, an object's messages of one reason all take turns in one series.
-_MAX_OBJECTS_WITHOUT_WARNINGS = 1024
+_MAX_OBJECTS_WITH_NORMAL_EVENTS = 1024  # Those are seldom repeated.
 _BYTES_BESIDE_A_TEXT = 400  # For the series that waits, and its timer.
 _WRITES_AT_ONCE = 8
 _TRIES = 60
@@ -78,8 +78,8 @@ class Recorder:
         self._component = component
         self._timing = timing or EventTiming()
         self._clock = asyncio.get_running_loop().time
-        self._with_warnings: OrderedDict[Reference, list[_Series]] = OrderedDict()
-        self._without_warnings: OrderedDict[Reference, list[_Series]] = OrderedDict()
+        self._warning_histories: OrderedDict[Reference, list[_Series]] = OrderedDict()
+        self._normal_histories: OrderedDict[Reference, list[_Series]] = OrderedDict()
         self._warnings: deque[_Series] = deque()
         self._normals: deque[_Series] = deque()
         self._repeats: deque[_Series] = deque()
@@ -127,7 +127,7 @@ class Recorder:
     def _record(self, about: Reference, kind: str, reason: str, message: str) -> None:
         now = time.time()
         history = self._history(about, kind)
-        similar = [series for series in history if series.type == kind and series.reason == reason]
+        similar = [series for series in history if series.reason == reason]
         series = next((series for series in similar if series.message_hash == hash(message)), None)
         most_messages = MAX_MESSAGES if self._series_remembered < _CROWDED_SERIES else 1
         if series is None and len(similar) < most_messages:
@@ -149,24 +149,20 @@ class Recorder:
         self._keep_within_bounds()
 
     def _history(self, about: Reference, kind: str) -> list[_Series]:
-        """Objects that have had a Warning are likely to have more events, so far more of them are remembered."""
-        has_warnings = kind == "Warning" or about in self._with_warnings
-        histories = self._with_warnings if has_warnings else self._without_warnings
-        if about not in histories:
-            history = self._without_warnings.pop(about, [])
-            histories[history[0].about if history else about] = history
+        histories = self._warning_histories if kind == "Warning" else self._normal_histories
+        history = histories.setdefault(about, [])
         histories.move_to_end(about)
-        return histories[about]
+        return history
 
     def _set_message(self, series: _Series, message: str | None) -> None:
         self._bytes_waiting += _waiting_bytes(message) - _waiting_bytes(series.message)
         series.message = message
 
     def _keep_within_bounds(self) -> None:
-        if len(self._without_warnings) > _MAX_OBJECTS_WITHOUT_WARNINGS:
-            self._forget_oldest(self._without_warnings)
+        if len(self._normal_histories) > _MAX_OBJECTS_WITH_NORMAL_EVENTS:
+            self._forget_oldest(self._normal_histories)
         while self._series_remembered > MAX_SERIES:
-            self._forget_oldest(self._with_warnings or self._without_warnings)
+            self._forget_oldest(self._warning_histories or self._normal_histories)
         while self._bytes_waiting > MAX_WAITING_BYTES and (series := self._take_least_urgent()):
             self._drop(series)
 

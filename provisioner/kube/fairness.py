@@ -97,8 +97,9 @@ class FairLine(Generic[T]):
         return any(share.priority is priority for share in self._items)
 
     def add(self, item: T, share: Share) -> None:
-        self._shares[item] = share
-        self._items.setdefault(share, OrderedDict())[item] = None
+        items = self._items.setdefault(share, OrderedDict())
+        self._shares[item] = self._shares[next(iter(items))] if items else share  # One copy serves all its items.
+        items[item] = None
         for account in self._join(share):
             account.waiting += 1
 

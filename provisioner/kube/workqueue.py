@@ -15,6 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 from msgspec import Struct
 
 from provisioner import metrics
+from provisioner.kube.delays import Delays
 from provisioner.kube.errors import ApiError
 from provisioner.kube.fairness import CURRENT_SHARE, FairLine, Priority, Share
 
@@ -61,7 +62,7 @@ class WorkQueue(Generic[K]):
         self._added_at: dict[K, float] = {}
         self._running: dict[K, _Running] = {}
         self._added_while_running: dict[K, Priority] = {}
-        self._timers: dict[K, asyncio.TimerHandle] = {}
+        self._delays = Delays[K](self.add)
         self._failures: dict[K, int] = {}
         self._open = False
         self._metrics = metrics.QueueMetrics(name, self.__len__, self._ages)
@@ -90,8 +91,7 @@ class WorkQueue(Generic[K]):
         waiting_in = self._line.share_of(key)
         if waiting_in and waiting_in.priority <= priority:
             return
-        if timer := self._timers.pop(key, None):
-            timer.cancel()
+        self._delays.discard(key)
         if not waiting_in:
             self._metrics.adds.inc()
             self._added_at[key] = self._clock()
@@ -101,13 +101,13 @@ class WorkQueue(Generic[K]):
 
     def add_unless_waiting(self, key: K, priority: Priority = Priority.FIRST_TRY) -> None:
         """For resyncs and our own writes, which must not cut a back-off or a planned wait short."""
-        if key not in self._timers and key not in self._failures:
+        if key not in self._delays and key not in self._failures:
             self.add(key, priority)
 
     def end_backoffs(self) -> None:
         """What made keys fail may have passed: each runs at its next turn, and its delays start again."""
         for key in list(self._failures):
-            if key in self._timers:
+            if key in self._delays:
                 self.add(key)
         self._failures.clear()
 
@@ -123,8 +123,7 @@ class WorkQueue(Generic[K]):
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            for timer in self._timers.values():
-                timer.cancel()
+            self._delays.clear()
 
     async def drain(self) -> None:
         """Starts nothing new, and waits for the work in hand."""
@@ -172,4 +171,4 @@ class WorkQueue(Generic[K]):
         if requeue.after is None or requeue.failed:
             self._failures[key] = self.failures(key) + 1
             self._metrics.retries.inc()
-        self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+        self._delays.add(key, delay)

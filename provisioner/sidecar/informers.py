@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from sys import intern
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from provisioner.kube.api.names import is_dns_subdomain
 from provisioner.kube.api.types import BETA_CLASS, MIGRATED_TO, SELECTED_NODE, Claim, StorageClass
 from provisioner.kube.client import Client
 from provisioner.kube.informer import Informer
+from provisioner.sharing import shared
 from provisioner.sidecar.evidence import Evidence
 from provisioner.topology.index import NodeFacts, NodeIndex, Registration, node_facts, registration
 from provisioner.volumes.builder import serves, source_of
@@ -39,16 +41,35 @@ class OwnNode(NamedTuple):
     topology: Mapping[str, str]
 
 
+def _compact(claim: Claim, passed_prefixes: tuple[str, ...]) -> Claim:
+    """What provisioning reads of a claim, in little memory.
+
+    An annotation that is not passed to the driver can only name something, such as a Secret. One character more than a
+    name can have is kept of it, so that a value which is cut short names nothing.
+    """
+    meta = claim.metadata
+    annotations = {}
+    for key, whole in meta.annotations.items():
+        value = whole if key.startswith(passed_prefixes) else whole[: _LONGEST_NAME + 1]
+        annotations[shared(key)] = intern(value) if key == SELECTED_NODE else shared(value)
+    kept = types.Meta(
+        name=meta.name,
+        namespace=shared(meta.namespace),
+        uid=meta.uid,
+        labels=shared(meta.labels),
+        finalizers=shared(meta.finalizers),
+        deletion_timestamp=meta.deletion_timestamp,
+        annotations=shared(annotations),
+    )
+    return Claim(kept, shared(claim.spec), shared(claim.status))
+
+
 def _outline(claim: Claim) -> Claim:
     """A claim that we do not serve, without the parts whose size its author chooses."""
     meta = claim.metadata
-    # One character more than a name can have, so that a value which is cut short matches none.
-    annotations = {key: meta.annotations[key][: _LONGEST_NAME + 1] for key in _ROUTING if key in meta.annotations}
-    return replace(
-        claim,
-        metadata=replace(meta, resource_version="", annotations=annotations, labels={}, owner_references=()),
-        spec=replace(claim.spec, selector=None),
-    )
+    routing = {key: meta.annotations[key] for key in _ROUTING if key in meta.annotations}
+    bare = Claim(replace(meta, annotations=routing, labels={}), replace(claim.spec, selector=None), claim.status)
+    return _compact(bare, passed_prefixes=())
 
 
 class Informers:
@@ -61,6 +82,7 @@ class Informers:
         self._client = client
         self._driver = options.driver
         self._driver_attaches = "PUBLISH_UNPUBLISH_VOLUME" in options.capabilities
+        self._passed_prefixes = options.annotation_prefixes
         self._class_names: set[str] = set()
         self.own_node = own_node
         self.pending: dict[str, Claim] = {}  # By UID: the claims that are ours to serve.
@@ -117,14 +139,6 @@ class Informers:
             return None
         return self.classes.items.get(name) or await self._client.get(resources.CLASSES, StorageClass, name)
 
-    def volumes_of_disk(self, handle: str) -> list[str]:
-        """The names of the PVs that may refer to this disk, by the cache, which may be late."""
-        return self.volume_index.volumes_of_disk(handle)
-
-    async def volumes_of_disk_now(self, handle: str) -> dict[str, VolumeRecord]:
-        """The same from the API server, with their records. It is costly. Raises ApiError."""
-        return await self.evidence.volumes_of_disk(handle)
-
     def reaches(self, volume: types.Volume) -> bool:
         return reachable(volume, self.own_node.topology if self.own_node else None)
 
@@ -149,7 +163,7 @@ class Informers:
     def _trim_claim(self, claim: Claim) -> Claim | None:
         """Any driver's claim is kept while it needs a source, or is one: all sidecars share that finalizer."""
         if self._is_pending(claim):
-            return replace(claim, metadata=replace(claim.metadata, resource_version=""))
+            return _compact(claim, self._passed_prefixes)
         needs_source = not claim.spec.volume_name and source_of(claim)
         if needs_source or FINALIZERS[CLAIM] in claim.metadata.finalizers:
             return _outline(claim)

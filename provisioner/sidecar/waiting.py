@@ -3,6 +3,7 @@
 import time
 from enum import StrEnum
 from functools import partial
+from operator import countOf
 from typing import Generic, TypeVar
 
 from prometheus_client import Gauge
@@ -27,24 +28,27 @@ class Waiting(Generic[R]):
 
     def __init__(self, gauges: WaitingGauges, reasons: type[R]) -> None:
         self._reasons: dict[str, R] = {}
-        self._since: dict[R, dict[str, float]] = {reason: {} for reason in reasons}
-        for reason, since in self._since.items():
-            gauges.count.labels(reason.value).set_function(since.__len__)
+        self._since: dict[str, float] = {}
+        for reason in reasons:
+            gauges.count.labels(reason.value).set_function(partial(self._count, reason))
             gauges.oldest.labels(reason.value).set_function(partial(self._oldest_age, reason))
 
     def set(self, key: str, reason: R, since: float | None = None) -> None:
         """A key's age counts from its first `set`, or from `since` (seconds since the epoch), whatever its reason."""
-        began = self._since[self._reasons[key]].pop(key) if key in self._reasons else time.time()
         self._reasons[key] = reason
-        self._since[reason][key] = began if since is None else since
+        self._since[key] = self._since.get(key, time.time()) if since is None else since
 
     def discard(self, key: str) -> None:
         if key in self._reasons:
-            del self._since[self._reasons.pop(key)][key]
+            del self._reasons[key], self._since[key]
 
     def reason(self, key: str) -> R | None:
         return self._reasons.get(key)
 
+    def _count(self, reason: R) -> int:
+        return countOf(self._reasons.values(), reason)
+
     def _oldest_age(self, reason: R) -> float:
         now = time.time()
-        return max(0, now - min(self._since[reason].values(), default=now))
+        moments = (self._since[key] for key, each in self._reasons.items() if each is reason)
+        return max(0, now - min(moments, default=now))

@@ -59,7 +59,7 @@ def open_clients(settings: Settings, api: ApiServer, resources: AsyncExitStack) 
     def client(qps: float = 0, burst: int = 1, connections: int = 8, timeout: float = 65) -> Client:
         transport = api.new_transport(api.config, timeout, WATCH_SILENCE_SECONDS)
         resources.push_async_callback(transport.close)
-        return kind(api.config, qps, burst, connections, fence=None, transport=transport)
+        return kind(api.config, qps, burst, connections, transport=transport)
 
     return Clients(
         election=client(),
@@ -74,7 +74,7 @@ def open_driver(settings: Settings, channel: Channel, resources: AsyncExitStack)
     """That of a dry run sends no call that changes anything."""
     kind = ReadOnlyDriver if settings.dry_run else Driver
     resources.push_async_callback(channel.close)
-    return kind(settings.csi_address, settings.timeout, fence=None, channel=channel)
+    return kind(settings.csi_address, settings.timeout, channel=channel)
 
 
 def fence(election: Election, clients: Clients, driver: Driver) -> None:

@@ -18,7 +18,7 @@ from provisioner.topology.index import NodeIndex
 from provisioner.topology.nearness import segments_near
 from provisioner.topology.policy import Policy
 from provisioner.topology.presets import EBS, EBS_EXCLUSION
-from provisioner.topology.segments import Keys, Segment, short_list, within
+from provisioner.topology.segments import Keys, Segment, position_of, short_list, within
 
 _MAX_REPLICA_ZONES = 3  # In how many zones a regional disk may lie.
 
@@ -153,7 +153,7 @@ def _for_node(index: NodeIndex, policy: Policy, placement: Placement) -> Require
         return Requirement((place,))
     requisite = _allowed(index, policy, placement.allowed, tuple(own)).requisite
     if policy.translate or not placement.allowed:
-        return Requirement(requisite, requisite.index(place))
+        return Requirement(requisite, position_of(place, requisite))
     return Requirement(requisite, next(i for i, found in enumerate(requisite) if within(found, own)))
 
 
@@ -200,7 +200,7 @@ def _for_any_node(index: NodeIndex, policy: Policy, placement: Placement) -> Req
         beside_source = _for_copy(index, policy, placement, placement.source)
         if beside_source:
             return beside_source
-    return Requirement(requisite, requisite.index(starts[spread(placement.claim_name) % len(starts)]))
+    return Requirement(requisite, position_of(starts[spread(placement.claim_name) % len(starts)], requisite))
 
 
 def _for_copy(index: NodeIndex, policy: Policy, placement: Placement, source: NodeSelector) -> Requirement | None:
@@ -215,7 +215,7 @@ def _for_copy(index: NodeIndex, policy: Policy, placement: Placement, source: No
     if not near or near == starts:
         return None
     if len(near) == 1:
-        return Requirement(requisite, requisite.index(near[0]))
+        return Requirement(requisite, position_of(near[0], requisite))
     first = spread(placement.claim_name) % len(near)
     if len(near) <= _MAX_REPLICA_ZONES:  # A copy of a regional disk must be offered all its zones before any other.
         near, first = Requirement(near, first).preferred, 0

@@ -1,5 +1,6 @@
 """A segment is a place, such as one rack of one zone: a value for each of some keys."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
@@ -20,11 +21,20 @@ def segment(labels: Mapping[str, str]) -> Segment:
 
 def in_order(segments: Iterable[Segment]) -> tuple[Segment, ...]:
     """The Go sidecar's order, without repeats."""
-    return tuple(sorted(map(_shared, set(segments)), key=lambda found: (len(found), found)))
+    return tuple(sorted(map(shared_segment, set(segments)), key=_sort_key))
+
+
+def position_of(place: Segment, ordered: tuple[Segment, ...]) -> int:
+    """For a list that is `in_order`, which may have a segment for each node. Raises ValueError."""
+    return ordered.index(place, bisect_left(ordered, _sort_key(place), key=_sort_key))
+
+
+def _sort_key(place: Segment) -> tuple[int, Segment]:
+    return len(place), place
 
 
 @lru_cache(maxsize=10_000)
-def _shared(place: Segment) -> Segment:
+def shared_segment(place: Segment) -> Segment:
     """One object for equal segments. Waiting claims keep their lists, and each node that joins makes a new list."""
     return place
 

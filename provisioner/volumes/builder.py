@@ -6,6 +6,7 @@ from provisioner.csi import csi_pb2 as pb
 from provisioner.errors import Refusal
 from provisioner.kube.api.quantity import MAX_BYTES, parse_bytes
 from provisioner.kube.api.types import Claim, StorageClass
+from provisioner.sharing import shared
 from provisioner.topology import intree
 from provisioner.topology.requirement import Placement
 from provisioner.volumes.options import RequestOptions
@@ -81,6 +82,8 @@ def build_request(claim: Claim, storage_class: StorageClass, options: RequestOpt
     reference = claim.reference
     name = options.naming.name(reference)
     given = read_parameters(storage_class)
+    size = requested_bytes(claim)
+    secrets = {use: resolve_secret(template, use, name, claim.metadata) for use, template in given.secrets.items()}
     block = claim.spec.volume_mode == "Block"
     csi_modes = _MULTI_WRITER_ACCESS_MODES if "SINGLE_NODE_MULTI_WRITER" in options.capabilities else _ACCESS_MODES
     return VolumeRequest(
@@ -90,17 +93,18 @@ def build_request(claim: Claim, storage_class: StorageClass, options: RequestOpt
         class_uid=storage_class.metadata.uid,
         provisioner=storage_class.provisioner,
         reclaim_policy=storage_class.reclaim_policy,
-        size=requested_bytes(claim),
+        size=size,
         access_modes=claim.spec.access_modes,
-        csi_access_modes=tuple(csi_modes[mode] for mode in claim.spec.access_modes),
+        csi_access_modes=shared(tuple(csi_modes[mode] for mode in claim.spec.access_modes)),
         block=block,
         read_only=options.publish_read_only and claim.spec.access_modes == ("ReadOnlyMany",),
         fs_type="" if block else given.fs_type or options.default_fs_type,
         mount_options=storage_class.mount_options,
-        parameters=given.for_driver | _claim_parameters(claim, name, options),
+        parameters=shared(given.for_driver | _claim_parameters(claim, name, options)),
         attributes_class=attributes_class or "",
+        mutable_parameters=shared({}),
         source=source,
-        secrets={use: resolve_secret(template, use, name, claim.metadata) for use, template in given.secrets.items()},
+        secrets=shared(secrets),
         node=claim.selected_node,
         topology=options.topology,
     )

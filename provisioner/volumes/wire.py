@@ -48,6 +48,11 @@ def request_for_log(request: VolumeRequest, requirement: Requirement | None) -> 
     return message
 
 
+def requirement_bytes(requirement: Requirement | None) -> int:
+    """What the segments add to a request. Each is named twice, as requisite and as preferred."""
+    return 2 * len(_encoded(requirement.requisite)[0]) if requirement else 0
+
+
 def _requirement_field(requirement: Requirement) -> bytes:
     """Protobuf fields may be concatenated, so thousands of segments are encoded once and not for every claim.
 
@@ -65,7 +70,7 @@ def _requirement_field(requirement: Requirement) -> bytes:
     return bytes(head) + bytes([length]) + body
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=8)
 def _encoded(segments: tuple[Segment, ...]) -> tuple[bytes, list[bytes]]:
     places = [pb.Topology(segments=dict(place)) for place in segments]
     each = [pb.TopologyRequirement(preferred=[place]).SerializeToString() for place in places]

@@ -260,7 +260,7 @@ def deleting_nothing_under_retain():
 @regression("claim_is_made_again_for_its_retained_disk", faults.STARVATION)
 def passing_over_a_released_volume():
     def any_other_volume(writer, entry):
-        return next(iter(writer._informers.volumes_of_disk(entry.handle)), None)
+        return next(iter(writer._informers.volume_index.volumes_of_disk(entry.handle)), None)
 
     return patch.object(VolumeWriter, "_other_volume_in_use", any_other_volume)
 
@@ -357,9 +357,10 @@ def checking_an_entrys_values():
 @regression("pages_cannot_be_listed", faults.STARVATION)
 def going_ahead_without_a_list_of_pages():
     async def only_list(store):
-        return await store._client.list_all(LEASES, Json, store._options.namespace)
+        for lease in await store._client.list_all(LEASES, Json, store._options.namespace):
+            yield lease
 
-    return patch.multiple(Store, _read_pages=only_list, _server_answers=_returning(False))
+    return patch.multiple(Store, _each_lease=only_list, _server_answers=_returning(False))
 
 
 # Leading, and a driver that is away

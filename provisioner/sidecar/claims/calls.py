@@ -10,16 +10,17 @@ from provisioner.csi import csi_pb2 as pb
 from provisioner.csi.errors import CallFailed
 from provisioner.errors import Refusal
 from provisioner.kube.fairness import FairSemaphore
-from provisioner.sidecar.claims.failures import Overtaken
+from provisioner.sidecar.claims.failures import ClaimReason, Failures, Overtaken
 from provisioner.sidecar.claims.pending import PendingClaims
 from provisioner.sidecar.context import Context
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.journal import Entry
 from provisioner.volumes.volume_request import VolumeRequest
-from provisioner.volumes.wire import create_request, request_for_log
+from provisioner.volumes.wire import create_request, request_for_log, requirement_bytes
 
 log = logging.getLogger(__name__)
 _SLOW_CALL_SECONDS = 1
+_BYTES_IN_FLIGHT = 32 << 20  # For the requests whose sizes round up to the same power of two.
 # Many drivers answer so when a step after the disk's creation fails, such as tagging it or waiting for it.
 _INTERNAL_ERRORS = ("INTERNAL", "UNKNOWN", "DATA_LOSS")
 
@@ -33,18 +34,20 @@ def outcome_of(failure: CallFailed) -> Outcome:
 
 
 class DriverCalls:
-    def __init__(self, context: Context, pending: PendingClaims) -> None:
+    def __init__(self, context: Context, pending: PendingClaims, failures: Failures) -> None:
         self._context = context
         self._journal = context.journal
         self._pending = pending
+        self._failures = failures
         self._slots = FairSemaphore(context.retry_policy.calls)
+        self._slots_by_size: dict[int, FairSemaphore] = {}
 
     async def create_volume(
         self, entry: Entry, secrets: Mapping[str, str], request: VolumeRequest | None = None
     ) -> pb.Volume:
         """`request` takes the place of the entry's own. Raises CallFailed, Refusal or ApiError."""
         request = request or entry.request
-        async with self._slots.slot():
+        async with self._slots_for_size_of(entry).slot(), self._slots.slot():
             await self._wait_until_ready(entry)
             self._journal.call_begins(entry)
             try:
@@ -66,6 +69,13 @@ class DriverCalls:
         request = pb.DeleteVolumeRequest(volume_id=entry.handle, secrets=secrets)
         await self._context.driver.call("DeleteVolume", request, pb.DeleteVolumeResponse, secrets.values())
 
+    def _slots_for_size_of(self, entry: Entry) -> FairSemaphore:
+        """gRPC holds a request until it is answered, and one that names 5,000 segments has a megabyte."""
+        rounded_up: int = 2 ** requirement_bytes(entry.requirement).bit_length()
+        if rounded_up not in self._slots_by_size:
+            self._slots_by_size[rounded_up] = FairSemaphore(max(1, _BYTES_IN_FLIGHT // rounded_up))
+        return self._slots_by_size[rounded_up]
+
     async def _wait_until_ready(self, entry: Entry) -> None:
         """A call may have waited long for the journal, a slot or the driver. Nobody may need its disk by now."""
         try:
@@ -83,7 +93,8 @@ class DriverCalls:
     async def _send(self, entry: Entry, request: VolumeRequest, secrets: Mapping[str, str]) -> pb.Volume:
         """The Provisioning event would add nothing to a quick success, so only a slow or failed first call gets one."""
         context = self._context
-        needs_event = entry.state is State.NEW
+        last_call_failed = self._failures.waiting.reason(request.claim.uid) is ClaimReason.DRIVER_ERROR
+        needs_event = entry.state is State.NEW and not last_call_failed
 
         def send_event_once() -> None:
             nonlocal needs_event
@@ -99,7 +110,7 @@ class DriverCalls:
                 "CreateVolume",
                 create_request(request, entry.requirement, secrets),
                 pb.CreateVolumeResponse,
-                secrets.values(),
+                [*secrets.values(), *_options_with_values(request)],
                 migrated=request.provisioner != context.options.driver,
             )
         except CallFailed:
@@ -108,6 +119,11 @@ class DriverCalls:
         finally:
             timer.cancel()
         return reply.volume
+
+
+def _options_with_values(request: VolumeRequest) -> list[str]:
+    """The mount options that can hold a password. A class may join several with commas, and a driver split them."""
+    return [each for option in request.mount_options for each in (option, *option.split(",")) if "=" in each]
 
 
 def _log_request(request: VolumeRequest, entry: Entry) -> None:

@@ -57,7 +57,7 @@ class ClaimController:
         self._lookups = LiveLookups(context.client)
         self._pending = PendingClaims(context)
         self._failures = Failures(context, self.queue.add)
-        self._calls = DriverCalls(context, self._pending)
+        self._calls = DriverCalls(context, self._pending, self._failures)
         disposal = Disposal(context, self._pending, self._calls)
         self._writer = VolumeWriter(context, self._pending, self._failures, disposal)
         self._recovery = Recovery(context, self._pending, self._failures, self._calls, self._writer, disposal)

@@ -35,14 +35,14 @@ class Disposal:
         claim = entry.request.claim
         waits = claim.uid in self._informers.pending and await self._pending.waits_by_api_server(claim)
         siblings = self._journal.siblings_of(entry) or [entry]
-        marked = any(sibling.may_have_had_volume for sibling in siblings)
-        we_led_throughout = self._journal.election is not None and not any(each.recovered for each in siblings)
         evidence = DiskEvidence(
             reclaim_policy=reclaim_policy,
             claim_never_bound=waits,
             kept_before=any(sibling.record.keep for sibling in siblings),
-            seen_unused=entry.record.claim_gone or entry.being_deleted or (we_led_throughout and not marked),
-            marked=marked,
+            seen_unused=entry.record.claim_gone,
+            being_deleted=entry.being_deleted,
+            made_in_this_term=self._journal.election is not None and not any(each.recovered for each in siblings),
+            marked=any(sibling.may_have_had_volume for sibling in siblings),
             claim_has_other_disk=claim_has_other_disk,
             only_we_led=self._only_we_led(siblings[0]),
             seconds_since_claim_waited=time.time() - entry.unbound_at,
@@ -59,7 +59,7 @@ class Disposal:
         Either way the entry ends. Raises CallFailed too.
         """
         await self._context.driver.wait_if_away("DeleteVolume")
-        user = next(iter(await self._informers.volumes_of_disk_now(entry.handle)), None)
+        user = next(iter(await self._informers.evidence.volumes_of_disk(entry.handle)), None)
         if user is None:
             self._journal.deletion_begins(entry)
             await self._calls.delete_volume(entry, secrets)

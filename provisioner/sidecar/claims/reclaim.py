@@ -20,6 +20,8 @@ class DiskEvidence(NamedTuple):
     claim_never_bound: bool = False  # The claim exists and has never been bound.
     kept_before: bool = False  # An earlier look found a reason to keep it, or its entry came from a backup.
     seen_unused: bool = False  # An earlier look found that the claim went without ever having had it.
+    being_deleted: bool = False  # DeleteVolume has been sent for it.
+    made_in_this_term: bool = False  # This process asked for it as the elected leader, and has led ever since.
     marked: bool = True  # This program may have written its PV.
     claim_has_other_disk: bool = False
     volume_in_history: bool | None = None  # Whether the API server has had its PV since the claim last waited.
@@ -52,7 +54,9 @@ def decide_without_traces(evidence: DiskEvidence) -> Verdict | None:
         return DELETE
     if evidence.kept_before:
         return Verdict("Retain", "it may have been in use, or its journal entry was restored from a backup")
-    if evidence.seen_unused or (evidence.claim_has_other_disk and not evidence.marked):
+    if evidence.seen_unused or evidence.being_deleted:
+        return DELETE
+    if not evidence.marked and (evidence.made_in_this_term or evidence.claim_has_other_disk):
         return DELETE
     return None
 

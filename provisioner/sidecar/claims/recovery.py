@@ -252,7 +252,7 @@ class Recovery:
 
     async def _find_and_keep(self, entry: Entry, request: VolumeRequest, verdict: Verdict) -> None:
         disk = await self._calls.create_volume(entry, await self._secrets_of(request), request)
-        if users := self._informers.volumes_of_disk(entry.handle):
+        if users := self._informers.volume_index.volumes_of_disk(entry.handle):
             self._journal.report_to_siblings(entry, Outcome.DISK_DISPOSED)
             self._count(entry, "already_written", f"is in use by the PV {users[0]}")
             return

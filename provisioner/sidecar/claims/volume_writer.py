@@ -98,7 +98,7 @@ class VolumeWriter:
 
         Handles are compared as they are, since all claims of an Azure File class that names a share get that share.
         """
-        for name in self._informers.volumes_of_disk(entry.handle):
+        for name in self._informers.volume_index.volumes_of_disk(entry.handle):
             other = self._informers.volumes.items[name]
             if name != entry.request.name and other.handle == entry.handle and not other.released_with_retain:
                 return name

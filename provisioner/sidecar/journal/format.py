@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from provisioner.kube.api.names import is_dns_label, is_dns_subdomain, is_label_value
 from provisioner.kube.api.quantity import MAX_BYTES
+from provisioner.sharing import shared, with_shared_fields
 from provisioner.topology.requirement import Requirement
-from provisioner.topology.segments import Segment
+from provisioner.topology.segments import Segment, shared_segment
 from provisioner.volumes.volume_request import Stored, VolumeRequest
 
 VERSION = 1
@@ -104,7 +105,7 @@ def size_of(key: str, text: str) -> int:
 def encode(record: Record) -> tuple[str, Mapping[str, str]]:
     """The entry's text, and the chunks that it refers to, by their keys."""
     requisite = record.requirement.requisite if record.requirement else ()
-    chunks = _chunks(requisite) if requisite and len(requisite) * len(requisite[-1]) > _INLINE_PAIRS else {}
+    chunks = _chunks(requisite) if requisite and len(requisite) * len(requisite[-1]) > _INLINE_PAIRS else shared({})
     return entry_text(record, chunks), chunks
 
 
@@ -142,7 +143,7 @@ def _chunks(requisite: tuple[Segment, ...]) -> Mapping[str, str]:
 @lru_cache(maxsize=16)
 def _unpacked(text: str) -> tuple[Segment, ...]:
     plain = zlib.decompressobj().decompress(base64.b64decode(text), _MAX_TABLE_BYTES)
-    return msgspec.json.decode(plain, type=tuple[Segment, ...])
+    return tuple(map(shared_segment, msgspec.json.decode(plain, type=tuple[Segment, ...])))
 
 
 def decode(text: str, chunk: Callable[[str], str]) -> tuple[Record, tuple[str, ...]]:
@@ -151,7 +152,7 @@ def decode(text: str, chunk: Callable[[str], str]) -> tuple[Record, tuple[str, .
         if (version := _decode_version(text).version) != VERSION:
             raise Unreadable(f"it has format version {version}, and this release reads {VERSION}")
         entry = _decode_entry(text)
-        requisite = _unpacked("".join(map(chunk, entry.table))) if entry.table else entry.requisite
+        requisite = _unpacked("".join(map(chunk, entry.table))) if entry.table else shared(entry.requisite)
     except KeyError as missing:
         raise Unreadable(f"its list of segments, {missing}, is missing") from None
     except (ValueError, RecursionError, msgspec.DecodeError, zlib.error) as error:
@@ -160,7 +161,7 @@ def decode(text: str, chunk: Callable[[str], str]) -> tuple[Record, tuple[str, .
         raise Unreadable(f"it is damaged: it prefers segment {entry.start} of {len(requisite)}")
     _check_request(entry.request)
     record = Record(
-        request=entry.request,
+        request=with_shared_fields(replace(entry.request, claim=with_shared_fields(entry.request.claim))),
         requirement=Requirement(requisite, entry.start) if requisite else None,
         created=entry.created,
         term=entry.term,

@@ -88,8 +88,7 @@ class Journal:
         self._records = Records(client, events, options, election, self._found, self._withdrawn)
         self._store = self._records.store
         self._entries: dict[StoredRecord, Entry] = {}
-        self._by_claim: dict[str, list[Entry]] = {}
-        self._by_volume: dict[str, list[Entry]] = {}
+        self._by_claim: dict[str, tuple[Entry, ...]] = {}
         self._opened = False
         self._last_unprotected_call = float("-inf")
         self._export_metrics()
@@ -108,7 +107,7 @@ class Journal:
         return list(self._by_claim.get(uid, ()))
 
     def of_volume(self, name: str) -> list[Entry]:
-        return list(self._by_volume.get(name, ()))
+        return [self._entries[stored] for stored in self._records.of_volume(name) if stored in self._entries]
 
     async def open(self) -> None:
         """Reads the entries of earlier runs. Nothing may be made or deleted before it returns."""
@@ -143,9 +142,7 @@ class Journal:
         before = entry.state
         entry.state, effects = transition(before, outcome)
         if entry.state is State.ENDED and before is not State.ENDED:
-            del self._entries[entry.stored]
-            _unlist(self._by_claim, entry.request.claim.uid, entry)
-            _unlist(self._by_volume, entry.request.name, entry)
+            self._leave(entry)
         for effect in effects:
             self._carry_out(effect, entry, because)
 
@@ -327,11 +324,15 @@ class Journal:
 
     def _enter(self, entry: Entry) -> Entry:
         self._entries[entry.stored] = entry
-        self._by_volume.setdefault(entry.request.name, []).append(entry)
-        siblings = self._by_claim.setdefault(entry.request.claim.uid, [])
-        siblings.append(entry)
-        siblings.sort(key=lambda sibling: sibling.record.created)
+        uid = entry.request.claim.uid
+        self._by_claim[uid] = tuple(sorted([*self.of_claim(uid), entry], key=lambda each: each.record.created))
         return entry
+
+    def _leave(self, entry: Entry) -> None:
+        del self._entries[entry.stored]
+        uid = entry.request.claim.uid
+        if others := tuple(each for each in self._by_claim.pop(uid) if each is not entry):
+            self._by_claim[uid] = others
 
     def _found(self, stored: StoredRecord) -> None:
         record = stored.record
@@ -419,9 +420,3 @@ class Journal:
         metrics.JOURNAL_UNPROTECTED.set_function(self._records.count_unprotected)
         metrics.JOURNAL_OLDEST.set_function(oldest)
         metrics.JOURNAL_DURABLE.set_function(lambda: self.durable)
-
-
-def _unlist(index: dict[str, list[Entry]], key: str, entry: Entry) -> None:
-    index[key].remove(entry)
-    if not index[key]:
-        del index[key]

@@ -20,7 +20,7 @@ class OutsideChanges(NamedTuple):
 
 class Page(Struct, eq=False):
     name: str
-    lease: dict[str, Any] | None = None  # As it was last read or written.
+    lease: dict[str, Any] | None = None  # As it was last read or written, but for what is in `stored`.
     stored: dict[str, str] = field(default_factory=dict)
     wanted: dict[str, str] = field(default_factory=dict)
     in_doubt: set[str] = field(default_factory=set)  # Added or removed by a write whose outcome is not known.
@@ -92,10 +92,7 @@ class Page(Struct, eq=False):
 
     def end_write(self, lease: dict[str, Any]) -> None:
         """Only what the answer shows is stored: an admission policy may have changed the write."""
-        self.lease = lease
-        self.stored = _journal_annotations(lease["metadata"].get("annotations", {}))
-        self.in_doubt = set()
-        self.changing = set()
+        self._take_as_stored(lease)
 
     def merge(self, lease: dict[str, Any] | None) -> OutsideChanges:
         """Takes in the Lease as it was just read.
@@ -116,11 +113,19 @@ class Page(Struct, eq=False):
         for key in removed:
             self.remove(key)
         # The version has changed, so no earlier write of ours can still be carried out.
-        self.lease = lease
-        self.stored = found
+        self._take_as_stored(lease)
+        return OutsideChanges(added, removed)
+
+    def _take_as_stored(self, lease: dict[str, Any] | None) -> None:
+        """A text that is stored as it is wanted stays in memory once, since a full journal has megabytes of them."""
+        annotations = lease["metadata"].get("annotations", {}) if lease else {}
+        found = _journal_annotations(annotations)
+        self.stored = {key: text for key, text in self.wanted.items() if found.get(key) == text}
+        self.stored |= {key: text for key, text in found.items() if key not in self.stored}
+        others = {key: text for key, text in annotations.items() if key not in found}
+        self.lease = lease and lease | {"metadata": lease["metadata"] | {"annotations": others}}
         self.in_doubt = set()
         self.changing = set()
-        return OutsideChanges(added, removed)
 
 
 def _journal_annotations(annotations: Mapping[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from provisioner.kube.client import Client
 from provisioner.kube.election import Election
@@ -26,7 +26,6 @@ from provisioner.sidecar.journal.store import Store
 
 _PLACEMENTS = 3  # The first page may be refused, and then the start of a new one, before an existing one accepts.
 _FIRST_PAGE_TABLE_BYTES = 2_000
-_BURST_REWRITE_SECONDS = 0.02
 _LARGE_PAGE_BYTES = 16_000
 # A mark that comes early can make recovery keep an unused disk, so a few large entries get a write each.
 _MANY_NEIGHBOURS = 8
@@ -40,7 +39,7 @@ class StoredRecord(Struct, eq=False):
     tables: Mapping[str, str]
     size: int
     added_at: float
-    keys: list[str] = field(default_factory=list)  # All under which a later run could find it.
+    keys: tuple[str, ...] = ()  # All under which a later run could find it.
     removed: bool = False
 
 
@@ -66,7 +65,7 @@ class Records:
         self._batcher = Batcher(self._put_batch)
         self._batch: dict[StoredRecord, None] = {}
         self._arriving: dict[StoredRecord, None] = {}  # Their first call waits for `add`.
-        self._by_volume: dict[str, list[StoredRecord]] = {}
+        self._by_volume: dict[str, tuple[StoredRecord, ...]] = {}
         self._by_key: dict[str, StoredRecord] = {}
         self._tables_used_at: dict[str, float] = {}
         self._inherited_tables: set[str] = set()
@@ -82,8 +81,12 @@ class Records:
         text, tables = encode(record)
         size = size_of(entry_key(record, 0), text)
         stored = StoredRecord(record, tables, size, self._clock())
-        self._by_volume.setdefault(record.request.name, []).append(stored)
+        self._list(stored)
         return stored
+
+    def of_volume(self, name: str) -> tuple[StoredRecord, ...]:
+        """With those that are removed, until no later run could find them."""
+        return self._by_volume.get(name, ())
 
     async def add(self, stored: StoredRecord, arrival: Arrival) -> bool:
         """Waits for the write, and returns whether the record is stored. It does not wait for room or permission."""
@@ -123,7 +126,7 @@ class Records:
             return [key for key in keys if not self.store.is_current(key) and not self.store.is_refused(key)]
 
         for key in unwritten():
-            self.store.write_within(key, _BURST_REWRITE_SECONDS if in_burst else 0)
+            self.store.write_within(key, QUIET_SECONDS if in_burst else 0)
         await self.until(lambda: not unwritten())
 
     def neighbours_on_large_pages(self, stored: StoredRecord) -> list[StoredRecord]:
@@ -153,7 +156,7 @@ class Records:
         """The keys of this volume's removed records that a later run could still find."""
         return [
             (key, stored.record)
-            for stored in self._by_volume.get(volume_name, ())
+            for stored in self.of_volume(volume_name)
             if stored.removed
             for key in stored.keys
             if self.store.may_hold(key)
@@ -198,6 +201,10 @@ class Records:
             if condition():
                 met.set()
 
+    def _list(self, stored: StoredRecord) -> None:
+        name = stored.record.request.name
+        self._by_volume[name] = (*self.of_volume(name), stored)
+
     def _all(self) -> list[StoredRecord]:
         return [stored for records in self._by_volume.values() for stored in records]
 
@@ -234,19 +241,19 @@ class Records:
         for stored in records:
             key = entry_key(stored.record, random.getrandbits(32))
             texts[key] = entry_text(stored.record, stored.tables)
-            stored.keys.append(key)
+            stored.keys += (key,)
             self._by_key[key] = stored
         self.store.put(texts, aside=aside)
 
     def _forget_removed_keys(self) -> None:
         for key in [key for key in self._by_key if not self.store.may_hold(key)]:
-            self._by_key.pop(key).keys.remove(key)
+            stored = self._by_key.pop(key)
+            stored.keys = tuple(other for other in stored.keys if other != key)
         for stored in self._all():
             if stored.removed and not stored.keys:
                 name = stored.record.request.name
-                self._by_volume[name].remove(stored)
-                if not self._by_volume[name]:
-                    del self._by_volume[name]
+                if others := tuple(each for each in self._by_volume.pop(name) if each is not stored):
+                    self._by_volume[name] = others
         self.store.forget_removed_keys()
 
     def _finish_moves(self) -> None:
@@ -327,10 +334,9 @@ class Records:
             return
         # The page is about to be written with its new UID, so only the record can go on saying that it was restored.
         record = record._replace(keep=record.keep or self.store.page_of(key).was_restored(record.created))
-        siblings = self._by_volume.setdefault(record.request.name, [])
-        copy = next((other for other in siblings if other.record.is_copy_of(record)), None)
+        copy = next((other for other in self.of_volume(record.request.name) if other.record.is_copy_of(record)), None)
         if copy:
-            copy.keys.append(key)
+            copy.keys += (key,)
             self._by_key[key] = copy
             if copy.removed:
                 self.store.remove(key)
@@ -339,8 +345,8 @@ class Records:
                 self._found(copy)
             return
         tables = {table: self.store.text_of(table) for table in table_keys}
-        stored = StoredRecord(record, tables, size_of(key, text), self._clock(), [key])
-        siblings.append(stored)
+        stored = StoredRecord(record, tables, size_of(key, text), self._clock(), (key,))
+        self._list(stored)
         self._by_key[key] = stored
         self.rewrite(stored, record)
         self._found(stored)

@@ -12,7 +12,7 @@ A key lives on one page. Nothing here ever waits for room: what cannot be placed
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 
 from tenacity import AsyncRetrying, retry_if_not_result, wait_random_exponential
 
@@ -29,6 +29,7 @@ from provisioner.sidecar.journal.writer import PageWriter, WriteHistory
 log = logging.getLogger(__name__)
 _SMALL_PAGE_BYTES = 32_000  # A page that is larger than this is added to only when no new one can be started.
 _CHEAP_WRITE_BYTES = 8_000
+_PAGES_IN_A_REPLY = 4
 
 
 class Store:
@@ -189,16 +190,11 @@ class Store:
 
     async def _list(self) -> None:
         options = self._options
-        versions = [writer.page.version for writer in self._writers]
-        listed = await self._read_pages()
+        before = {writer.page.name: writer.page.version for writer in self._writers}
+        leases = await self._read_pages(before)
         await self._confirm_leadership()
-        leases = {lease["metadata"]["name"]: lease for lease in listed}
         # A page that we have written meanwhile is newer than the list.
-        idle = [
-            writer
-            for writer, version in zip(self._writers, versions, strict=True)
-            if writer.page.version == version and not writer.busy
-        ]
+        idle = [each for each in self._writers if each.page.version == before[each.page.name] and not each.busy]
         self.listed = True
         self._list_error = None
         self._merge((writer, leases.get(writer.page.name)) for writer in idle)
@@ -209,17 +205,30 @@ class Store:
             if writer.page.differs or (not writer.claimed and (writer.page.lease or probe)):
                 writer.write_now()
 
-    async def _read_pages(self) -> list[Json]:
+    async def _read_pages(self, known_versions: Mapping[str, str]) -> dict[str, Json]:
+        """The Leases by name. Of one that has not changed only the version is kept, so no second journal is held."""
+        leases = {}
+        async for lease in self._each_lease():
+            name, version = lease["metadata"]["name"], lease["metadata"]["resourceVersion"]
+            if name in known_versions:
+                leases[name] = {"metadata": {"resourceVersion": version}} if version == known_versions[name] else lease
+        return leases
+
+    async def _each_lease(self) -> AsyncIterator[Json]:
         """One Lease that the API server cannot decrypt fails every list of its namespace, but no read by name."""
         options = self._options
         selector = ",".join(f"{key}={value}" for key, value in page_labels(options.driver, options.node).items())
+        query = {"labelSelector": selector, "limit": str(_PAGES_IN_A_REPLY)}
         try:
-            return await self._client.list_all(LEASES, Json, options.namespace, {"labelSelector": selector})
+            async for leases, _ in self._client.pages(LEASES, Json, options.namespace, query):
+                for lease in leases:
+                    yield lease
         except ApiError as error:
             if not error.transient:
                 raise
-        leases = [await self._client.get(LEASES, Json, each.page.name, options.namespace) for each in self._writers]
-        return [lease for lease in leases if lease]
+            for writer in self._writers:
+                if found := await self._client.get(LEASES, Json, writer.page.name, options.namespace):
+                    yield found
 
     def _note_list_error(self, error: ApiError) -> None:
         if self._list_error is None:

@@ -149,7 +149,7 @@ class PageWriter:
     async def _send(self, annotations: dict[str, str]) -> Json:
         page, options = self.page, self._options
         old = page.lease or {"metadata": {"name": page.name, "namespace": options.namespace}}
-        others = {key: text for key, text in old["metadata"].get("annotations", {}).items() if key not in page.stored}
+        others = old["metadata"].get("annotations", {})
         # The count makes each write a change. A write that changed nothing would keep the Lease's version, and an
         # earlier write that was never answered could then still be carried out.
         self._writes += 1

@@ -68,14 +68,13 @@ async def test_an_hour_of_errors_with_request_ids_costs_few_events_and_keeps_the
 
 
 @on_virtual_time
-async def test_thousands_of_failing_objects_each_keep_their_events():
+async def test_thousands_of_failing_objects_each_keep_their_warning():
     async with recording() as (recorder, events):
         for _ in range(2):
             for number in range(5000):
-                recorder.normal(about(f"c{number}"), "Provisioning", "Asking")
                 recorder.warning(about(f"c{number}"), "ProvisioningFailed", "No room")
             await recorder.flush()
-    assert events.counts() == [2] * 10_000
+    assert events.counts() == [2] * 5000
 
 
 @on_virtual_time
@@ -108,7 +107,7 @@ class Sink:
 @on_virtual_time
 async def test_25000_claims_with_five_long_errors_each_stay_within_the_bound_and_each_gets_one_warning(monkeypatch):
     # A tenth of the claims and of the bounds, to be quick.
-    for bound in ("MAX_WAITING_BYTES", "MAX_SERIES", "_CROWDED_SERIES", "_MAX_OBJECTS_WITHOUT_WARNINGS"):
+    for bound in ("MAX_WAITING_BYTES", "MAX_SERIES", "_CROWDED_SERIES", "_MAX_OBJECTS_WITH_NORMAL_EVENTS"):
         monkeypatch.setattr(module, bound, getattr(module, bound) // SCALE)
     monkeypatch.setattr(module.log, "disabled", True)
     claims = [about(f"claim-{number}") for number in range(25_000 // SCALE)]
@@ -118,7 +117,8 @@ async def test_25000_claims_with_five_long_errors_each_stay_within_the_bound_and
     tracemalloc.start()
     for attempt in range(6):
         for claim in claims:
-            recorder.normal(claim, "Provisioning", f"Asking for {claim.name}")
+            if not attempt:
+                recorder.normal(claim, "Provisioning", f"Asking for {claim.name}")
             recorder.warning(claim, "ProvisioningFailed", f"{claim.name} {attempt % 5} " + "long " * 400)
             await asyncio.sleep(1 / 500)
         await asyncio.sleep(300 / SCALE)
@@ -126,5 +126,5 @@ async def test_25000_claims_with_five_long_errors_each_stay_within_the_bound_and
     tracemalloc.stop()
     task.cancel()
     await asyncio.wait([task])
-    assert peak < (25 << 20) / SCALE
+    assert peak < (18 << 20) / SCALE
     assert sink.warnings == len(claims)

@@ -165,8 +165,8 @@ async def test_a_node_deletes_by_its_own_pvs_but_cleans_up_by_those_of_all_nodes
         server.watches_flow.clear()
         server.add_volume("elsewhere", "disk", "Bound", node="b")
         assert await blocker(informers) is None
-        assert informers.volumes_of_disk("disk") == ["old"]
-        assert (await informers.volumes_of_disk_now("disk")).keys() == {"old", "elsewhere"}
+        assert informers.volume_index.volumes_of_disk("disk") == ["old"]
+        assert (await informers.evidence.volumes_of_disk("disk")).keys() == {"old", "elsewhere"}
 
 
 @on_virtual_time
@@ -226,9 +226,9 @@ async def test_what_the_cache_already_forbids_costs_no_request():
 async def test_an_answer_that_was_asked_for_before_the_question_does_not_count():
     async with watching() as (server, informers):
         server.watches_flow.clear()
-        assert await informers.volumes_of_disk_now("other") == {}
+        assert await informers.evidence.volumes_of_disk("other") == {}
         server.add_volume("new", "other")
-        assert (await informers.volumes_of_disk_now("other")).keys() == {"new"}
+        assert (await informers.evidence.volumes_of_disk("other")).keys() == {"new"}
 
 
 @on_virtual_time
@@ -241,10 +241,10 @@ async def test_a_slow_list_shows_only_what_happened_before_it_began():
     async with watching() as (server, informers):
         exchange, server.exchange = server.exchange, answer_late
         server.watches_flow.clear()
-        earlier = asyncio.create_task(informers.volumes_of_disk_now("other"))
+        earlier = asyncio.create_task(informers.evidence.volumes_of_disk("other"))
         await asyncio.sleep(0.1)
         server.add_volume("new", "other")
-        assert (await informers.volumes_of_disk_now("other")).keys() == {"new"} and await earlier == {}
+        assert (await informers.evidence.volumes_of_disk("other")).keys() == {"new"} and await earlier == {}
 
 
 @on_virtual_time

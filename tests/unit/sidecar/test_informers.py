@@ -6,6 +6,7 @@ import pytest
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import APPS, DRIVER
+from provisioner.kube.api.names import is_dns_subdomain
 from provisioner.sidecar.informers import Informers, OwnNode
 from provisioner.volumes.options import RequestOptions
 from provisioner.volumes.sources import FINALIZERS
@@ -17,9 +18,10 @@ from tests.unit.kube.virtual_time import on_virtual_time
 
 
 @on_virtual_time
-async def test_what_is_kept_of_other_drivers_claims_is_small_and_ours_are_whole():
+async def test_what_is_kept_of_other_drivers_claims_is_small_and_ours_keep_what_the_driver_is_passed():
     store = Store(lambda: "2026-01-01T00:00:00Z")
-    large = {"annotations": {"example.com/blob": "x" * 100_000}, "labels": {f"l{n}": "x" for n in range(1000)}}
+    blobs = dict.fromkeys(("example.com/blob", "other.com/blob"), "x" * 100_000)
+    large = {"annotations": blobs, "labels": {f"l{n}": "x" for n in range(1000)}}
     source = {"kind": "PersistentVolumeClaim", "name": "origin"}
     for claim in (
         objects.claim("plain", "theirs", driver="other.example.com", metadata=large),
@@ -29,7 +31,8 @@ async def test_what_is_kept_of_other_drivers_claims_is_small_and_ours_are_whole(
     ):
         store.create("persistentvolumeclaims", claim, APPS)
 
-    informers = Informers(client_of(StoreTransport(store)), RequestOptions(DRIVER, frozenset(), topology=False), None)
+    options = RequestOptions(DRIVER, frozenset(), topology=False, annotation_prefixes=("example.com/",))
+    informers = Informers(client_of(StoreTransport(store)), options, None)
     running = asyncio.create_task(informers.run())
     await informers.synced()
     running.cancel()
@@ -40,6 +43,9 @@ async def test_what_is_kept_of_other_drivers_claims_is_small_and_ours_are_whole(
     assert len(msgspec.json.encode([kept["clone"], kept["odd"]])) < 2000
     assert kept["clone"].handed_to("other.example.com") and kept["clone"].spec.data_source.name == "origin"
     assert len(kept["ours"].metadata.annotations["example.com/blob"]) == 100_000
+    assert len(kept["ours"].metadata.labels) == 1000
+    cut_short = kept["ours"].metadata.annotations["other.com/blob"]
+    assert len(cut_short) < 300 and not is_dns_subdomain(cut_short)
 
 
 @on_virtual_time

@@ -16,6 +16,7 @@ CHOICES = {
     **dict.fromkeys(
         ["claim_never_bound", "kept_before", "seen_unused", "marked", "claim_has_other_disk"], (False, True)
     ),
+    "made_in_this_term": (False, True),
     **dict.fromkeys(["volume_in_history", "succeeded_event", "only_we_led"], (False, True, None)),
     "seconds_since_claim_waited": [60, 2 * HOUR],
 }
@@ -29,6 +30,10 @@ EVERY_CASE = [DiskEvidence(**dict(zip(CHOICES, row, strict=True))) for row in it
         ({"claim_never_bound": True, "marked": True, "kept_before": True}, True),
         ({"seen_unused": True, "succeeded_event": True}, True),
         ({"seen_unused": True, "kept_before": True}, False),
+        ({"being_deleted": True, "marked": True}, True),
+        ({"being_deleted": True, "kept_before": True}, False),
+        ({"made_in_this_term": True}, True),
+        ({"made_in_this_term": True, "marked": True}, False),
         ({"claim_has_other_disk": True, "volume_in_history": True}, True),
         ({"claim_has_other_disk": True, "marked": True}, False),
         ({"volume_in_history": False, "marked": True, "only_we_led": False}, True),
