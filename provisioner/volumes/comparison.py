@@ -39,6 +39,9 @@ TRANSLATED = (
     " they mean the same. A preset adds a guard against nodes without the driver. "
     "--topology-translation=off turns that off."
 )
+TRANSLATED_EARLIER = (
+    "This sidecar wrote the PV, with the topology flags and for the nodes of that day. One of the two has changed."
+)
 NODES_SELECTED = (
     "The node selector is added to each PV's affinity. Leave out --topology-node-selector to turn that off."
 )
@@ -98,8 +101,16 @@ def compare_volume(
     for field in differing:
         intention = _intention(field, stored, like_go, policy, request_has_topology=request.topology)
         harm = _other_nodes(request, segments, index, policy, now) if intention and field == AFFINITY else ""
-        differences.append(Difference(field, stored.get(field), ours.get(field), "" if harm else intention, harm))
+        their_value, our_value = (_without_passwords(field, fields.get(field)) for fields in (stored, ours))
+        differences.append(Difference(field, their_value, our_value, "" if harm else intention, harm))
     return differences
+
+
+def _without_passwords(field: str, value: Any) -> object:
+    """The value of any mount option may be one."""
+    if field != "spec.mountOptions" or value is None:
+        return value
+    return tuple(f"{option.partition('=')[0]}=[hidden]" if "=" in option else option for option in value)
 
 
 def _other_nodes(request: VolumeRequest, segments: list[Segment], index: NodeIndex, policy: Policy, now: float) -> str:
@@ -132,10 +143,9 @@ def _intention(field: str, theirs: Fields, like_go: Fields, policy: Policy, *, r
         if policy.node_selector:
             features.append(NODES_SELECTED)
         return " ".join(features)
-    # A PV of our own was translated for the nodes of its day, which may have changed since.
     was_translated = _ORIGINAL_FIELD in theirs and request_has_topology
     if was_translated and field.startswith((AFFINITY, _ORIGINAL_FIELD, "metadata.labels")):
-        return TRANSLATED
+        return TRANSLATED_EARLIER
     return ""
 
 
