@@ -1,5 +1,6 @@
 """The sidecar's start: everything that can be refused is checked before the heavy imports."""
 
+import gc
 import logging
 import os
 import signal
@@ -35,6 +36,7 @@ def main(argv: list[str]) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # A credential plugin is started with exec at once, so gRPC need not prepare for a fork.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    gc.disable()
     _import_aiohttp_without_system_cas()
     import uvloop
 
@@ -43,6 +45,12 @@ def main(argv: list[str]) -> int:
     from provisioner.sidecar.process import this_process
     from provisioner.sidecar.run import run
     from provisioner.sidecar.wiring import ApiServer
+
+    # Modules live for ever and the caches hold no cycles, so the collector has little to find. Leaving it off for the
+    # imports saves a tenth of the start.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    gc.enable()
 
     async def run_here() -> int:
         process = this_process(settings, cluster, listener)
