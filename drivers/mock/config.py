@@ -73,6 +73,8 @@ class Config:
     # Seconds before each Controller call other than ControllerGetCapabilities.
     latency: float = 0.0
     faults: list[Fault] = field(default_factory=list)
+    # With this, each fault's message has a request id of its own, and is padded to so many characters.
+    fault_length: int = 0
     state_file: Path | None = None
     # Where volumes keep their files. Without it, nothing is mounted and no file is kept.
     data_dir: Path | None = None

@@ -10,6 +10,7 @@ It can be started again, and keeps its disks.
 """
 
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -108,7 +109,10 @@ class MockDriver(Server):
                 return super().dispatch(method, request, handler)
             if fault.after:
                 super().dispatch(method, request, handler)
-            raise Status(fault.code, f"The mock driver was told to fail {method}.")
+            message = f"The mock driver was told to fail {method}."
+            if self._config.fault_length:
+                message = f"{message} Request id: {uuid.uuid4()} ".ljust(self._config.fault_length, "x")
+            raise Status(fault.code, message)
 
     def _admit(self, method: str, request: Any) -> None:
         capability = _CAPABILITY_OF.get(method)

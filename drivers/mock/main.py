@@ -156,6 +156,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="keep the volumes' files here, which needs the privilege to mount; without it, no files are kept",
     )
+    add("--fault-length", type=int, metavar="N", help="give each fault's message a request id, and N characters")
     add(
         "--kubelet-registration-path",
         default=None,

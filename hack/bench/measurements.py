@@ -159,6 +159,32 @@ async def slow_driver(run: Run, claims: int) -> Figures:
     return {BURST: claims / (ended - began), LONE: lone}
 
 
+async def deletion(run: Run, volumes: int) -> Figures:
+    """Released PVs wait when the sidecar starts. The time runs from when it has deleted the first."""
+    claims = [f"gone-{number}" for number in range(volumes)]
+
+    async def release(claim: str) -> None:
+        volume = population.released_volume(claim)
+        await run.api.send("POST", VOLUMES, volume)
+        await run.api.merge(f"{VOLUMES}/{volume['metadata']['name']}/status", {"status": {"phase": "Released"}})
+
+    await at_full_speed(release, claims)
+    run.plane.forget_requests()
+    run.start_sidecar(*NO_RATE_LIMIT)
+    await run.volume_gone("")
+    cpu, began = run.sidecar.cpu(), time.monotonic()
+    for claim in claims:
+        await run.volume_gone(claim)
+    elapsed = time.monotonic() - began
+    await run.rest(_LAGGING_SECONDS)
+    return {
+        "Deletions, volumes/s": volumes / elapsed,
+        "API requests per volume, with those of the start": len(run.plane.requests()) / volumes,
+        "CPU per volume, ms": (run.sidecar.cpu() - cpu) * 1000 / volumes,
+        PEAK: run.sidecar.peak_memory(),
+    }
+
+
 async def throttled_start(run: Run, millicores: int) -> Figures:
     claim = await run.claim()
     with cpu_limit(millicores) as wrapper:

@@ -164,6 +164,15 @@ def bound_volume(number: int, node_number: int, claim_name: str, claim_uid: str)
     return objects.named("PersistentVolume", _volume_name(number), metadata=metadata, spec=spec)
 
 
+def released_volume(claim_name: str) -> Object:
+    """The PV of a claim that is gone, as it is when the attacher and Kubernetes have taken their finalizers off."""
+    volume = bound_volume(0, 0, claim_name, str(uuid.uuid4()))
+    volume["metadata"] |= {"name": f"pvc-{uuid.uuid4()}", "finalizers": volume["metadata"]["finalizers"][:1]}
+    volume["spec"]["claimRef"]["namespace"] = objects.APPS
+    volume["spec"]["csi"]["volumeHandle"] = f"vol-{_digest(claim_name)[:17]}"
+    return volume
+
+
 def attachment(number: int, node_number: int) -> Object:
     source = {"persistentVolumeName": _volume_name(number)}
     spec = {"attacher": DRIVER, "nodeName": node_name(node_number), "source": source}

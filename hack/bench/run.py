@@ -8,7 +8,9 @@ from contextlib import ExitStack, asynccontextmanager
 from itertools import count
 from typing import NamedTuple
 
+import aiohttp
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 from hack.bench import BenchError, population
 from hack.bench.cluster import CLAIMS, USER, VOLUMES, Cluster, Stored, Volume
@@ -22,6 +24,7 @@ from provisioner.devcluster.processes import accepts, environment_without, free_
 NO_RATE_LIMIT = ("--kube-api-qps=10000", "--kube-api-burst=10000")
 POOL, TOO_LARGE = "1Pi", "2Pi"
 _PATIENCE = 90
+_CALLS = "csi_sidecar_operations_seconds_count"
 _STRIDE = 7919  # A prime, so that consecutive claims go to nodes all over the cluster.
 
 
@@ -57,11 +60,15 @@ class Run:
         self._alive: Process | None = None
         self._watch: asyncio.Task[None] | None = None
         self._last_progress = time.monotonic()
-        flags = [f"--name={driver_name}", f"--endpoint=unix://{self._socket}", f"--capacity={POOL}", *driver_flags]
-        flags.append("--capabilities=CREATE_DELETE_VOLUME,PUBLISH_UNPUBLISH_VOLUME")
+        self._cleanup = cleanup
+        self.start_driver(*driver_flags)
+
+    def start_driver(self, *driver_flags: str) -> None:
+        flags = [f"--name={self._driver_name}", f"--endpoint=unix://{self._socket}", f"--capacity={POOL}"]
+        flags += ["--capabilities=CREATE_DELETE_VOLUME,PUBLISH_UNPUBLISH_VOLUME", *driver_flags]
         program = python_command("csi_provisioner_drivers.mock.main:main")
         self.driver = self.plane.workspace.child("driver", [*program, *flags], ready=lambda: accepts(self._socket))
-        cleanup.callback(self.driver.kill)
+        self._cleanup.callback(self.driver.kill)
         self.driver.start()
 
     def start_sidecar(self, *flags: str, wrapper: Sequence[str] = ()) -> None:
@@ -112,6 +119,13 @@ class Run:
 
         await at_full_speed(add, range(number))
         return names
+
+    async def calls_made(self) -> int:
+        """The CreateVolume calls that have ended, by the sidecar's own metrics."""
+        async with aiohttp.request("GET", f"http://127.0.0.1:{self.port}/metrics", raise_for_status=True) as reply:
+            families = text_string_to_metric_families(await reply.text())
+        counts = (sample for family in families for sample in family.samples if sample.name == _CALLS)
+        return round(sum(sample.value for sample in counts if sample.labels["method_name"].endswith("/CreateVolume")))
 
     async def latency(self) -> float:
         """Milliseconds from sending one claim to seeing its PV."""

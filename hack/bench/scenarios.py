@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from hack.bench import commands, dumps
+from hack.bench import commands, dumps, worst_day
 from hack.bench import measurements as measure
 from hack.bench.cluster import Size
 from hack.bench.population import LOCAL_DRIVER
@@ -23,6 +23,10 @@ SCENARIOS = {
     "throttled": "the start under a CPU limit of 100m; it needs root and cgroup v1",
     "heartbeats": "--updates Node status updates a second",
     "relist": "the longest hold of the event loop while everything is listed again",
+    "deletion": "five times --claims Released volumes, among --nodes nodes",
+    "errors": "memory while 25 times --claims claims each fail with five different long errors",
+    "outage": "memory in an outage with ten times --claims claims, at its end, and after a restart",
+    "wide": "memory while a slow driver is sent requests that each name all of --nodes nodes",
     "soak": "--soak seconds of creates and deletes; once, unless named as soak:N",
     "explain": "explain, plan and volumes on a dump of --nodes nodes with ten pods each, and on one of a tenth",
     "dumps": "the same commands on that dump in other forms: compact, with many other kinds, and lean",
@@ -89,6 +93,7 @@ def _catalogue(scale: Scale) -> list[Trial]:
     outage = partial(measure.etcd_in_an_outage, claims=claims // 4, seconds=window * 2)
     back_end_down = ("--fault=CreateVolume:UNAVAILABLE",)
     slow = partial(measure.slow_driver, claims=claims // 2)
+    deletion = partial(measure.deletion, volumes=claims * 5)
     throttled = partial(measure.throttled_start, millicores=100)
     burst, local = f"burst of {claims:,}", f"A segment for each of {large.nodes:,} nodes"
     return [
@@ -98,7 +103,7 @@ def _catalogue(scale: Scale) -> list[Trial]:
         Trial("failing", f"Beside {claims:,} failing claims, at default flags", ("failing",), small, failing),
         Trial("calm", f"etcd, with {claims // 2:,} claims that succeed", ("etcd",), small, calm),
         Trial(
-            "outage",
+            "etcd-outage",
             f"etcd, with {claims // 4:,} claims in an outage of {window * 2} s",
             ("etcd",),
             small,
@@ -122,6 +127,34 @@ def _catalogue(scale: Scale) -> list[Trial]:
         Trial("strict", f"{local}, --strict-topology; {burst}", ("segments",), large, strict, driver=LOCAL_DRIVER),
         Trial("loose", f"{local}; burst of {claims // 10:,}", ("segments",), large, loose, driver=LOCAL_DRIVER),
         Trial("heartbeats", f"{scale.updates:,} status updates a second; {large}", ("heartbeats",), large, heartbeats),
+        Trial("deletion", f"Deleting {claims * 5:,} volumes; {large}", ("deletion",), large, deletion),
+        Trial(
+            "wide",
+            f"{local}, at default flags; {claims // 4:,} claims for a driver that takes 2 s",
+            ("wide",),
+            large,
+            partial(worst_day.wide_requests, claims=claims // 4),
+            driver=LOCAL_DRIVER,
+            driver_flags=("--latency=2s",),
+        ),
+        Trial(
+            "outage",
+            f"An outage with {claims * 10:,} claims, at default flags; {large}",
+            ("outage",),
+            large,
+            partial(worst_day.outage, claims=claims * 10, seconds=window),
+            with_peer=False,
+            driver_flags=back_end_down,
+        ),
+        Trial(
+            "errors",
+            f"{claims * 25:,} claims with five long errors each, at default flags; {large}",
+            ("errors",),
+            large,
+            partial(worst_day.long_errors, claims=claims * 25),
+            with_peer=False,
+            driver_flags=("--fault=CreateVolume:INTERNAL", "--fault-length=600"),
+        ),
         Trial("relist", f"Relist of {large}", ("relist",), large, measure.relist, with_peer=False),
     ]
 
