@@ -179,6 +179,11 @@ class ClusterClient:
         """The kinds that were served at the last discovery, which includes every kind that this client has used."""
         return self._kinds or self.discover()
 
+    def served(self, group_version: str) -> set[str]:
+        """The kinds of one API group, in one request. This is the one to poll, because `discover` asks every group."""
+        found = self._unless_gone("GET", f"/apis/{group_version}")
+        return {resource["kind"] for resource in found["resources"]} if found else set()
+
     # A group whose last kind is being removed is still listed for a moment after it has stopped answering.
     @retry(retry=retry_if_exception(_is_not_found), wait=wait_fixed(0.1), stop=stop_after_delay(10), reraise=True)
     def discover(self) -> dict[str, Resource]:

@@ -10,6 +10,7 @@ from provisioner.devcluster.client import ClusterClient, RequestFailed, identity
 from provisioner.devcluster.plane import ControlPlane
 from provisioner.devcluster.processes import Child, Workspace, python_command
 
+_GROUP = "snapshot.storage.k8s.io/v1"
 _KINDS = {"VolumeSnapshot", "VolumeSnapshotContent", "VolumeSnapshotClass"}
 _READY = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
 
@@ -20,7 +21,7 @@ def start_snapshotter(
     """Returns once the snapshot kinds are served."""
     command = python_command("csi_provisioner_drivers.snapshotter:main")
     flags = [f"--endpoint=unix://{socket}", f"--kubeconfig={cluster.kubeconfig()}"]
-    return workspace.child("snapshotter", command + flags, env, lambda: set(cluster.api.discover()) >= _KINDS).start()
+    return workspace.child("snapshotter", command + flags, env, lambda: cluster.api.served(_GROUP) >= _KINDS).start()
 
 
 def snapshot_class(name: str, driver: str = objects.DRIVER, policy: str = "Delete") -> objects.Object:

@@ -8,8 +8,10 @@ from provisioner.devcluster.waiting import eventually
 KINDS = {
     "VolumeSnapshot": ("snapshot.storage.k8s.io", "v1", "Namespaced", True),
     "VolumeSnapshotContent": ("snapshot.storage.k8s.io", "v1", "Cluster", True),
+    "VolumeSnapshotClass": ("snapshot.storage.k8s.io", "v1", "Cluster", True),
     "ReferenceGrant": ("gateway.networking.k8s.io", "v1beta1", "Namespaced", False),
 }
+SOURCES = ("VolumeSnapshot", "VolumeSnapshotContent", "ReferenceGrant")
 
 
 class Crds:
@@ -17,15 +19,15 @@ class Crds:
         self._api = api
 
     def install(self, *kinds):
-        """These kinds, or all three. They can be used when this returns."""
-        for kind in kinds or KINDS:
+        """These kinds, or the three that the sidecar reads. They can be used when this returns."""
+        for kind in kinds or SOURCES:
             self._api.apply(_definition(kind))
-        for kind in kinds or KINDS:
+        for kind in kinds or SOURCES:
             eventually(lambda kind=kind: self._served(kind), what=f"{kind} to be served")
             self._backdate(_definition(kind)["metadata"]["name"])
 
     def remove(self, *kinds):
-        for kind in kinds or KINDS:
+        for kind in kinds or SOURCES:
             name = _definition(kind)["metadata"]["name"]
             self._api.delete("CustomResourceDefinition", name)
             self._api.wait_gone("CustomResourceDefinition", name)
@@ -47,7 +49,7 @@ class Crds:
 
 def _definition(kind):
     group, version, scope, has_status = KINDS[kind]
-    plural = f"{kind.lower()}s"
+    plural = kind.lower() + ("es" if kind.endswith("s") else "s")
     shape = {
         "served": True,
         "storage": True,
