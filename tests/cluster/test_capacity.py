@@ -13,7 +13,7 @@ from provisioner.devcluster.objects import CSI, DRIVER, DRIVER_ZONE, ZONE
 from provisioner.kube import config
 from provisioner.kube.api.resources import CLASSES
 from provisioner.kube.api.types import StorageClass
-from provisioner.kube.client import Client
+from provisioner.kube.client import PAGE_SIZE, Client
 from provisioner.kube.informer import Informer
 from provisioner.sidecar.capacity.publisher import CapacityOptions, Publisher
 from provisioner.topology.index import NodeFacts, NodeIndex, Registration
@@ -219,9 +219,9 @@ def test_a_pod_and_its_disk_end_up_outside_a_full_zone(
     wait_for_rows(api, "fast a 0", "fast b 19Gi")
 
 
-async def test_among_6000_objects_a_refresh_goes_before_the_poll_and_only_changes_are_written(api, cluster, driver):
-    """The publisher runs in this process, so that its 2,000 nodes need not be stored."""
-    key, names, nodes = driver.config.node_key, ["bronze", "gold", "silver"], [f"n{i:04}" for i in range(2000)]
+async def test_among_600_objects_a_refresh_goes_before_the_poll_and_only_changes_are_written(api, cluster, driver):
+    """They fill more than one page of a list. The publisher runs in this process, so its nodes need not be stored."""
+    key, names, nodes = driver.config.node_key, ["bronze", "gold", "silver"], [f"n{i:04}" for i in range(200)]
     driver.config.capacity = 10 * GIB
     index = NodeIndex(DRIVER)
     for node in nodes:
@@ -234,26 +234,24 @@ async def test_among_6000_objects_a_refresh_goes_before_the_poll_and_only_change
     def asked():
         return [request.accessible_topology.segments[key] for request in driver.calls("GetCapacity")]
 
-    try:
-        api.create_all(capacity(f"{name}-{node}", name, {key: node}, "10Gi") for name in names for node in nodes)
-        hold = driver.hold("GetCapacity")
-        async with Client(kubeconfig, fence=None) as client, Driver(str(driver.socket), 60, fence=None) as connection:
-            await connection.connect()
-            classes = Informer(client, CLASSES, StorageClass, lambda sc: sc)
-            classes.items = {sc.metadata.name: sc for sc in await client.list_all(CLASSES, StorageClass)}
-            publisher = Publisher(client, connection, classes, index, options)
-            running = asyncio.create_task(publisher.run())
-            try:
-                await asyncio.to_thread(hold.wait)
-                driver.config.pools["n1999"] = 9 * GIB
-                publisher.refresh("silver", [((key, "n1999"),)])
-                hold.release()
-                await asyncio.to_thread(driver.wait_for, "GetCapacity", 600, 120)
-            finally:
-                running.cancel()
-                await asyncio.gather(running, return_exceptions=True)
-    finally:
-        api.request("DELETE", api.path(KIND, None, CSI))
+    assert len(names) * len(nodes) > PAGE_SIZE
+    api.create_all(capacity(f"{name}-{node}", name, {key: node}, "10Gi") for name in names for node in nodes)
+    hold = driver.hold("GetCapacity")
+    async with Client(kubeconfig, fence=None) as client, Driver(str(driver.socket), 60, fence=None) as connection:
+        await connection.connect()
+        classes = Informer(client, CLASSES, StorageClass, lambda sc: sc)
+        classes.items = {sc.metadata.name: sc for sc in await client.list_all(CLASSES, StorageClass)}
+        publisher = Publisher(client, connection, classes, index, options)
+        running = asyncio.create_task(publisher.run())
+        try:
+            await asyncio.to_thread(hold.wait)
+            driver.config.pools["n0199"] = 9 * GIB
+            publisher.refresh("silver", [((key, "n0199"),)])
+            hold.release()
+            await asyncio.to_thread(driver.wait_for, "GetCapacity", 600, 120)
+        finally:
+            running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
 
-    assert asked()[:12].count("n1999") == 3
-    assert sorted(writes(cluster)) == [("update", f"{name}-n1999") for name in sorted(names)]
+    assert asked()[:12].count("n0199") == 3
+    assert sorted(writes(cluster)) == [("update", f"{name}-n0199") for name in sorted(names)]
