@@ -1,5 +1,6 @@
 """Keeps every test away from the developer's own clusters and clouds, and loads the fixtures of `tests.harness`."""
 
+import gc
 import os
 import socket
 
@@ -12,6 +13,11 @@ pytest_plugins = ["tests.harness.fixtures"]
 
 OUTSIDE_PREFIXES = ("AWS_", "BOTO_", "KUBECONFIG", "KUBERNETES_", "CSI_ENDPOINT", "XDG_CONFIG_HOME")
 POD_VARIABLES = ("NAMESPACE", "NODE_NAME", "POD_NAME", "POD_NAMESPACE")
+
+
+def pytest_collection_finish():
+    """The collector would walk all modules and tests again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
