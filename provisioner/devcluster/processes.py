@@ -41,7 +41,8 @@ class Workspace:
     The group is not the terminal's, so Ctrl-C reaches only this process, which decides what happens next.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, child_class: "type[Child] | None" = None) -> None:
+        self._child_class = child_class or Child
         parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="csi-", dir=parent))
         self.children: list[Child] = []
@@ -67,7 +68,7 @@ class Workspace:
     ) -> "Child":
         """A process that is not started yet. `env` is its whole environment; `start` waits until `ready()` is true."""
         log = self.folder / f"{name}-{len(self.children)}.log"
-        self.children.append(Child(name, command, env, ready, log, self._reaper.pid))
+        self.children.append(self._child_class(name, command, env, ready, log, self._reaper.pid))
         return self.children[-1]
 
     def close(self) -> None:
@@ -117,19 +118,10 @@ class Child:
         """Start it, unless it is running."""
         if self.running:
             return self
-        with self.log_file.open("ab") as log:
-            try:
-                self._process = subprocess.Popen(
-                    self.command,
-                    env=self.env,
-                    cwd=self.log_file.parent,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    process_group=self._group,
-                )
-            except OSError as error:
-                raise StartError(f"{self.name} cannot be run: {error}") from None
+        try:
+            self._process = self._launch()
+        except OSError as error:
+            raise StartError(f"{self.name} cannot be run: {error}") from None
         if self._ready:
             self.wait_until(self._ready, timeout)
         return self
@@ -164,6 +156,18 @@ class Child:
         """As after a crash: SIGKILL, then start."""
         self.kill()
         return self.start()
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        with self.log_file.open("ab") as log:
+            return subprocess.Popen(
+                self.command,
+                env=self.env,
+                cwd=self.log_file.parent,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=self._group,
+            )
 
     def _started(self) -> subprocess.Popen[bytes]:
         if self._process is None:

@@ -197,6 +197,7 @@ class World:
         return stop(work) if stop else work()
 
 
+@pytest.mark.as_long_as(tests=30)
 @pytest.mark.usefixtures("controller_manager")
 def test_no_crash_leaks_a_disk_or_deletes_one_that_is_wanted(api, driver, proxy, start_sidecar):
     world, chance = World(api, driver, proxy, start_sidecar, journaled=True), random.Random(SEED)

@@ -37,7 +37,7 @@ Fixtures
     scheduler           Runs kube-scheduler. Both are absent unless asked for, and stay up between tests that ask.
     permissions         withhold("nodes", "list", "watch"), withhold("leases"), restore().
     crds                install(), install("ReferenceGrant"), remove(): VolumeSnapshot, VolumeSnapshotContent and
-                        ReferenceGrant. None is installed at first.
+                        ReferenceGrant, or if it is named, VolumeSnapshotClass. None is installed at first.
     driver              The mock driver, serving, with its default Config (name objects.DRIVER, any keys and zones).
                         calls(method), wait_for(method, count): the protobuf requests so far.
                         hold(method, after=False): blocks such calls; it has wait(count) and release().
@@ -50,12 +50,11 @@ Fixtures
                         they win. None in `env` unsets. It returns at once, with: log, wait_for_log(text), http(path),
                         metric(name, **labels), kill(), stop() (SIGTERM; the exit status), signal(n), wait(),
                         start(), restart(), running, pid. TEST_SIDECAR in the environment names another program to run.
-                        It has a pod's credentials, unless it gets a kubeconfig, elects a leader or has a None in `env`.
     proxy               In front of the API server: start_sidecar(…, kubeconfig=proxy.kubeconfig). It can hold, drop
                         or refuse calls, and silence or expire watches: see `proxy`.
     workspace           A short folder (`.folder`) and `.child(name, command, env, ready).start()` for any other
                         process, such as `[*COMMAND, "webhook"]`. All are killed after the test, and a failure
-                        shows the end of their logs.
+                        shows the end of their logs. Our own programs start as forks: see `forking`.
 
 Functions
     eventually(check, timeout=30)   Polls until `check()` returns something true, and returns that.

@@ -9,6 +9,7 @@ from provisioner.devcluster.plane import ControlPlane
 from provisioner.devcluster.processes import Workspace
 from tests.harness.crds import Crds
 from tests.harness.driver import RecordingDriver
+from tests.harness.forking import ForkedChild
 from tests.harness.permissions import USER, Permissions
 from tests.harness.proxy import Proxy
 from tests.harness.sidecar import Sidecar
@@ -91,7 +92,7 @@ def proxy(cluster):
 
 @pytest.fixture
 def workspace():
-    with Workspace() as made:
+    with Workspace(ForkedChild) as made:
         yield made
 
 
@@ -122,21 +123,29 @@ def start_sidecar(cluster, workspace):
     return start
 
 
-def _may_need_a_control_plane(item):
-    """Some tests start one themselves, and the contract's tests ask for theirs only as they run."""
-    asks_later = item.path.parent.name == "cluster" or item.path.name == "test_contract.py"
-    return asks_later or "_shared_plane" in item.fixturenames
+def _may_need_the_shared_plane(item):
+    """The contract's tests ask for it only as they run."""
+    return "_shared_plane" in item.fixturenames or item.path.name == "test_contract.py"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "as_long_as(tests): it takes as long as so many usual tests on a control plane")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that need the same components follow each other, so that those stay up. Being long, they go first.
 
-    The tests that need a control plane are dealt out in turn to two groups, each of which stays in one process.
+    The tests that share a control plane are dealt out evenly to two groups, each of which stays in one process. All
+    others, such as the demo's, go to whichever process is free.
     """
     items.sort(key=lambda item: [name not in item.fixturenames for name in COMPONENTS])
-    for number, item in enumerate(filter(_may_need_a_control_plane, items)):
-        item.add_marker(pytest.mark.xdist_group(f"control-plane-{number % 2}"))
+    loads = {"control-plane-0": 0, "control-plane-1": 0}
+    for item in filter(_may_need_the_shared_plane, items):
+        lighter = min(loads, key=loads.get)
+        item.add_marker(pytest.mark.xdist_group(lighter))
+        mark = item.get_closest_marker("as_long_as")
+        loads[lighter] += mark.kwargs["tests"] if mark else 1
 
 
 @pytest.hookimpl(wrapper=True)

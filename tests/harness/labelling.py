@@ -8,7 +8,8 @@ import ssl
 from provisioner.devcluster import objects
 from provisioner.devcluster.client import RequestFailed
 from provisioner.devcluster.processes import accepts, free_port
-from tests.harness import COMMAND, eventually, manifests, run_cli
+from tests.harness import COMMAND, eventually, manifests
+from tests.harness.forking import run_forked
 
 WEBHOOK = "csi-provisioner-webhook"
 CONFIGURATION = "MutatingWebhookConfiguration"
@@ -67,7 +68,7 @@ class Shipped:
         self.kubeconfig = self.cluster.kubeconfig(self._user, server=proxy.url)
 
     def run(self, *args, status=0):
-        done = run_cli(self.command, f"--kubeconfig={self.kubeconfig}", *args)
+        done = run_forked(self.command, f"--kubeconfig={self.kubeconfig}", *args)
         assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stdout + done.stderr
         return done.stdout + done.stderr
 

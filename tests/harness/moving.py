@@ -4,7 +4,8 @@ import json
 import os
 
 from provisioner.devcluster.objects import APPS
-from tests.harness import COMMAND, eventually, run_cli
+from tests.harness import COMMAND, eventually
+from tests.harness.forking import run_forked
 from tests.harness.labelling import build
 
 ACCOUNT = "csi-provisioner-repair"
@@ -23,7 +24,7 @@ class Repairs:
 
     def run(self, *words, status=0):
         """The report's groups, and for a command that prints none, its message."""
-        done = run_cli(*self._line(words), "-o", "json")
+        done = run_forked(*self._line(words), "-o", "json")
         assert done.returncode == status, done.stdout + done.stderr
         return json.loads(done.stdout)["groups"] if done.stdout else done.stderr
 

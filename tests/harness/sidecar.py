@@ -7,7 +7,6 @@ import subprocess
 from prometheus_client.parser import text_string_to_metric_families
 
 from provisioner.devcluster.objects import CSI
-from provisioner.devcluster.pod import PodCredentials
 from provisioner.devcluster.processes import free_port, python_command
 from provisioner.devcluster.waiting import eventually
 from tests.harness.permissions import USER
@@ -33,12 +32,7 @@ class Sidecar:
         command = [*SIDECAR, f"--csi-address={socket}", "--retry-interval-start=100ms"]
         if not any(arg.startswith("--metrics-address") for arg in args):
             command.append(f"--http-endpoint=127.0.0.1:{self.port}")
-        # In a pod it starts sooner, without the library for kubeconfigs. But replicas would share this machine's name.
-        if kubeconfig or None in env.values() or any("leader-election" in arg for arg in args):
-            command.append(f"--kubeconfig={kubeconfig or cluster.kubeconfig(USER)}")
-        else:
-            pod = PodCredentials(cluster, cluster.tokens[USER], CSI)
-            command, env = pod.wrap(command), pod.environment | env
+        command.append(f"--kubeconfig={kubeconfig or cluster.kubeconfig(USER)}")
         env = _environment({"POD_NAMESPACE": CSI, "NAMESPACE": CSI, **env})
         self._child = workspace.child("sidecar", [*command, *args], env).start()
 
