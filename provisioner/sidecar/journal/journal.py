@@ -89,6 +89,8 @@ class Journal:
         self._store = self._records.store
         self._entries: dict[StoredRecord, Entry] = {}
         self._by_claim: dict[str, tuple[Entry, ...]] = {}
+        # These entries outlive their records, through which all others are found.
+        self._withdrawn_by_volume: dict[str, tuple[Entry, ...]] = {}
         self._opened = False
         self._last_unprotected_call = float("-inf")
         self._export_metrics()
@@ -107,7 +109,8 @@ class Journal:
         return list(self._by_claim.get(uid, ()))
 
     def of_volume(self, name: str) -> list[Entry]:
-        return [self._entries[stored] for stored in self._records.of_volume(name) if stored in self._entries]
+        live = (stored for stored in self._records.of_volume(name) if not stored.removed)
+        return [*filter(None, map(self._entries.get, live)), *self._withdrawn_by_volume.get(name, ())]
 
     async def open(self) -> None:
         """Reads the entries of earlier runs. Nothing may be made or deleted before it returns."""
@@ -143,6 +146,9 @@ class Journal:
         entry.state, effects = transition(before, outcome)
         if entry.state is State.ENDED and before is not State.ENDED:
             self._leave(entry)
+        elif entry.state is State.WITHDRAWN and before is not State.WITHDRAWN:
+            name = entry.request.name
+            self._withdrawn_by_volume[name] = (*self._withdrawn_by_volume.get(name, ()), entry)
         for effect in effects:
             self._carry_out(effect, entry, because)
 
@@ -330,9 +336,8 @@ class Journal:
 
     def _leave(self, entry: Entry) -> None:
         del self._entries[entry.stored]
-        uid = entry.request.claim.uid
-        if others := tuple(each for each in self._by_claim.pop(uid) if each is not entry):
-            self._by_claim[uid] = others
+        _unlist(self._by_claim, entry.request.claim.uid, entry)
+        _unlist(self._withdrawn_by_volume, entry.request.name, entry)
 
     def _found(self, stored: StoredRecord) -> None:
         record = stored.record
@@ -420,3 +425,8 @@ class Journal:
         metrics.JOURNAL_UNPROTECTED.set_function(self._records.count_unprotected)
         metrics.JOURNAL_OLDEST.set_function(oldest)
         metrics.JOURNAL_DURABLE.set_function(lambda: self.durable)
+
+
+def _unlist(index: dict[str, tuple[Entry, ...]], key: str, entry: Entry) -> None:
+    if others := tuple(each for each in index.pop(key, ()) if each is not entry):
+        index[key] = others

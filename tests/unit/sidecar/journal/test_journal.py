@@ -217,6 +217,26 @@ async def test_deleted_pages_and_tables_are_written_again_but_an_entry_removed_b
 
 
 @on_virtual_time
+async def test_an_entry_removed_by_hand_holds_up_the_deletion_of_its_volume_until_it_ends():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        entry = await add(journal)
+        name = entry.request.name
+        cluster.annotate(dict.fromkeys(entry.stored.keys))
+        await asyncio.sleep(35)
+        assert (entry.state, entry.stored.keys) == (State.WITHDRAWN, ())
+
+        deletion = asyncio.create_task(journal.wait_until_removed(name, deleting=True))
+        await asyncio.sleep(5)
+        assert not deletion.done()
+        assert journal.of_volume(name) == [entry]
+
+        journal.report(entry, Outcome.PV_EXISTS)
+        await asyncio.wait_for(deletion, 5)
+        assert not journal.of_volume(name)
+
+
+@on_virtual_time
 async def test_parked_entries_of_deleted_claims_give_way_and_the_oldest_goes_first():
     cluster = Cluster()
     async with cluster.journal(limits=Limits(orphan_bytes=50_000)) as journal:
