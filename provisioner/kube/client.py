@@ -151,7 +151,8 @@ class Client:
     async def patch(
         self, resource: Resource, name: str, body: object, namespace: str = "", kind: str = MERGE_PATCH
     ) -> None:
-        request = Request("PATCH", resource.path(name, namespace), msgspec.json.encode(body), content_type=kind)
+        target = resource.path(name, namespace) + _NO_FIELD_VALIDATION
+        request = Request("PATCH", target, msgspec.json.encode(body), content_type=kind)
         await self._call("patch", resource, namespace, request)
 
     async def delete(
