@@ -89,8 +89,7 @@ class Journal:
         self._store = self._records.store
         self._entries: dict[StoredRecord, Entry] = {}
         self._by_claim: dict[str, tuple[Entry, ...]] = {}
-        # These entries outlive their records, through which all others are found.
-        self._withdrawn_by_volume: dict[str, tuple[Entry, ...]] = {}
+        self._by_volume: dict[str, tuple[Entry, ...]] = {}
         self._opened = False
         self._last_unprotected_call = float("-inf")
         self._export_metrics()
@@ -109,8 +108,7 @@ class Journal:
         return list(self._by_claim.get(uid, ()))
 
     def of_volume(self, name: str) -> list[Entry]:
-        live = (stored for stored in self._records.of_volume(name) if not stored.removed)
-        return [*filter(None, map(self._entries.get, live)), *self._withdrawn_by_volume.get(name, ())]
+        return list(self._by_volume.get(name, ()))
 
     async def open(self) -> None:
         """Reads the entries of earlier runs. Nothing may be made or deleted before it returns."""
@@ -146,9 +144,6 @@ class Journal:
         entry.state, effects = transition(before, outcome)
         if entry.state is State.ENDED and before is not State.ENDED:
             self._leave(entry)
-        elif entry.state is State.WITHDRAWN and before is not State.WITHDRAWN:
-            name = entry.request.name
-            self._withdrawn_by_volume[name] = (*self._withdrawn_by_volume.get(name, ()), entry)
         for effect in effects:
             self._carry_out(effect, entry, because)
 
@@ -330,14 +325,15 @@ class Journal:
 
     def _enter(self, entry: Entry) -> Entry:
         self._entries[entry.stored] = entry
-        uid = entry.request.claim.uid
+        uid, name = entry.request.claim.uid, entry.request.name
+        self._by_volume[name] = (*self.of_volume(name), entry)
         self._by_claim[uid] = tuple(sorted([*self.of_claim(uid), entry], key=lambda each: each.record.created))
         return entry
 
     def _leave(self, entry: Entry) -> None:
         del self._entries[entry.stored]
         _unlist(self._by_claim, entry.request.claim.uid, entry)
-        _unlist(self._withdrawn_by_volume, entry.request.name, entry)
+        _unlist(self._by_volume, entry.request.name, entry)
 
     def _found(self, stored: StoredRecord) -> None:
         record = stored.record

@@ -84,10 +84,6 @@ class Records:
         self._list(stored)
         return stored
 
-    def of_volume(self, name: str) -> tuple[StoredRecord, ...]:
-        """With those that are removed, until no later run could find them."""
-        return self._by_volume.get(name, ())
-
     async def add(self, stored: StoredRecord, arrival: Arrival) -> bool:
         """Waits for the write, and returns whether the record is stored. It does not wait for room or permission."""
         self._arriving[stored] = None
@@ -156,7 +152,7 @@ class Records:
         """The keys of this volume's removed records that a later run could still find."""
         return [
             (key, stored.record)
-            for stored in self.of_volume(volume_name)
+            for stored in self._by_volume.get(volume_name, ())
             if stored.removed
             for key in stored.keys
             if self.store.may_hold(key)
@@ -203,7 +199,7 @@ class Records:
 
     def _list(self, stored: StoredRecord) -> None:
         name = stored.record.request.name
-        self._by_volume[name] = (*self.of_volume(name), stored)
+        self._by_volume[name] = (*self._by_volume.get(name, ()), stored)
 
     def _all(self) -> list[StoredRecord]:
         return [stored for records in self._by_volume.values() for stored in records]
@@ -334,7 +330,8 @@ class Records:
             return
         # The page is about to be written with its new UID, so only the record can go on saying that it was restored.
         record = record._replace(keep=record.keep or self.store.page_of(key).was_restored(record.created))
-        copy = next((other for other in self.of_volume(record.request.name) if other.record.is_copy_of(record)), None)
+        siblings = self._by_volume.get(record.request.name, ())
+        copy = next((other for other in siblings if other.record.is_copy_of(record)), None)
         if copy:
             copy.keys += (key,)
             self._by_key[key] = copy
