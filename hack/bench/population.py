@@ -5,6 +5,7 @@ import uuid
 
 from provisioner.devcluster import objects
 from provisioner.devcluster.objects import DRIVER, DRIVER_ZONE, HOSTNAME, PROVISIONER, ZONE, Object
+from provisioner.volumes.pv import DELETION_SECRET
 
 LOCAL_DRIVER = "local.csi.example.com"
 LOCAL_KEY = f"topology.{LOCAL_DRIVER}/node"
@@ -168,6 +169,7 @@ def released_volume(claim_name: str) -> Object:
     """The PV of a claim that is gone, as it is when the attacher and Kubernetes have taken their finalizers off."""
     volume = bound_volume(0, 0, claim_name, str(uuid.uuid4()))
     volume["metadata"] |= {"name": f"pvc-{uuid.uuid4()}", "finalizers": volume["metadata"]["finalizers"][:1]}
+    volume["metadata"]["annotations"] |= {f"{DELETION_SECRET}{part}": "" for part in ("name", "namespace")}
     volume["spec"]["claimRef"]["namespace"] = objects.APPS
     volume["spec"]["csi"]["volumeHandle"] = f"vol-{_digest(claim_name)[:17]}"
     return volume

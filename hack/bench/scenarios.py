@@ -153,7 +153,7 @@ def _catalogue(scale: Scale) -> list[Trial]:
             large,
             partial(worst_day.long_errors, claims=claims * 25),
             with_peer=False,
-            driver_flags=("--fault=CreateVolume:INTERNAL", "--fault-length=600"),
+            driver_flags=worst_day.failing_with("PERMISSION_DENIED"),
         ),
         Trial("relist", f"Relist of {large}", ("relist",), large, measure.relist, with_peer=False),
     ]

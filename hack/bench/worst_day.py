@@ -10,12 +10,24 @@ _POLL_SECONDS = 2
 _MOST_POLLS_WITHOUT_A_CALL = 45
 
 
+def failing_with(code: str) -> tuple[str, ...]:
+    """The driver's flags for errors that are long, and each different."""
+    return f"--fault=CreateVolume:{code}", "--fault-length=600"
+
+
 async def long_errors(run: Run, claims: int) -> Figures:
-    """The driver answers INTERNAL, which is the most costly error: each claim then keeps its journal entry."""
+    """First the driver refuses each call. Then it answers INTERNAL, after which each claim keeps its journal entry."""
     await run.claims(claims)
     run.start_sidecar()
     calls = await _failed_calls(run, at_least=5 * claims)
-    return {PEAK: run.sidecar.peak_memory(), "CPU per failed call, ms": run.sidecar.cpu() * 1000 / calls}
+    while_refused = run.sidecar.peak_memory()
+    run.driver.kill()
+    run.start_driver(*failing_with("INTERNAL"))
+    await _failed_calls(run, at_least=calls + 3 * claims)
+    return {
+        "Peak while the driver refuses, MiB": while_refused,
+        "Peak once each call may have made a disk, MiB": run.sidecar.peak_memory(),
+    }
 
 
 async def outage(run: Run, claims: int, seconds: float) -> Figures:
