@@ -375,3 +375,8 @@ class Event(Object, frozen=True):
         repeated = self.series.last_observed_time if self.series else None
         moment = repeated or self.last_timestamp or self.event_time or self.metadata.creation_timestamp
         return moment.timestamp() if moment else 0.0
+
+    @property
+    def is_harmless_conflict(self) -> bool:
+        """The PV controller warns when another writer was first to change a claim. It then simply tries again."""
+        return self.message.startswith("Error saving claim: Operation cannot be fulfilled on persistentvolumeclaims")

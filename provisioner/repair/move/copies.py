@@ -154,7 +154,8 @@ class Copies:
         if claim.status.phase == "Bound":
             return await self._replacer.read(claim.spec.volume_name)
         query = {"fieldSelector": f"involvedObject.uid={claim.metadata.uid},type=Warning"}
-        warnings = await self._client.list_all(EVENTS, Event, self._namespace, query)
+        events = await self._client.list_all(EVENTS, Event, self._namespace, query)
+        warnings = [event for event in events if not event.is_harmless_conflict]
         warning = max(warnings, key=lambda event: event.last_seen).message if warnings else ""
         if warning:
             attempt.note_obstacle(warning)

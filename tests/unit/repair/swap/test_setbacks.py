@@ -175,3 +175,32 @@ def test_a_pv_that_kubernetes_binds_in_place_of_the_copy_is_neither_used_nor_del
     [outcome] = move(world)
     assert_undone(world, outcome)
     assert "spare" in world.disks and world.store.get(PVS, "spare")["spec"][POLICY] == "Retain"
+
+
+@pytest.mark.parametrize("failures", [[], ["The pool is full."]], ids=["alone", "after a real failure"])
+def test_a_conflict_of_the_pv_controller_is_not_quoted_as_what_holds_up_a_restore(failures, capsys):
+    conflict = (
+        'Error saving claim: Operation cannot be fulfilled on persistentvolumeclaims "copy": the object has been '
+        "modified; please apply your changes to the latest version and try again"
+    )
+    warnings = [
+        {"metadata": {"name": f"e-{minute}"}, "message": message, "lastTimestamp": f"2026-01-01T00:0{minute}:00Z"}
+        for minute, message in enumerate([*failures, conflict])
+    ]
+
+    class NeverRestores(World):
+        def _snapshot_and_restore(self):
+            for snapshot in self.store.all("volumesnapshots"):
+                self.store.patch(
+                    "volumesnapshots", snapshot["metadata"]["name"], {"status": {"readyToUse": True}}, APPS
+                )
+
+        async def exchange(self, request, authorization):
+            if "/events" in request.target:
+                return Reply(200, msgspec.json.encode({"metadata": {}, "items": warnings}))
+            return await super().exchange(request, authorization)
+
+    [outcome] = move(NeverRestores())
+    assert outcome.cause == " ".join(["The time ran out while restoring the snapshot.", *failures])
+    progress = capsys.readouterr().err
+    assert "restoring the snapshot" in progress and "Error saving claim" not in progress
