@@ -1,5 +1,6 @@
 """What `--keep` adds after the story: a volume for the user to mend, a shell's settings, and a sidecar to swap."""
 
+import json
 import shlex
 import shutil
 import signal
@@ -76,20 +77,45 @@ def _show_what_to_try(stage: Stage, view: View, settings: Path) -> None:
         [".", str(settings)],
         ["kubectl", "get", "pods,pvc,pv"],
     )
-    show("One more pod is stuck now. Find out why, and mend it:", ["csi-provisioner", "explain", "-A"])
+    show("The sidecar that runs now has this log:", ["tail", "-f", str(stage.sidecar.log_file)])
     show(
-        "Before a swap, look for unfinished journal entries, and for PVs that would differ:",
-        ["csi-provisioner", "doctor", *stage.driver.flags],
-        ["csi-provisioner", "compare", f"--driver={stage.driver.name}", *stage.driver.flags],
+        "One more pod is stuck, because its zone is cordoned. This names a `move` that mends it, once you add --apply. "
+        "To undo that, uncordon the nodes, and run the `rebind` that it prints.",
+        ["csi-provisioner", "explain", "-A"],
     )
+
     # KUBECONFIG would beat a --kubeconfig, so it is what gives the sidecar its own account.
     start = ["env", f"KUBECONFIG={stage.sidecar_kubeconfig}", f"POD_NAMESPACE={objects.CSI}"]
     address = f"--csi-address={stage.socket}"
+    this_sidecar = [*start, "csi-provisioner", address, *stage.driver.flags]
     show(
-        "There are no containers here, so the sidecar is a process. To swap it, stop it and start another, such as "
-        "a build of the Go sidecar:",
+        "To rehearse a swap, first put your Go sidecar in this one's place. There are no containers here, so a sidecar "
+        "is a process that takes a terminal of its own:",
         ["kill", str(stage.sidecar.pid)],
-        [*start, "PATH/TO/PROGRAM", address],
+        [*start, "PATH/TO/GO-SIDECAR", address],
     )
-    show("To swap back, end that with Ctrl-C, and run:", [*start, "csi-provisioner", address, *stage.driver.flags])
-    show("This follows the log of the sidecar that runs now:", ["tail", "-f", str(stage.sidecar.log_file)])
+    show(
+        "Each time you run this, it makes a claim that needs no pod:",
+        ["kubectl", "create", "-f", str(_write_claim(stage.cluster.folder))],
+    )
+    show(
+        "Check before you swap. With no Deployment here, doctor audits only the storage. The last line is the dry run, "
+        "which goes on until Ctrl-C: make a claim meanwhile.",
+        ["csi-provisioner", "doctor", *stage.driver.flags],
+        ["csi-provisioner", "compare", f"--driver={stage.driver.name}", *stage.driver.flags],
+        [*this_sidecar, "--dry-run"],
+    )
+    show(
+        "To swap, end the Go sidecar with Ctrl-C, and run this. With --v=2 it logs each volume.",
+        [*this_sidecar, "--v=2"],
+    )
+    view.say("To go back, see that doctor lists no journal entry, end this sidecar, and start the Go sidecar again.")
+
+
+def _write_claim(folder: Path) -> Path:
+    """A manifest that can be created again and again, of the story's class that binds at once."""
+    claim = objects.claim("", "at-once")
+    claim["metadata"] = {"generateName": "trial-", "namespace": objects.APPS}
+    file = folder / "claim.json"
+    file.write_text(json.dumps(claim, indent=2))
+    return file

@@ -26,11 +26,11 @@ def test_it_tells_its_story_and_cleans_up_even_on_an_ascii_terminal(workspace):
 def test_on_ebs_and_with_keep_it_stays_up_until_it_is_told_to_end(workspace, tmp_path):
     (tmp_path / "kubectl").touch(mode=0o755)  # So that none is fetched.
     demo = start_demo(workspace, "--keep", "--driver=ebs", PATH=f"{tmp_path}:{os.environ['PATH']}")
-    demo.wait_until(lambda: "tail -f" in demo.log, timeout=180)
+    demo.wait_until(lambda: "To go back, see" in demo.log, timeout=180)
     assert_the_story_is_told(demo.log, "topology.ebs.csi.aws.com/zone")
 
     printed = re.findall(r"^  \$ (.+)$", demo.log.partition("Your turn")[2], re.MULTILINE)
-    settings, _, explain, _, _, kill, _, swap_back, _ = printed
+    settings, _, _, explain, kill, _, _, _, _, dry_run, swap = printed
 
     def in_a_terminal(command):
         return workspace.child("terminal", ["sh", "-c", f"{settings} && exec {command}"]).start()
@@ -41,7 +41,9 @@ def test_on_ebs_and_with_keep_it_stays_up_until_it_is_told_to_end(workspace, tmp
     first_sidecar = psutil.Process(int(kill.removeprefix("kill ")))
     first_sidecar.terminate()
     eventually(lambda: first_sidecar.status() == psutil.STATUS_ZOMBIE)
-    in_a_terminal(swap_back)
+    watching = in_a_terminal(dry_run)
+    watching.wait_until(lambda: "0 missing" in watching.log)
+    in_a_terminal(swap)
     mending = in_a_terminal(" ".join([*move, "--apply"]))
     assert mending.wait(60) == 0
     assert "Done: claim data-queue-0" in mending.log
