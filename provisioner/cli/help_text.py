@@ -9,6 +9,8 @@ from typing import NamedTuple
 _WIDEST_PAGE = 120
 _NARROWEST_PAGE = 60
 _NAME_COLUMN = 28
+# As in Go, a switch takes its value only after an equals sign.
+SWITCH_VALUE = "[=BOOL]"
 
 
 class Example(NamedTuple):
@@ -45,4 +47,5 @@ def flag_list(actions: Iterable[argparse.Action]) -> str:
 def _spelling(action: argparse.Action) -> str:
     choices = "|".join(map(str, action.choices or ()))
     value = "" if action.nargs == 0 else action.metavar or choices or action.dest.upper()
-    return f"{', '.join(action.option_strings)} {value}".strip()
+    gap = "" if value == SWITCH_VALUE else " "
+    return f"{', '.join(action.option_strings)}{gap}{value}".strip()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple, NoReturn
 
-from provisioner.cli.help_text import Example, example_list, flag_list, paragraph
+from provisioner.cli.help_text import SWITCH_VALUE, Example, example_list, flag_list, paragraph
 from provisioner.cli.values import BOOLEANS, boolean
 from provisioner.errors import UsageError
 
@@ -118,7 +118,7 @@ class Parser(argparse.ArgumentParser):
     def _add(self, flag: Flag, **how: Any) -> argparse.Action:
         if flag.is_switch:
             self._switches.add(f"--{flag.name}")
-        metavar = "BOOL" if flag.is_switch else "VALUE"
+        metavar = SWITCH_VALUE if flag.is_switch else "VALUE"
         return self.add_argument(f"--{flag.name}", metavar=metavar, help=flag.help_line(), **how)
 
     def _summarise(self, flags: list[argparse.Action], sentence: str) -> None:

@@ -36,8 +36,8 @@ _CAPACITY = "spec.capacity.storage"
 
 TRANSLATED = (
     "Topology is written in Kubernetes' standard labels, on the PV and in its affinity, where the nodes prove that"
-    " they mean the same. A preset adds a guard against nodes without the driver. "
-    "--topology-translation=off turns that off."
+    " they mean the same. For a driver that needs no key map, the affinity also guards against nodes without the"
+    " driver. --topology-translation=off turns that off."
 )
 TRANSLATED_EARLIER = (
     "This sidecar wrote the PV, with the topology flags and for the nodes of that day. One of the two has changed."

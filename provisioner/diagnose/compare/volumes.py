@@ -89,6 +89,8 @@ def _claim_of(state: ClusterState, volume: Volume, options: RequestOptions) -> C
     reference = volume.spec.claim_ref
     claim = state.claims.get((reference.namespace, reference.name)) if reference else None
     if reference is None or claim is None or reference.uid not in ("", claim.metadata.uid):
+        if claim is not None:
+            raise _NotComparable("It no longer belongs to the claim that it names.")
         raise _NotComparable("Its claim is gone." if state.live else "Its claim is gone, or not in the files.")
     if builder.belongs_to_populator(claim):
         raise _NotComparable("A populator had it made for a temporary claim.")

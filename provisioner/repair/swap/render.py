@@ -1,5 +1,6 @@
 """What `move` and `rebind` show to people: their progress on standard error, and their report on standard output."""
 
+import math
 import time
 from collections import Counter
 
@@ -77,7 +78,7 @@ def _lines_of(group: Outcome) -> list[str]:
         if any(change.volume for change in group.claims):
             lines.append("Keeps each old disk, as a Released PV with the policy Retain.")
     if group.downtime_seconds is not None:
-        lines.append(f"The pods were down for at most {group.downtime_seconds:.0f} s.")
+        lines.append(f"The pods were down for at most {math.ceil(group.downtime_seconds)} s.")
     lines += [f"{group.cause} {group.remedy}".strip(), *group.notes]
     if group.go_back:
         lines += [f"The old disk of {each.name} is kept as PV {each.kept_volume}." for each in group.claims]

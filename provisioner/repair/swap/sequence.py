@@ -161,7 +161,7 @@ class Swap:
             record.had_pods = bool(pods)
             await self._enter(Stage.HOLDING)
         if record.stage is Stage.HOLDING:
-            self._tell("holding the volumes")
+            self._tell("keeping new pods off the volumes")
             for member in record.members:
                 member.held_uid = await replacer.replace(record, member, manifests.held(member.original), Step.HELD)
             await self._pods.drain(attempt)

@@ -175,7 +175,7 @@ def _report(name: str, difference: Difference) -> None:
         difference.field,
         _spelled(difference.theirs),
         _spelled(difference.ours),
-        difference.intention or "This difference is not intended.",
+        f"This is intended. {difference.intention}" if difference.intended else "This difference is not intended.",
     )
 
 

@@ -16,8 +16,13 @@ from tests.unit.diagnose.running import run, saved
 
 def test_help_lists_every_command_and_flag(capsys):
     assert main(["--timeout=1s", "--help"]) == 0
-    words = {word.partition("=")[0] for word in capsys.readouterr().out.split()}
+    words = {word.partition("[=")[0] for word in capsys.readouterr().out.split()}
     assert {*SUBCOMMANDS, *(f"--{flag.name}" for flag in FLAGS)} <= words
+
+
+def test_help_spells_a_switch_in_the_way_that_the_sidecar_takes_it(capsys):
+    assert main(["--help"]) == 0
+    assert "\n  --strict-topology[=BOOL] " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", SUBCOMMANDS)

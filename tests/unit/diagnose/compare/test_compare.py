@@ -155,6 +155,13 @@ def test_an_in_tree_pv_is_compared_in_its_stored_form(ask):
     assert differences(ran) == [("spec.awsElasticBlockStore.fsType", None, "xfs", False)]
 
 
+def test_a_former_disk_of_a_claim_that_exists_is_not_said_to_have_lost_its_claim(ask):
+    claim, former = provisioned("data")
+    former["spec"]["claimRef"]["uid"] = "another"
+    [group] = ask([gp3(), claim, former], *LIKE_GO).json["notCompared"]
+    assert group["reason"] == "It no longer belongs to the claim that it names."
+
+
 def test_it_says_what_it_could_not_compare_and_gives_no_tick_without_evidence(ask):
     _, orphan = provisioned("orphan")
     reusing, reused = provisioned("reused")

@@ -29,3 +29,8 @@ def test_progress_names_each_claim_and_a_drivers_words_stay_text(capsys, monkeyp
         progress.step(Outcome(Status.PLANNED, "shop", [CHANGE]), "[red]full\x1b]0;x")
     captured = capsys.readouterr()
     assert (captured.out, r"shop/data: [red]full\x1b]0;x" in captured.err) == ("", True)
+
+
+def test_the_longest_downtime_is_rounded_up(capsys):
+    print_report(Report(True, True, [Outcome(Status.DONE, "shop", [CHANGE], downtime_seconds=0.4)], []))
+    assert "The pods were down for at most 1 s." in capsys.readouterr().out

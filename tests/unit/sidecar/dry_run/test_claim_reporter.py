@@ -53,3 +53,12 @@ async def test_no_password_among_the_mount_options_is_logged_of_a_request_or_of_
 def test_an_absent_value_is_logged_in_words(caplog):
     _report("pv-1", Difference("spec.csi.fsType", None, "ext4"))
     assert 'spec.csi.fsType is not set, and ours would be "ext4"' in caplog.text
+
+
+def test_each_difference_says_whether_it_is_intended(caplog):
+    caplog.set_level(logging.INFO, "provisioner")
+    _report("pv", Difference("spec.nodeAffinity", "a", "b", intention="A flag asks for it."))
+    _report("pv", Difference("spec.csi.fsType", "ext4", None))
+    intended, unintended = caplog.messages
+    assert intended.endswith("This is intended. A flag asks for it.")
+    assert unintended.endswith("This difference is not intended.")
