@@ -56,7 +56,8 @@ def names_in(schema):
 def test_every_field_and_state_of_the_json_is_documented(page, answers):
     quoted = re.findall(r"(?<!`)`([^`\n]+)`", (DOCS / page).read_text())
     documented = {name.strip("[]{} ") for text in quoted for name in text.split(",")}
-    names = {name for answer in answers for name in names_in(msgspec.json.schema(answer))}
+    schemas = [msgspec.json.schema(answer, schema_hook=lambda _: {"type": "object"}) for answer in answers]
+    names = set(names_in(schemas))
     assert "ok" in names
     assert names - documented == set()
 
