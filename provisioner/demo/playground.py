@@ -96,7 +96,7 @@ def _show_what_to_try(stage: Stage, view: View, settings: Path) -> None:
     )
     show(
         "Each time you run this, it makes a claim that needs no pod:",
-        ["kubectl", "create", "-f", str(_write_claim(stage.cluster.folder))],
+        ["kubectl", "create", "-f", str(write_claim(stage.cluster.folder))],
     )
     show(
         "Check before you swap. With no Deployment here, doctor audits only the storage. The last line is the dry run, "
@@ -112,9 +112,9 @@ def _show_what_to_try(stage: Stage, view: View, settings: Path) -> None:
     view.say("To go back, see that doctor lists no journal entry, end this sidecar, and start the Go sidecar again.")
 
 
-def _write_claim(folder: Path) -> Path:
+def write_claim(folder: Path) -> Path:
     """A manifest that can be created again and again, of the story's class that binds at once."""
-    claim = objects.claim("", "at-once")
+    claim = {"apiVersion": "v1", **objects.claim("", "at-once")}
     claim["metadata"] = {"generateName": "trial-", "namespace": objects.APPS}
     file = folder / "claim.json"
     file.write_text(json.dumps(claim, indent=2))

@@ -1,5 +1,6 @@
-"""The file that `demo --keep` has the user's shell read."""
+"""The files that `demo --keep` writes for the user."""
 
+import json
 import subprocess
 
 import pytest
@@ -47,3 +48,9 @@ def test_the_demo_goes_on_if_no_kubectl_can_be_fetched(folder, monkeypatch, caps
     monkeypatch.setattr(playground.programs, "kubectl", offline)
     assert in_a_shell(folder, "command -v kubectl || echo absent") == ["absent"]
     assert capsys.readouterr().err == "The demo goes on without kubectl. Cannot fetch.\n"
+
+
+def test_the_claim_is_a_whole_manifest_that_can_be_created_twice(tmp_path):
+    claim = json.loads(playground.write_claim(tmp_path).read_text())
+    assert (claim["apiVersion"], claim["kind"]) == ("v1", "PersistentVolumeClaim")
+    assert "generateName" in claim["metadata"] and "name" not in claim["metadata"]
