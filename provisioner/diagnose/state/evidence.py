@@ -238,7 +238,7 @@ class Evidence:
         found = defaultdict(list)
         for event in self._state.events.values():
             about = event.involved_object
-            if event.type == "Warning":
+            if event.type == "Warning" and not event.is_harmless_conflict:
                 namespace = "" if about.kind in _OF_NO_NAMESPACE else about.namespace or event.metadata.namespace
                 found[about.kind, namespace, about.name].append(event)
         return found

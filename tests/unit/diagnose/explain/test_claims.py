@@ -23,6 +23,7 @@ ABOUT = {"kind": "PersistentVolumeClaim", "namespace": APPS, "name": "data"}
 FAILED = named(
     "Event", "e", APPS, type="Warning", reason="ProvisioningFailed", message="quota is used up", involvedObject=ABOUT
 )
+CONFLICT = FAILED | {"message": 'Error saving claim: Operation cannot be fulfilled on persistentvolumeclaims "data"'}
 CLONE = {"dataSource": {"kind": "PersistentVolumeClaim", "name": "old"}}
 
 STUCK = {
@@ -112,6 +113,7 @@ DEFAULT = {"metadata": {"name": "fast", "annotations": {"storageclass.kubernetes
         (bound("data", in_place(ZONE, "a")), "Bound"),
         ([claim("data", "manual"), volume("v", storageClassName="manual")], "Binding"),
         ([NOW, claim("data", "fast")], "Provisioning"),
+        ([NOW, claim("data", "fast"), CONFLICT], "Provisioning"),
         ([NOW | DEFAULT, claim("data", None)], "Provisioning"),
         ([storage_class("fast", "example.com/nfs", immediate=True), claim("data", "fast")], "Provisioning"),
         ([FAST, claim("data", "fast")], "WaitingForPod"),
