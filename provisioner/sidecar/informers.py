@@ -51,6 +51,7 @@ def _compact(claim: Claim, passed_prefixes: tuple[str, ...]) -> Claim:
     annotations = {}
     for key, whole in meta.annotations.items():
         value = whole if key.startswith(passed_prefixes) else whole[: _LONGEST_NAME + 1]
+        # A node's name is interned with that node's labels already.
         annotations[shared(key)] = intern(value) if key == SELECTED_NODE else shared(value)
     kept = types.Meta(
         name=meta.name,

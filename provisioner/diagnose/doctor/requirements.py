@@ -12,10 +12,10 @@ from provisioner.kube.api.quantity import parse_number, size_of
 MIB = 1024 * 1024
 
 # The measured needs. docs/performance.md has the measurements.
-LEAST_MEMORY = 48 * MIB  # The smallest limit under which it starts and provisions in a small cluster.
+LEAST_MEMORY = 48 * MIB  # In a small cluster the image works under this. 40Mi is at the edge, and 32Mi too little.
 MEMORY_PER_OBJECT = 1700  # For each Node and each PV.
 MEMORY_FOR_BURSTS = 40 * MIB  # For 10,000 claims that wait at once.
-START_CPU_SECONDS = 0.8  # From the container's start to its first PV.
+START_CPU_SECONDS = 0.8  # From the container's start to its first PV, on a slow machine.
 SLOW_START_SECONDS = 10
 
 HEALTH_PATHS = ("/healthz", "/healthz/leader-election", "/readyz")
