@@ -24,6 +24,12 @@ def in_order(segments: Iterable[Segment]) -> tuple[Segment, ...]:
     return tuple(sorted(map(shared_segment, set(segments)), key=_sort_key))
 
 
+@lru_cache(maxsize=16)
+def union_of(first: tuple[Segment, ...], second: tuple[Segment, ...]) -> tuple[Segment, ...]:
+    """Claims that fail together have the same lists, and share the result."""
+    return in_order(first + second)
+
+
 def position_of(place: Segment, ordered: tuple[Segment, ...]) -> int:
     """For a list that is `in_order`, which may have a segment for each node. Raises ValueError."""
     return ordered.index(place, bisect_left(ordered, _sort_key(place), key=_sort_key))

@@ -30,7 +30,7 @@ from provisioner.sidecar.journal.format import Record
 from provisioner.sidecar.journal.options import JournalOptions
 from provisioner.sidecar.journal.records import Records, StoredRecord
 from provisioner.topology.requirement import Requirement
-from provisioner.topology.segments import in_order
+from provisioner.topology.segments import union_of
 from provisioner.volumes.volume_request import Source, VolumeRequest
 
 _CHECK_SECONDS = 5
@@ -284,7 +284,7 @@ class Journal:
         first, second = older.requirement, newer.requirement
         if first is None or second is None:
             return
-        requisite = in_order(first.requisite + second.requisite)
+        requisite = union_of(first.requisite, second.requisite)
         requirement = Requirement(requisite, requisite.index(first.preferred[0]))
         record = older.record.with_warnings_of(newer.record)._replace(requirement=requirement)
         merged = await self._add(record, newer.volumes_version, Arrival.RETRY)
