@@ -1,7 +1,9 @@
 """Reads the text files that people hand us: bytes to text, and YAML within stated limits."""
 
+import codecs
 import json
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import yaml
@@ -20,14 +22,19 @@ class FileError(Exception):
         self.line = line
 
 
-def text_of(content: bytes | bytearray) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
+def text_of(content: bytes) -> str:
+    """Files that were joined with `copy` end in an end-of-file character, and others in padding."""
+    return "".join(decoded(iter([content]))).rstrip("\0\x1a")
 
-    Every field that we judge is ASCII, so a comment in a legacy encoding does no harm. Files that were joined with
-    `cat` or `copy` have byte order marks in the middle, or an end-of-file character and padding.
+
+def decoded(pieces: Iterator[bytes]) -> Iterator[str]:
+    """From UTF-8, UTF-16 or UTF-32, with or without byte order marks, which joined files have in the middle too.
+
+    Every field that we judge is ASCII, so a comment in a legacy encoding does no harm.
     """
-    text = content.decode(json.detect_encoding(content), errors="replace")
-    return text.replace("\ufeff", "").rstrip("\0\x1a")
+    head = next(pieces, b"")
+    texts = codecs.iterdecode(chain([head], pieces), json.detect_encoding(head.rstrip(b"\0")), errors="replace")
+    return (text.replace("\ufeff", "") for text in texts)
 
 
 def yaml_documents(text: str) -> Iterator[yaml.Node]:

@@ -85,7 +85,7 @@ class Contents:
     def _in_named_file(self, file: File) -> list[Finding]:
         kind = bundles.kind_by_place(file.name)
         try:
-            findings = objects_in(file.content, kind if kind and bundles.is_dump(file.content) else "")
+            findings = objects_in(file.content, kind if kind and bundles.is_dump(file.content) else "", self._compared)
         except FileError as error:
             raise _refusal(file, error) from None
         if file.name == STANDARD_INPUT and not findings:

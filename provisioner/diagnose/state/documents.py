@@ -7,7 +7,7 @@ JSON objects that an API server stored need no such check, and are decoded strai
 import codecs
 import mmap
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from sys import intern
@@ -16,7 +16,9 @@ from typing import Any
 import msgspec
 import yaml
 
+from provisioner.diagnose.state.fields import Path
 from provisioner.diagnose.state.kinds import KINDS, is_ours
+from provisioner.diagnose.state.pages import Buffer, releasing_pages, using_up
 from provisioner.diagnose.state.thinning import thinned
 from provisioner.diagnose.state.trees import Finding, Found, Listed, Misfit, is_list, item_type, objects_in_tree
 from provisioner.textfiles import TOO_DEEP, FileError, fields_of, is_null, line_of, text_of, yaml_documents
@@ -24,8 +26,7 @@ from provisioner.textfiles import TOO_DEEP, FileError, fields_of, is_null, line_
 MAX_YAML_BYTES = 128 << 20
 _MAX_FLOW_BYTES = 1 << 20  # Anything larger is a JSON dump that was cut short, on which YAML would spend minutes.
 
-Content = bytes | bytearray | mmap.mmap
-_OBJECTS_BETWEEN_RELEASES = 1000
+Content = bytes | mmap.mmap
 _STARTS_AS_JSON = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
 _DOCUMENT_SEPARATOR_OR_TEMPLATE = re.compile(rb"^(---|\s*\{\{)", re.MULTILINE)
 _SURROGATE = re.compile(rb"\\u[dD](?:([89abAB]\w\w\\u[dD][c-fC-F]\w\w)|[89a-fA-F]\w\w)")
@@ -52,12 +53,15 @@ _decoder = cache(msgspec.json.Decoder)
 _decode_outside = _decoder(_Envelope | list[msgspec.Raw]).decode
 
 
-def objects_in(content: Content, kind: str = "") -> list[Finding]:
-    """`kind` is that of objects which do not give their own. Raises FileError."""
+def objects_in(content: Content, kind: str = "", whole_kinds: Collection[str] | None = None) -> list[Finding]:
+    """`kind` is that of objects which do not give their own. Raises FileError.
+
+    A caller that gives `whole_kinds` needs the source of no other stored object, and does not read the content again.
+    """
     try:
         # A dump can have hundreds of megabytes, so clean JSON is never copied.
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            return _from_json(content, kind)
+            return _from_json(content, kind, whole_kinds)
         return _from_any_text(text_of(content[:]).encode(), kind)
     except RecursionError:
         raise FileError(1, TOO_DEEP) from None
@@ -125,19 +129,14 @@ def _check_keys(mapping: yaml.MappingNode) -> None:
         seen.add(key.value)
 
 
-def _from_json(content: Content, kind: str) -> list[Finding]:
+def _from_json(content: Content, kind: str, whole_kinds: Collection[str] | None = None) -> list[Finding]:
+    """A Buffer holds valid UTF-8, and all syntax is checked before the first finding. So none is used up in vain."""
     if not _STARTS_AS_JSON.match(content):
         raise msgspec.DecodeError
     findings = _from_json_values(content, kind)
-    return thinned(_releasing_pages(findings, content) if isinstance(content, mmap.mmap) else findings)
-
-
-def _releasing_pages(findings: Iterable[Finding], content: mmap.mmap) -> Iterator[Finding]:
-    """Gives a mapped file's pages back as its objects pile up, so that the two are never in memory together."""
-    for count, finding in enumerate(findings):
-        if count % _OBJECTS_BETWEEN_RELEASES == 0:
-            content.madvise(mmap.MADV_DONTNEED)
-        yield finding
+    if isinstance(content, Buffer):
+        return thinned(findings if whole_kinds is None else using_up(findings, content, whole_kinds))
+    return thinned(releasing_pages(findings, content) if isinstance(content, mmap.mmap) else findings)
 
 
 def _from_json_values(content: Content, kind: str) -> Iterator[Finding]:
@@ -184,15 +183,20 @@ def _from_json_value(value: msgspec.Raw, content: Content, version: str, kind: s
     try:
         return list(objects_in_tree(msgspec.json.decode(value), version, kind))
     except Misfit as misfit:
-        raise FileError(_line_in_json(content, bytes(value), misfit), str(misfit)) from None
+        raise FileError(_line_in_json(content, bytes(value), misfit.path), str(misfit)) from None
+    except msgspec.ValidationError:
+        raise FileError(
+            _line_in_json(content, bytes(value), ()), "the object holds a number that is too large"
+        ) from None
 
 
-def _line_in_json(content: Content, value: bytes, misfit: Misfit) -> int:
+def _line_in_json(content: Content, value: bytes, path: Path) -> int:
     """JSON decoders keep no positions, but nearly all JSON is YAML too. If not, the value's first line has to do."""
     lines_above = content[: content.find(value, 0)].count(b"\n")
+    lines_above += content.lines_lost if isinstance(content, Buffer) else 0
     with suppress(FileError):
         for document in yaml_documents(value.decode()):
-            return lines_above + line_of(document, misfit.path)
+            return lines_above + line_of(document, path)
     return lines_above + 1
 
 

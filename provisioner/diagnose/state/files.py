@@ -4,7 +4,6 @@ import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
 import mmap
 import os
@@ -20,7 +19,9 @@ from typing import IO, Any, NamedTuple
 
 from provisioner.diagnose.state.bundles import has_logs, is_dump, may_hold_objects, starts_as_dump, without_logs
 from provisioner.diagnose.state.documents import Content
+from provisioner.diagnose.state.pages import Buffer
 from provisioner.errors import UsageError
+from provisioner.textfiles import decoded
 
 MAX_BYTES = 1 << 30
 MAX_UNPACKED_BYTES = 4 << 30
@@ -29,6 +30,7 @@ SUFFIXES = (".yaml", ".yml", ".json")
 ARCHIVE_SUFFIXES = (".tar", ".tgz", ".zip", ".tar.gz", ".tar.xz", ".tar.bz2", *(f"{one}.gz" for one in SUFFIXES))
 STANDARD_INPUT = "standard input"
 _PIECE_BYTES = 1 << 20
+_SMALL_PIECE_BYTES = 1 << 16  # What a pipe holds, so that its writer goes on while we work.
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -110,7 +112,9 @@ def _files_in_stream(stream: IO[bytes], name: str) -> Iterator[File]:
     elif whole.head.startswith(_TAR_MAGIC, _TAR_MAGIC_AT):
         yield from _files_in_archive(whole, name)
     else:
-        yield File(name, _mapped(stream, size) or _content(_pieces(whole), name, size), is_named=True)
+        yield File(
+            name, _mapped(stream, size) or _content(_pieces(whole, _SMALL_PIECE_BYTES), name, size), is_named=True
+        )
 
 
 def _files_in_zip(stream: IO[bytes], name: str) -> Iterator[File]:
@@ -175,30 +179,21 @@ def _mapped(stream: IO[bytes], size: int) -> mmap.mmap | None:
     return None if mapped[:2] in _UTF_16_MARKS or has_logs(mapped) else mapped
 
 
-def _pieces(stream: "IO[bytes] | _Rewound") -> Iterator[bytes]:
+def _pieces(stream: "IO[bytes] | _Rewound", size: int = _PIECE_BYTES) -> Iterator[bytes]:
     """A pipe has no size, and one read of the whole limit would reserve that much memory."""
-    return iter(partial(stream.read, _PIECE_BYTES), b"")
+    return iter(partial(stream.read, size), b"")
 
 
-def _in_utf_8(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """PowerShell saves what a command prints in UTF-16."""
-    head = next(pieces, b"")
-    pieces = chain([head], pieces)
-    if not head.startswith(_UTF_16_MARKS):
-        return pieces
-    texts = codecs.iterdecode(pieces, json.detect_encoding(head), errors="replace")
-    return (text.replace("\ufeff", "").encode() for text in texts)
-
-
-def _content(pieces: Iterator[bytes], name: str, size: int) -> bytearray:
+def _content(pieces: Iterator[bytes], name: str, size: int) -> Content:
     """`size` is 0 if it is not known. Logs do not count towards the limit, but a file with a suffix has none."""
-    content = bytearray()
+    content = Buffer(-1, 1, mmap.MAP_PRIVATE)
     is_too_large = size > MAX_BYTES and name.lower().endswith(SUFFIXES)
-    for piece in without_logs(_in_utf_8(pieces)):
-        content += piece
-        if is_too_large or len(content) > MAX_BYTES:
+    for piece in filter(None, without_logs(map(str.encode, decoded(pieces)))):
+        if is_too_large or content.tell() + len(piece) > MAX_BYTES:
             raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 30} GiB. Split it, and repeat -f.")
-    return content
+        content.resize(content.tell() + len(piece))
+        content.write(piece)
+    return content if content.tell() > _PIECE_BYTES else content[: content.tell()]
 
 
 class _Rewound(io.RawIOBase):

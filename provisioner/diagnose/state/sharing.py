@@ -1,19 +1,24 @@
 """Makes a cluster's objects share the parts in which they are equal, such as the labels of one workload's pods.
 
-No object changes its value, and none may be changed in place afterwards. On a compact dump, this saves about a third
-of the peak memory of `explain` and `plan`.
+Of the conditions of a pod or node, only Ready keeps its time, since nothing reads the others'. No other value changes,
+and no object may be changed in place afterwards. On a compact dump, this saves over a third of the peak memory of
+`explain` and `plan`.
 """
 
 from collections import defaultdict
+from functools import lru_cache
 from sys import intern
 from typing import Any, NamedTuple
 
 from msgspec.msgpack import Encoder
 from msgspec.structs import force_setattr
 
+from provisioner.kube.api.types import Condition
+
 # A list has the objects of one workload side by side, so it costs little to forget the parts of earlier ones.
 _OBJECTS_REMEMBERED = 5000
 _encode = Encoder().encode
+_timeless_condition = lru_cache(maxsize=1000)(Condition)
 
 
 class _Alike(NamedTuple):
@@ -56,9 +61,15 @@ class SharedParts:
                 part = getattr(section, field)
                 force_setattr(section, field, self._known[field].setdefault(_encode(part), part))
         if kind in ("Pod", "Node"):
-            for condition in obj.status.conditions:
-                force_setattr(condition, "type", intern(condition.type))
-                force_setattr(condition, "status", intern(condition.status))
+            force_setattr(obj.status, "conditions", tuple(map(_shared_condition, obj.status.conditions)))
         if kind == "Node":
             labels = {intern(key): intern(value) for key, value in obj.metadata.labels.items()}
             force_setattr(obj.metadata, "labels", labels)
+
+
+def _shared_condition(condition: Condition) -> Condition:
+    if condition.type != "Ready":
+        return _timeless_condition(condition.type, condition.status, condition.reason, condition.message)
+    force_setattr(condition, "type", "Ready")
+    force_setattr(condition, "status", intern(condition.status))
+    return condition

@@ -38,7 +38,7 @@ _PLAIN_WORDS = {
 class Found(NamedTuple):
     kind: str
     obj: Any  # None for a kind that we do not use.
-    source: Any  # All that the file says of it, for `document_of`.
+    source: Any  # All that the file says of it, for `document_of`. None if the reader has no use for it.
     is_stored: bool  # Whether an API server gave it a UID. Any other object is a manifest.
 
 

@@ -250,6 +250,8 @@ def test_logs_take_no_memory(tmp_path, form):
         assert tracemalloc.get_traced_memory()[1] < len(lines) / 4
     finally:
         tracemalloc.stop()
+    # tracemalloc does not see a mapping.
+    assert sum(len(one.content) for one in files.files_named([str(file)])) < len(lines) / 4
 
 
 def test_standard_input_may_be_an_archive():

@@ -1,6 +1,7 @@
 """What keeps the memory of the read-only commands small, and that it changes no answer."""
 
 import codecs
+import gzip
 import json
 import os
 import pty
@@ -13,10 +14,14 @@ import pytest
 from provisioner.devcluster import objects
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.contents import Contents
+from provisioner.diagnose.state.documents import objects_in
+from provisioner.diagnose.state.files import files_named
 from provisioner.diagnose.state.kinds import KINDS
+from provisioner.diagnose.state.pages import Buffer
 from provisioner.diagnose.state.sharing import SharedParts
+from provisioner.diagnose.state.trees import document_of
 from tests.harness import COMMAND
-from tests.unit.diagnose.running import saved
+from tests.unit.diagnose.running import run, saved
 from tests.unit.diagnose.scenes import NOW, RandomCluster, ago, stored, volume
 
 
@@ -55,6 +60,58 @@ def test_a_large_dump_is_not_copied(tmp_path, name):
     finally:
         tracemalloc.stop()
     assert list(state.volumes) == ["pv"] and state.skipped == {"ConfigMap"}
+    assert not isinstance(next(files_named([str(file)])).content, Buffer)  # tracemalloc does not see one.
+
+
+def packed(folder, content):
+    """It is read as a pipe is."""
+    (file := folder / "dump.json.gz").write_bytes(gzip.compress(content, compresslevel=1))
+    return file
+
+
+@pytest.mark.parametrize("name", LARGE_DUMPS)
+def test_a_stream_is_given_back_as_it_is_decoded(tmp_path, name):
+    [file] = files_named([str(packed(tmp_path, LARGE_DUMPS[name]()))])
+    found = objects_in(file.content, whole_kinds=())
+    assert [one.obj.metadata.name for one in found if one.obj] == ["pv"]
+    assert len(file.content[:].lstrip(b"\0")) < len(file.content) / 4
+
+
+def test_an_object_that_is_compared_outlives_its_part_of_the_stream(tmp_path):
+    [file] = files_named([str(packed(tmp_path, as_list([VOLUME, *TEXTS]).encode()))])
+    found = objects_in(file.content, whole_kinds={"PersistentVolume"})
+    assert file.content[:1] == b"\0" and document_of(found[0].source) == VOLUME
+
+
+@pytest.mark.parametrize("flaw", [b"\xff", rb"\ud83d", rb"\ude80", codecs.BOM_UTF8])
+def test_a_flaw_late_in_a_stream_loses_nothing_before_it(tmp_path, flaw):
+    last = stored(volume("last"), annotations={"note": "FLAW"})
+    content = as_list([VOLUME, *TEXTS[:60], last]).encode().replace(b"FLAW", flaw)
+    assert set(state_of(packed(tmp_path, content)).volumes) == {"pv", "last"}
+
+
+@pytest.mark.parametrize(("volumes", "words"), [("3", "expected a list"), ("1e999", "a number that is too large")])
+def test_a_mistake_late_in_a_stream_is_reported_with_its_line(tmp_path, volumes, words):
+    dump = as_list(TEXTS[:60]) + "\n"
+    pod = '{"kind": "Pod", "metadata": {"name": "it"}, "spec": {"volumes": VOLUMES}}'.replace("VOLUMES", volumes)
+    error = run("explain", "-A", "-f", packed(tmp_path, (dump + pod).encode())).err
+    assert f"line {len(dump.splitlines()) + 1}: " in error and words in error.lower()
+
+
+def test_a_broken_stream_in_a_folder_still_tells_which_kinds_it_held(tmp_path):
+    packed(tmp_path, as_list([VOLUME, *TEXTS[:60], {"kind": "Pod", "metadata": {}}]).encode())
+    saved(tmp_path, [stored(volume("other"))])
+    assert "PersistentVolume" in state_of(tmp_path).unread
+
+
+def test_only_the_condition_ready_keeps_its_time():
+    conditions = [
+        {"type": one, "status": "False", "message": "why", "lastTransitionTime": ago(5)} for one in ("Ready", "Other")
+    ]
+    pod = msgspec.convert({"status": {"conditions": conditions}}, KINDS["Pod"].shape)
+    ready, other = pod.status.conditions
+    SharedParts().share("Pod", pod)
+    assert ready.since and pod.status.conditions == (ready, msgspec.structs.replace(other, last_transition_time=None))
 
 
 @pytest.mark.parametrize(
