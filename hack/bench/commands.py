@@ -1,7 +1,6 @@
 """Measures the subcommands, each as a whole process. A function here yields the figures of one run after another."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -30,6 +29,12 @@ while (start := text.find("{", end)) >= 0:
     loaded, end = json.JSONDecoder().raw_decode(text, start)
     lists.append(loaded)
 """
+# Linux counts the peak memory of a parent into its child's, so a small process starts each command and tells its costs.
+_LAUNCHER = """
+import os, sys
+_, ending, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
+print("\\n", os.waitstatus_to_exitcode(ending), usage.ru_utime + usage.ru_stime, usage.ru_maxrss, end="")
+"""
 
 
 class _Command(NamedTuple):
@@ -44,9 +49,10 @@ class _Command(NamedTuple):
 class _Dump:
     """A dump of `dumps.cluster_with_stuck_pods`, and what is asked of it. A plan has a replica for each node."""
 
-    def __init__(self, program: Sequence[str], folder: Path, nodes: int) -> None:
+    def __init__(self, program: Sequence[str], folder: Path, nodes: int, piped: bool = False) -> None:
         folder.mkdir()
         self._program = program
+        self._piped = piped
         self._stuck_pods = nodes // dumps.NODES_PER_STUCK_POD
         self.file = folder / "dump.json"
         self.nodes = nodes
@@ -71,10 +77,10 @@ class _Dump:
 
     def measure(self, commands: Sequence[_Command]) -> Figures:
         size = self.file.stat().st_size / 2**20
-        reference = _timed("json.load", [sys.executable, "-c", _JSON_LOAD, str(self.file)], 0)[0]["CPU of json.load, s"]
+        reference = timed("json.load", [sys.executable, "-c", _JSON_LOAD, str(self.file)], 0)[0]["CPU of json.load, s"]
         figures = {"Size of the dump, MiB": size, "CPU of json.load, s": reference}
         for command in commands:
-            costs, _ = _timed(*command)
+            costs, _ = timed(*command, piped=self.file if self._piped else None)
             cpu, memory = f"CPU of {command.title}", f"Peak memory of {command.title}"
             figures[f"{cpu}, s"] = costs[f"{cpu}, s"]
             figures[f"{cpu} ÷ json.load"] = costs[f"{cpu}, s"] / reference
@@ -88,7 +94,7 @@ class _Dump:
         return _Command(title, self._argv("plan", "-f", str(file)), 0, f"{self.nodes:,} of {self.nodes:,} pods can be")
 
     def _argv(self, *words: str) -> list[str]:
-        return [*self._program, *words, "-f", str(self.file)]
+        return [*self._program, *words, "-f", "-" if self._piped else str(self.file)]
 
 
 def explain_and_plan(program: Sequence[str], nodes: int) -> Iterator[Figures]:
@@ -102,15 +108,15 @@ def explain_and_plan(program: Sequence[str], nodes: int) -> Iterator[Figures]:
             figures = large.measure(large.usual_commands() + large.harder_commands())
             for command in small.usual_commands() + small.harder_commands():
                 cpu = f"CPU of {command.title}, s"
-                growth = figures[cpu] / _timed(*command)[0][cpu]
+                growth = figures[cpu] / timed(*command)[0][cpu]
                 figures[f"CPU of {command.title}, {large.nodes:,} ÷ {small.nodes:,} nodes"] = growth
             yield figures
 
 
-def other_form(program: Sequence[str], nodes: int, form: str) -> Iterator[Figures]:
+def other_form(program: Sequence[str], nodes: int, form: str, piped: bool = False) -> Iterator[Figures]:
     """`form` is one of dumps.FORMS."""
     with tempfile.TemporaryDirectory() as folder:
-        dump = _Dump(program, Path(folder, "dump"), nodes)
+        dump = _Dump(program, Path(folder, "dump"), nodes, piped)
         dumps.FORMS[form](dump.file, nodes)
         while True:
             yield dump.measure(dump.usual_commands())
@@ -123,7 +129,7 @@ def compare(program: Sequence[str], nodes: int, volumes: int) -> Iterator[Figure
         dumps.write(dump, dumps.cluster_of_the_go_sidecar(nodes, volumes))
         command = [*program, "compare", "--driver", dumps.DRIVER, "-f", str(dump), "-o", "json"]
         while True:
-            figures, output = _timed("compare", command, 0)
+            figures, output = timed("compare", command, 0)
             translated = {difference["volume"] for difference in json.loads(output)["differences"]}
             if len(translated) != volumes:
                 raise BenchError(f"compare found {len(translated):,} translated PVs among {volumes:,}.")
@@ -136,7 +142,7 @@ def upgrade_volumes(program: Sequence[str], volumes: int) -> Iterator[Figures]:
         with ControlPlane() as cluster:
             _add_bound_volumes(cluster, volumes)
             flags = [f"--kubeconfig={cluster.kubeconfig()}", f"--backup-dir={cluster.folder / 'backups'}"]
-            figures, _ = _timed("upgrade-volumes", [*program, "upgrade-volumes", "--vendor-keys", "--apply", *flags], 0)
+            figures, _ = timed("upgrade-volumes", [*program, "upgrade-volumes", "--vendor-keys", "--apply", *flags], 0)
             converted, bound = sum(map(_is_converted, cluster.api.list("PersistentVolume"))), _bound_claims(cluster)
         if not converted == bound == volumes:
             raise BenchError(f"Of {volumes:,} PVs, {converted:,} are converted and {bound:,} have a Bound claim.")
@@ -149,7 +155,7 @@ def move(program: Sequence[str], claims: int, at_once: int) -> Iterator[Figures]
         with ControlPlane() as cluster, pods_become_ready(cluster.api):
             _add_running_replicas(cluster, program, claims)
             flags = [f"--kubeconfig={cluster.kubeconfig()}", f"--max-unavailable={at_once}", "-o", "json"]
-            figures, output = _timed("move", [*program, "move", "-A", "--from-zone=a", "--apply", *flags], 0)
+            figures, output = timed("move", [*program, "move", "-A", "--from-zone=a", "--apply", *flags], 0)
             moved = [pod for pod in cluster.api.list("Pod") if pod["spec"].get("nodeName") == "b-1"]
         if len(moved) != claims:
             raise BenchError(f"Of {claims:,} pods, {len(moved):,} have moved.")
@@ -175,18 +181,22 @@ def _add_running_replicas(cluster: ControlPlane, program: Sequence[str], count: 
     eventually(lambda: len(api.list("Pod", fields="status.phase=Running")) == count, 600, "the pods")
 
 
-def _timed(title: str, command: Sequence[str], status: int, words: str = "") -> tuple[Figures, str]:
+def timed(
+    title: str, command: Sequence[str], status: int, words: str = "", piped: Path | None = None
+) -> tuple[Figures, str]:
     """Its costs and its output. A run counts only if it ends with this status and prints these words."""
     began = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
-        output = child.stdout.read() if child.stdout else ""
-        _, ending, usage = os.wait4(child.pid, 0)
-    if os.waitstatus_to_exitcode(ending) != status or words not in output:
+    with subprocess.Popen(["cat", piped or "/dev/null"], stdout=subprocess.PIPE) as feeder:
+        launched = [sys.executable, "-S", "-c", _LAUNCHER, *command]
+        printed = subprocess.run(launched, stdin=feeder.stdout, stdout=subprocess.PIPE, text=True).stdout
+    output, _, costs = printed.rpartition("\n")
+    if costs.split()[:1] != [str(status)] or words not in output:
         raise BenchError(f"{title} did not end as it should:\n{output[:2000]}")
+    _, cpu, peak_kib = map(float, costs.split())
     figures = {
         f"{title}, s": time.monotonic() - began,
-        f"CPU of {title}, s": usage.ru_utime + usage.ru_stime,
-        f"Peak memory of {title}, MiB": usage.ru_maxrss / 1024,
+        f"CPU of {title}, s": cpu,
+        f"Peak memory of {title}, MiB": peak_kib / 1024,
     }
     return figures, output
 

@@ -296,6 +296,10 @@ def cluster_of_the_go_sidecar(nodes: int, volumes: int) -> Iterator[Object]:
         yield stored("v1", "PersistentVolume", name, volume["metadata"], spec=volume["spec"], status=claim["status"])
 
 
+def _write_indented(path: Path, nodes: int) -> None:
+    write(path, cluster_with_stuck_pods(nodes))
+
+
 def _write_compact(path: Path, nodes: int) -> None:
     write(path, cluster_with_stuck_pods(nodes), compact=True)
 
@@ -308,11 +312,13 @@ def _write_lean(path: Path, nodes: int) -> None:
     write(path, map(lean, cluster_with_stuck_pods(nodes)), compact=True)
 
 
-FORMS = {
+AS_FILES = {
     "compact": _write_compact,
     "with other kinds in a second List, a byte order mark and CRLF": _write_mixed,
     "compact, with lean objects": _write_lean,
 }
+PIPED = {"as kubectl prints it": _write_indented, "compact": _write_compact}
+FORMS = AS_FILES | PIPED
 
 
 def write(path: Path, *lists: Iterable[Object], compact: bool = False, on_windows: bool = False) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from hack.bench import commands, dumps, worst_day
+from hack.bench import commands, dumps, live, worst_day
 from hack.bench import measurements as measure
 from hack.bench.cluster import Size
 from hack.bench.population import LOCAL_DRIVER
@@ -29,7 +29,8 @@ SCENARIOS = {
     "wide": "memory while a slow driver is sent requests that each name all of --nodes nodes",
     "soak": "--soak seconds of creates and deletes; once, unless named as soak:N",
     "explain": "explain, plan and volumes on a dump of --nodes nodes with ten pods each, and on one of a tenth",
-    "dumps": "the same commands on that dump in other forms: compact, with many other kinds, and lean",
+    "dumps": "the same commands on that dump in other forms: compact, with many other kinds, lean, and piped",
+    "live": "the same commands against an API server with a fifth of --nodes nodes, and ten pods on each",
     "compare": "compare on a dump of --nodes nodes and twice as many PVs",
     "upgrade": "upgrade-volumes --vendor-keys on twice as many Bound PVs as --claims",
     "move": "move of a tenth as many claims as --claims, each with a pod, ten at a time",
@@ -171,11 +172,19 @@ def command_trials_for(rounds: Mapping[str, int], scale: Scale) -> list[CommandT
     nodes, converted = scale.nodes, scale.claims * 2
     moved = max(scale.claims // 10, 1)
     dump, other_form = f"A dump of {nodes:,} nodes", partial(commands.other_form, nodes=nodes)
+    piped, served = partial(other_form, piped=True), max(nodes // 5, 10)
     compare = partial(commands.compare, nodes=nodes, volumes=nodes * 2)
     upgrade = partial(commands.upgrade_volumes, volumes=converted)
     catalogue = [
         CommandTrial("explain", dump, "explain", partial(commands.explain_and_plan, nodes=nodes)),
-        *(CommandTrial(form, f"{dump}, {form}", "dumps", partial(other_form, form=form)) for form in dumps.FORMS),
+        *(CommandTrial(form, f"{dump}, {form}", "dumps", partial(other_form, form=form)) for form in dumps.AS_FILES),
+        *(
+            CommandTrial(f"piped, {form}", f"{dump}, {form}, from a pipe", "dumps", partial(piped, form=form))
+            for form in dumps.PIPED
+        ),
+        CommandTrial(
+            "live", f"A live cluster of {served:,} nodes", "live", partial(live.read_only_commands, nodes=served)
+        ),
         CommandTrial("compare", f"A dump of {Size(nodes, nodes * 2)}", "compare", compare),
         CommandTrial("upgrade", f"Converting {converted:,} Bound PVs", "upgrade", upgrade),
         CommandTrial("move", f"Moving {moved:,} claims", "move", partial(commands.move, claims=moved, at_once=10)),
