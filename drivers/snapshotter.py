@@ -30,6 +30,8 @@ _API = (GROUP, "v1")
 _SNAPSHOTS, _CONTENTS, _CLASSES = "volumesnapshots", "volumesnapshotcontents", "volumesnapshotclasses"
 _KINDS = {"VolumeSnapshot": _SNAPSHOTS, "VolumeSnapshotContent": _CONTENTS, "VolumeSnapshotClass": _CLASSES}
 _FINALIZER = "snapshot.storage.kubernetes.io/volumesnapshot-bound-protection"
+_CONTENT_FINALIZER = "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection"
+_BEING_DELETED = "snapshot.storage.kubernetes.io/volumesnapshot-being-deleted"
 _PAUSE_SECONDS = 0.2
 _CALL_SECONDS = 30
 
@@ -67,6 +69,14 @@ class Snapshotter:
                     self._take_or_say_why(snapshot)
             except (ApiException, grpc.RpcError) as error:
                 log.warning("VolumeSnapshot %s: %s", snapshot["metadata"]["name"], error)
+        listing = self._custom.list_cluster_custom_object(*_API, _CONTENTS)
+        for content in listing["items"]:
+            meta = content["metadata"]
+            try:
+                if "deletionTimestamp" in meta and _BEING_DELETED in meta.get("annotations", {}):
+                    self._let_go(content)
+            except (ApiException, grpc.RpcError) as error:
+                log.warning("VolumeSnapshotContent %s: %s", meta["name"], error)
 
     def _call(self, service: str, method: str, **fields: Any) -> Any:
         described = csi.DESCRIPTOR.services_by_name[service].methods_by_name[method]
@@ -111,7 +121,7 @@ class Snapshotter:
         content = {
             "apiVersion": f"{GROUP}/v1",
             "kind": "VolumeSnapshotContent",
-            "metadata": {"name": name},
+            "metadata": {"name": name, "finalizers": [_CONTENT_FINALIZER]},
             "spec": spec,
         }
         _unless(409, self._custom.create_cluster_custom_object, *_API, _CONTENTS, content)
@@ -131,11 +141,19 @@ class Snapshotter:
         """A content with the policy Retain stays, and so does the driver's snapshot."""
         name = _content_name(snapshot)
         content = _unless(404, self._custom.get_cluster_custom_object, *_API, _CONTENTS, name)
-        if content and content["spec"]["deletionPolicy"] == "Delete":
-            if handle := content.get("status", {}).get("snapshotHandle"):
-                self._call("Controller", "DeleteSnapshot", snapshot_id=handle)
-            self._custom.delete_cluster_custom_object(*_API, _CONTENTS, name)
+        if content:
+            change = {"metadata": {"annotations": {_BEING_DELETED: "yes"}}}
+            self._custom.patch_cluster_custom_object(*_API, _CONTENTS, name, change)
+            if content["spec"]["deletionPolicy"] == "Delete":
+                self._custom.delete_cluster_custom_object(*_API, _CONTENTS, name)
         self._set_finalizer(snapshot, wanted=False)
+
+    def _let_go(self, content: Object) -> None:
+        handle = content.get("status", {}).get("snapshotHandle")
+        if handle and content["spec"]["deletionPolicy"] == "Delete":
+            self._call("Controller", "DeleteSnapshot", snapshot_id=handle)
+        change = {"metadata": {"finalizers": None}}
+        self._custom.patch_cluster_custom_object(*_API, _CONTENTS, content["metadata"]["name"], change)
 
     def _set_finalizer(self, snapshot: Object, *, wanted: bool) -> None:
         meta = snapshot["metadata"]

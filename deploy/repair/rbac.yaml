@@ -48,7 +48,7 @@ rules:
     verbs: [get, create, delete]
   - apiGroups: [snapshot.storage.k8s.io]
     resources: [volumesnapshotcontents]
-    verbs: [get, patch]
+    verbs: [get, patch, delete]
   - apiGroups: [""]
     resources: [events]
     verbs: [list]

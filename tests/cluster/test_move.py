@@ -5,7 +5,6 @@ No kubelet runs, so a test that needs a VolumeAttachment makes it itself.
 
 import shlex
 import signal
-import threading
 
 import pytest
 from csi_provisioner_drivers.spec import Status
@@ -138,13 +137,8 @@ def test_a_copy_in_the_wrong_zone_is_deleted_and_the_pod_comes_back_on_its_disk(
 
 
 def test_a_budget_and_a_signal_each_end_a_move_with_everything_as_it_was(api, repairs, driver):
-    full = threading.Event()
-
     def fail_snapshots(method, request, proceed):
-        """The back end is full once the pod has stopped, and stays so when the pod comes back."""
         if method == "CreateSnapshot" and "nodeName" not in (api.get("Pod", "db-0") or {"spec": {}})["spec"]:
-            full.set()
-        if method == "CreateSnapshot" and full.is_set():
             raise Status(StatusCode.INTERNAL, "the back end is full")
         return proceed()
 

@@ -11,11 +11,12 @@ import msgspec
 
 from provisioner.errors import Refusal
 from provisioner.kube.api.quantity import format_bytes, size_of
-from provisioner.kube.api.resources import CLAIMS, CLASSES, EVENTS, SNAPSHOT_CONTENTS, SNAPSHOTS, VOLUMES, Resource
+from provisioner.kube.api.resources import CLAIMS, CLASSES, EVENTS, SNAPSHOTS, VOLUMES, Resource
 from provisioner.kube.api.selectors import volume_admits
 from provisioner.kube.api.types import PROVISIONED_BY, SELECTED_NODE, Claim, Event, StorageClass, Volume
 from provisioner.kube.client import Json
-from provisioner.kube.errors import Conflict, NotFound
+from provisioner.kube.errors import Conflict
+from provisioner.repair.move.snapshots import delete_with_content
 from provisioner.repair.replace import manifests
 from provisioner.repair.replace.manifests import POLICY, Manifest, slim
 from provisioner.repair.replace.records import Member, Record
@@ -82,8 +83,7 @@ class Copies:
         notes = []
         for member in self._record.members:
             notes += await self._persist(self._delete_copy, member)
-        await self._delete_snapshots()
-        return notes
+        return notes + await self._delete_snapshots()
 
     def _name(self, member: Member, suffix: str = "") -> str:
         number = next(number for number, each in enumerate(self._record.members) if each is member)
@@ -202,23 +202,12 @@ class Copies:
             )
         return notes
 
-    async def _delete_snapshots(self) -> None:
+    async def _delete_snapshots(self) -> list[str]:
+        notes = []
         for member in self._record.members:
             for which in (_FIRST, _LAST):
-                await self._persist(self._delete_snapshot, self._name(member, which))
-
-    async def _delete_snapshot(self, name: str) -> None:
-        """Under a class that retains, its content and its data would stay."""
-        snapshot = await self._client.get(SNAPSHOTS, VolumeSnapshot, name, self._namespace)
-        if snapshot is None or snapshot.metadata.deletion_timestamp:
-            return
-        # The snapshot controller gives this name to a content that it makes, and so to no content of anyone else's.
-        content_name = f"snapcontent-{snapshot.metadata.uid}"
-        content = await self._client.get(SNAPSHOT_CONTENTS, Json, content_name)
-        if content and content["spec"].get("deletionPolicy") != "Delete":
-            with suppress(NotFound):
-                await self._client.patch(SNAPSHOT_CONTENTS, content_name, {"spec": {"deletionPolicy": "Delete"}})
-        await self._client.delete(SNAPSHOTS, name, self._namespace)
+                notes += await delete_with_content(self._replacer, self._name(member, which), self._namespace)
+        return notes
 
 
 def _is_copy(member: Member, volume: Volume) -> bool:
