@@ -100,21 +100,27 @@ def test_permissions_are_read_as_the_api_server_reads_them(api, cluster):
 
 
 def test_disks_without_a_pv_are_listed_and_none_is_deleted(api, cluster, driver, start_driver):
-    for name in ("lost-1", "disk-kept", "disk-foreign", "lost-2", "lost-3"):
-        driver.add_disk(name)
+    driver.add_disk("disk-kept")
     api.create_all([volume("kept"), volume("foreign", driver="other.example.com")])
     where = ["--kubeconfig", cluster.kubeconfig(), "-o", "json"]
+    tidy = run("doctor", "--csi-address", driver.socket, "--kubeconfig", cluster.kubeconfig())
+    assert f"✓ Checked 1 disk of {objects.DRIVER}, and found a PV for each." in tidy.out
 
+    for name in ("lost-1", "disk-foreign", "lost-2", "lost-3"):
+        driver.add_disk(name)
     ran = run("doctor", "--csi-address", driver.socket, *where)
+    assert ran.json["disks"] == [{"driver": objects.DRIVER, "checked": 5, "withoutPv": 4}]
     assert ran.status == 1
     assert findings(ran, "disk")[0]["objects"] == ["disk/disk-foreign", "disk/lost-1", "disk/lost-2", "disk/lost-3"]
     assert len(driver.disks()) == 5 and not driver.calls("DeleteVolume")
 
     blind = run("doctor", "--csi-address", driver.socket, "--kubeconfig", cluster.kubeconfig("nobody"), "-o", "json")
     assert not findings(blind, "disk") and any("not compared" in note for note in blind.json["notes"])
+    assert blind.json["disks"] == []
 
     mute = start_driver(capabilities={"CREATE_DELETE_VOLUME"})
-    assert any("LIST_VOLUMES" in note for note in run("doctor", "--csi-address", mute.socket, *where).json["notes"])
+    unlisted = run("doctor", "--csi-address", mute.socket, *where).json
+    assert unlisted["disks"] == [] and any("LIST_VOLUMES" in note for note in unlisted["notes"])
 
     with pytest.raises(UsageError, match="No driver is ready"):
         asyncio.run(disks.list_driver_disks(f"{driver.socket}.no", connect_seconds=0.2))

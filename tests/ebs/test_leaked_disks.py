@@ -2,7 +2,7 @@
 
 import time
 
-from provisioner.diagnose.doctor.leaks import ebs_disk_findings
+from provisioner.diagnose.doctor.leaks import check_ebs_disks
 from provisioner.diagnose.state.cluster_state import ClusterState
 from provisioner.diagnose.state.disks import list_ebs_disks
 from tests.unit.diagnose.running import run, saved
@@ -27,14 +27,16 @@ def test_only_this_clusters_disks_without_a_pv_are_listed_and_none_is_deleted(mo
     create(moto, "staging", "theirs")
     file = saved(tmp_path, [of_csi, volume("old", driver=None, awsElasticBlockStore=in_tree)])
 
-    [finding] = run("doctor", "--ebs-cluster-id=prod", "-f", file, "-o", "json").json["findings"]
+    report = run("doctor", "--ebs-cluster-id=prod", "-f", file, "-o", "json").json
+    assert report["disks"] == [{"driver": EBS, "checked": 3, "withoutPv": 1}]
+    [finding] = report["findings"]
     assert (finding["objects"], finding["severity"]) == ([f"disk/{leaked}"], "warning")
     assert f"20 GiB in {ZONE}" in finding["message"] and "claim shop/lost" in finding["message"]
     assert len(moto.volumes()) == 5
 
     later = ClusterState(time.time() + 3.5 * 86_400)
     later.live = True
-    aged = {one.objects[0]: one for one in ebs_disk_findings(later, list_ebs_disks("prod"))}[f"disk/{leaked}"]
+    aged = {one.objects[0]: one for one in check_ebs_disks(later, list_ebs_disks("prod"))[1]}[f"disk/{leaked}"]
     assert aged.severity == "problem" and "made 3 days ago" in aged.message
 
     [mistyped] = run("doctor", "--ebs-cluster-id=prdo", "-f", file, "-o", "json").json["findings"]

@@ -9,7 +9,7 @@ from provisioner.diagnose.doctor import keys
 from provisioner.diagnose.doctor.affinity import AffinityAudit
 from provisioner.diagnose.doctor.classes import class_findings
 from provisioner.diagnose.doctor.journal import journal_findings
-from provisioner.diagnose.doctor.leaks import driver_disk_findings, ebs_disk_findings
+from provisioner.diagnose.doctor.leaks import check_driver_disks, check_ebs_disks
 from provisioner.diagnose.doctor.reports import CHECKS, Diagnosis, DriverReport, Finding
 from provisioner.diagnose.doctor.shared_disks import shared_disk_findings
 from provisioner.diagnose.doctor.stuck import stuck_findings
@@ -60,14 +60,13 @@ def diagnose(
     findings += of_storage
     findings += stuck_findings(cluster, of_storage)
     findings += journal_findings(state)
-    if driver_disks:
-        findings += driver_disk_findings(state, driver_disks)
-    if ebs_disks:
-        findings += ebs_disk_findings(state, ebs_disks)
+    disk_checks = [check_driver_disks(state, driver_disks)] if driver_disks else []
+    disk_checks += [check_ebs_disks(state, ebs_disks)] if ebs_disks else []
+    disk_reports = [report for report, _ in disk_checks if report]
+    findings += [finding for _, of_disks in disk_checks for finding in of_disks]
 
     _note_gaps(state, sidecars)
-    compared_disks = (driver_disks or ebs_disks) and state.knows("PersistentVolume")
-    checked_something = bool(sidecars or state.nodes or findings or compared_disks)
+    checked_something = bool(sidecars or state.nodes or findings or disk_reports)
     findings = sorted(_merged(findings), key=lambda finding: (list(CHECKS).index(finding.check), finding.severity))
     checked_whole = all(report.permissions_ok is not None for report in sidecar_reports) and not (
         state.has_gaps or state.unread
@@ -78,6 +77,7 @@ def diagnose(
         summary=_summary(findings, sidecars) if checked_something else _NOTHING_CHECKED,
         sidecars=sidecar_reports,
         drivers=driver_reports,
+        disks=disk_reports,
         findings=findings,
     )
 

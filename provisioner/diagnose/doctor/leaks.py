@@ -1,8 +1,6 @@
 """Disks to which no PV refers. They must be listed before the PVs are, or a new volume would seem to have no PV."""
 
-from collections.abc import Iterator
-
-from provisioner.diagnose.doctor.reports import Finding
+from provisioner.diagnose.doctor.reports import DiskReport, Finding
 from provisioner.diagnose.state.cluster_state import ClusterState, key_of
 from provisioner.diagnose.state.disks import DriverDisks, EbsDisks
 from provisioner.diagnose.wording import counted, listed
@@ -14,42 +12,48 @@ from provisioner.volumes.disks import VolumesByDisk, disk_named, handle_of
 NEW_DISK_SECONDS = 600
 
 
-def driver_disk_findings(state: ClusterState, disks: DriverDisks) -> Iterator[Finding]:
+def check_driver_disks(state: ClusterState, disks: DriverDisks) -> tuple[DiskReport | None, list[Finding]]:
+    """There is no report unless the disks could be compared with the PVs."""
     if disks.ids is None:
         advice = " Give --ebs-cluster-id to ask EC2." if disks.driver == Ec2Disks.driver else ""
         state.note(f"The driver {disks.driver} lacks the capability LIST_VOLUMES, so it cannot tell its disks.{advice}")
-        return
+        return None, []
     volumes = _volumes_by_disk(state, disks.driver)
     if volumes is None:
-        return
-    if leaked := sorted(disk for disk in set(disks.ids) if not volumes.of(disk_named(disk, disks.driver))):
-        yield Finding(
-            check="disk",
-            objects=[f"disk/{disk}" for disk in leaked],
-            message=f"No PV refers to {counted(len(leaked), 'disk')} of {disks.driver}.",
-            remedy=_before_deleting(state),
-        )
+        return None, []
+    ids = set(disks.ids)
+    leaked = sorted(disk for disk in ids if not volumes.of(disk_named(disk, disks.driver)))
+    report = DiskReport(driver=disks.driver, checked=len(ids), without_pv=len(leaked))
+    if not leaked:
+        return report, []
+    finding = Finding(
+        check="disk",
+        objects=[f"disk/{disk}" for disk in leaked],
+        message=f"No PV refers to {counted(len(leaked), 'disk')} of {disks.driver}.",
+        remedy=_before_deleting(state),
+    )
+    return report, [finding]
 
 
-def ebs_disk_findings(state: ClusterState, disks: EbsDisks) -> Iterator[Finding]:
+def check_ebs_disks(state: ClusterState, disks: EbsDisks) -> tuple[DiskReport | None, list[Finding]]:
     """Nodes' root disks carry the cluster's tag too, so only those that were made for a claim or a PV count."""
     made_for_claims = [disk for disk in disks.volumes if disk.by_csi_driver or disk.volume_name or disk.claim]
     if not made_for_claims:
-        yield Finding(
+        finding = Finding(
             check="disk",
             severity="warning",
             objects=[],
             message=f"No claim's disk has the tag kubernetes.io/cluster/{disks.cluster_id}=owned, so none is checked.",
             remedy="AWS's driver sets that tag only with --k8s-tag-cluster-id. Check that id, and AWS_REGION.",
         )
-        return
+        return None, [finding]
     volumes = _volumes_by_disk(state, Ec2Disks.driver)
     if volumes is None:
-        return
+        return None, []
+    leaked = [disk for disk in made_for_claims if not volumes.of(disk_named(disk.id, Ec2Disks.driver))]
+    report = DiskReport(driver=Ec2Disks.driver, checked=len(made_for_claims), without_pv=len(leaked))
     remedy = _before_deleting(state)
-    for disk in made_for_claims:
-        if not volumes.of(disk_named(disk.id, Ec2Disks.driver)):
-            yield _leaked_ebs_disk(state, disk, remedy)
+    return report, [_leaked_ebs_disk(state, disk, remedy) for disk in leaked]
 
 
 def _leaked_ebs_disk(state: ClusterState, disk: ClusterDisk, remedy: str) -> Finding:

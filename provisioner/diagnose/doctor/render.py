@@ -5,7 +5,15 @@ from itertools import groupby
 
 from rich.text import Text
 
-from provisioner.diagnose.doctor.reports import CHECKS, Diagnosis, DriverReport, Finding, KeyReport, SidecarReport
+from provisioner.diagnose.doctor.reports import (
+    CHECKS,
+    Diagnosis,
+    DiskReport,
+    DriverReport,
+    Finding,
+    KeyReport,
+    SidecarReport,
+)
 from provisioner.diagnose.terminal import BAD, FAINT, GOOD, ODD, Terminal, text, verdict_style
 from provisioner.diagnose.wording import counted
 
@@ -21,6 +29,9 @@ def show_diagnosis(page: Terminal, report: Diagnosis, notes: list[str]) -> None:
     for driver in report.drivers:
         page.heading(f"Driver {driver.name}")
         page.pairs(_driver_rows(page, driver))
+    if report.disks:
+        page.heading("Disks")
+        page.pairs((_disk_row(page, disks) for disks in report.disks), gap=1)
     only_sidecar = report.sidecars[0].object if len(report.sidecars) == 1 else ""
     for check, alike in groupby(report.findings, lambda finding: finding.check):
         page.heading(CHECKS[check])
@@ -58,6 +69,15 @@ def _driver_rows(page: Terminal, driver: DriverReport) -> Iterator[tuple[str, Te
             yield "Hint", text(f"The driver's nodes agree on a standard label. To have it written, give {flag}", ODD)
     if not driver.keys:
         yield "Keys", "none registered"
+
+
+def _disk_row(page: Terminal, disks: DiskReport) -> tuple[Text, str]:
+    if not disks.checked:
+        return page.mark(ODD), f"The driver {disks.driver} lists no disk."
+    checked = f"Checked {counted(disks.checked, 'disk')} of {disks.driver}"
+    if disks.without_pv:
+        return page.mark(ODD), f"{checked}, and found {disks.without_pv:,} without a PV."
+    return page.mark(GOOD), f"{checked}, and found a PV for each."
 
 
 def _key_lines(page: Terminal, key: KeyReport) -> Iterator[Text]:

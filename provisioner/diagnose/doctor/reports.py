@@ -84,10 +84,17 @@ class SidecarReport(Report, kw_only=True):
     permissions_ok: bool | None
 
 
+class DiskReport(Report, kw_only=True):
+    driver: str
+    checked: int
+    without_pv: int
+
+
 class Diagnosis(Report, kw_only=True):
     ok: bool
     confirmed: bool
     summary: str
     sidecars: list[SidecarReport]
     drivers: list[DriverReport]
+    disks: list[DiskReport]
     findings: list[Finding]
