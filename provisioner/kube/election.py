@@ -14,9 +14,9 @@ import logging
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from msgspec import Struct, field
 from tenacity import AsyncRetrying, retry_if_not_result, wait_fixed, wait_random
 
 from provisioner.kube.api.resources import LEASES
@@ -38,8 +38,7 @@ class LeadershipLost(asyncio.CancelledError):
     """Ends the task that was about to act. No retry loop swallows it."""
 
 
-@dataclass(frozen=True)
-class ElectionConfig:
+class ElectionConfig(Struct, frozen=True):
     """`identity` is the holder's name. No two live processes may have both the same `identity` and `instance`."""
 
     namespace: str

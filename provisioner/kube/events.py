@@ -16,6 +16,7 @@ import logging
 import sys
 import time
 from collections import OrderedDict, deque
+from functools import lru_cache
 
 from msgspec import Raw, Struct
 
@@ -53,8 +54,8 @@ class _Series(Struct, eq=False, gc=False):
     type: str
     reason: str
     message_hash: int | None  # None once several messages take turns in it.
-    first_seen: float
-    last_seen: float
+    first_seen: str
+    last_seen: str
     due: float  # On the loop's clock: no repeat is written before this, and no Normal event waits beyond it.
     message: str | None = None  # Only while it waits for a write, or is being written.
     count: int = 1
@@ -68,8 +69,10 @@ def _waiting_bytes(message: str | None) -> int:
     return 0 if message is None else sys.getsizeof(message) + _BYTES_BESIDE_A_TEXT
 
 
-def _timestamp(moment: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+@lru_cache(maxsize=1)
+def _timestamp(second: int) -> str:
+    """All series of one second share the text."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))
 
 
 class Recorder:
@@ -78,8 +81,8 @@ class Recorder:
         self._component = component
         self._timing = timing or EventTiming()
         self._clock = asyncio.get_running_loop().time
-        self._warning_histories: OrderedDict[Reference, list[_Series]] = OrderedDict()
-        self._normal_histories: OrderedDict[Reference, list[_Series]] = OrderedDict()
+        self._warning_histories: OrderedDict[Reference, tuple[_Series, ...]] = OrderedDict()
+        self._normal_histories: OrderedDict[Reference, tuple[_Series, ...]] = OrderedDict()
         self._warnings: deque[_Series] = deque()
         self._normals: deque[_Series] = deque()
         self._repeats: deque[_Series] = deque()
@@ -125,15 +128,16 @@ class Recorder:
             await self._idle.wait()
 
     def _record(self, about: Reference, kind: str, reason: str, message: str) -> None:
-        now = time.time()
-        history = self._history(about, kind)
+        now = _timestamp(int(time.time()))
+        histories = self._warning_histories if kind == "Warning" else self._normal_histories
+        history = histories.get(about, ())
         similar = [series for series in history if series.reason == reason]
         series = next((series for series in similar if series.message_hash == hash(message)), None)
         most_messages = MAX_MESSAGES if self._series_remembered < _CROWDED_SERIES else 1
         if series is None and len(similar) < most_messages:
             about = history[0].about if history else about  # One copy serves all of the object's series.
             series = _Series(about, kind, reason, hash(message), now, now, self._clock() + self._timing.longest_wait)
-            history.append(series)
+            histories[about] = (*history, series)
             self._series_remembered += 1
             self._enqueue(series)
         else:
@@ -145,14 +149,9 @@ class Recorder:
             series.last_seen = now
             if series.message is None:
                 self._enqueue_when_due(series)
+        histories.move_to_end(about)
         self._set_message(series, message)
         self._keep_within_bounds()
-
-    def _history(self, about: Reference, kind: str) -> list[_Series]:
-        histories = self._warning_histories if kind == "Warning" else self._normal_histories
-        history = histories.setdefault(about, [])
-        histories.move_to_end(about)
-        return history
 
     def _set_message(self, series: _Series, message: str | None) -> None:
         self._bytes_waiting += _waiting_bytes(message) - _waiting_bytes(series.message)
@@ -166,7 +165,7 @@ class Recorder:
         while self._bytes_waiting > MAX_WAITING_BYTES and (series := self._take_least_urgent()):
             self._drop(series)
 
-    def _forget_oldest(self, histories: OrderedDict[Reference, list[_Series]]) -> None:
+    def _forget_oldest(self, histories: OrderedDict[Reference, tuple[_Series, ...]]) -> None:
         _, history = histories.popitem(last=False)
         self._series_remembered -= len(history)
 
@@ -257,7 +256,7 @@ class Recorder:
         about = series.about
         namespace = about.namespace or "default"
         count = series.count
-        changing = {"count": count, "lastTimestamp": _timestamp(series.last_seen), "message": series.message}
+        changing = {"count": count, "lastTimestamp": series.last_seen, "message": series.message}
         if not series.serial:
             series.serial = self._serial = max(self._serial + 1, time.time_ns())
         name = f"{about.name[:230].rstrip('.-')}.{series.serial:x}"
@@ -274,7 +273,7 @@ class Recorder:
             "reason": series.reason,
             "source": {"component": self._component},
             "reportingComponent": self._component,
-            "firstTimestamp": _timestamp(series.first_seen),
+            "firstTimestamp": series.first_seen,
             **changing,
         }
         try:

@@ -70,34 +70,24 @@ class Transport:
         self._config = config
         self._server = URL(config.server)
         self._prefix = str(self._server).rstrip("/")
-        # What silenced one connection has likely silenced the idle ones, so none outlives a request's timeout.
-        self._requests = self._session(
-            aiohttp.TCPConnector(limit=0, keepalive_timeout=min(timeout, IDLE_SECONDS)),
-            aiohttp.ClientTimeout(total=timeout, connect=CONNECT_SECONDS),
-        )
-        self._watches = self._session(
-            aiohttp.TCPConnector(limit=0, force_close=True),
-            aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS, sock_read=watch_silence),
-        )
-
-    def _session(self, connector: aiohttp.TCPConnector, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
+        self._watch_timeout = aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS, sock_read=watch_silence)
         headers = [("User-Agent", f"csi-provisioner/{__version__}"), ("Accept-Encoding", "identity")]
-        return aiohttp.ClientSession(
-            connector=connector,
-            timeout=timeout,
-            headers=[*headers, *self._config.impersonation],
+        self._session = aiohttp.ClientSession(
+            # What silenced one connection has likely silenced the idle ones, so none outlives a request's timeout.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=min(timeout, IDLE_SECONDS)),
+            timeout=aiohttp.ClientTimeout(total=timeout, connect=CONNECT_SECONDS),
+            headers=[*headers, *config.impersonation],
             cookie_jar=aiohttp.DummyCookieJar(),
             max_field_size=_LONGEST_HEADER,
             max_headers=_MOST_HEADERS,
         )
 
     async def close(self) -> None:
-        await self._requests.close()
-        await self._watches.close()
+        await self._session.close()
 
     async def exchange(self, request: Request, authorization: str) -> Reply:
         with self._plain_errors():
-            async with await self._send(self._requests, request, authorization) as response:
+            async with await self._send(request, authorization, self._session.timeout) as response:
                 if request.most_bytes is None:
                     body = await response.read()
                 else:
@@ -106,13 +96,13 @@ class Transport:
 
     @asynccontextmanager
     async def stream(self, request: Request, authorization: str) -> AsyncIterator[aiohttp.ClientResponse]:
-        """The response, on a connection of its own, from the moment that its head has arrived."""
+        """The response, from the moment that its head has arrived. It may take the connection that a list has used."""
         with self._plain_errors():
-            async with await self._send(self._watches, request, authorization) as response:
+            async with await self._send(request, authorization, self._watch_timeout) as response:
                 yield response
 
     async def _send(
-        self, session: aiohttp.ClientSession, request: Request, authorization: str
+        self, request: Request, authorization: str, timeout: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
         headers = {"Accept": request.accept}
         if authorization:
@@ -120,11 +110,12 @@ class Transport:
         if request.body is not None:
             headers["Content-Type"] = request.content_type
         # aiohttp follows redirects, and leaves the Authorization header out of one to another origin.
-        response = await session.request(
+        response = await self._session.request(
             request.method,
             URL(self._prefix + request.target, encoded=True),
             data=request.body,
             headers=headers,
+            timeout=timeout,
             proxy=self._config.proxy,
             ssl=self._config.credentials.tls.context,
             server_hostname=self._config.server_name,

@@ -1,8 +1,9 @@
 """From what a provider says of a disk to the affinity and labels that it calls for. No I/O."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from provisioner.errors import Refusal
 from provisioner.kube.api.types import Expression

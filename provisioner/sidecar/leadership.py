@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from contextlib import suppress
-from dataclasses import replace
 
 from msgspec import Raw
+from msgspec.structs import replace
 from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from provisioner import metrics

@@ -1,14 +1,13 @@
 """What the sidecar's flags ask of it."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from provisioner.topology.policy import Policy
 from provisioner.volumes.naming import Naming
 from provisioner.volumes.options import RequestOptions
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Struct, frozen=True):
     """Durations are seconds."""
 
     policy: Policy

@@ -1,15 +1,15 @@
 """What the operator asked of topology, and which of a driver's keys stand for which labels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from provisioner.errors import UsageError
 from provisioner.kube.api.types import Expression
 from provisioner.topology.presets import PRESETS, preset_guard
 
 
-@dataclass(frozen=True)
-class KeyRule:
+class KeyRule(Struct, frozen=True):
     """One of the driver's keys, and the node label that may stand for it."""
 
     key: str
@@ -32,8 +32,7 @@ class KeyRule:
         return [value for value, mapped in self.values.items() if label_value in mapped]
 
 
-@dataclass(frozen=True, eq=False)
-class Policy:
+class Policy(Struct, frozen=True, eq=False):
     strict: bool = False
     immediate: bool = True
     translate: bool = True

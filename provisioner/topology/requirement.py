@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from provisioner.errors import Refusal
 from provisioner.kube.api.selectors import all_hold, format_selector
 from provisioner.kube.api.types import NodeSelector
@@ -23,7 +25,7 @@ from provisioner.topology.segments import Keys, Segment, position_of, short_list
 _MAX_REPLICA_ZONES = 3  # In how many zones a regional disk may lie.
 
 
-class Requirement(NamedTuple):
+class Requirement(Struct, frozen=True, gc=False):
     """The preferred segments are the requisite ones, rotated to begin at `start`. Claims share `requisite`."""
 
     requisite: tuple[Segment, ...]

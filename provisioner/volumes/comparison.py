@@ -8,11 +8,11 @@ the same nodes, or other nodes only because the operator's flags say so.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from provisioner.csi import csi_pb2 as pb
 from provisioner.errors import Refusal

@@ -4,7 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from sys import intern
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from provisioner.errors import Refusal
 from provisioner.kube.api.types import CSISource, Volume
@@ -22,7 +23,7 @@ _AZURE_ACCOUNT_SECRET = re.compile(r"azure-storage-account-.+-secret")
 _CINDER = "cinder.csi.openstack.org"
 
 
-class DiskId(NamedTuple):
+class DiskId(Struct, frozen=True, gc=False):
     """Compare two with `may_be`, and index them by `name`."""
 
     driver: str
@@ -80,7 +81,7 @@ def disk_behind(volume: Volume) -> DiskId | None:
     if volume.spec.csi and driver in _AZURE_STORAGE:
         return _as_mounted_from_azure(volume.spec.csi, disk)
     if volume.spec.azure_file and not _AZURE_ACCOUNT_SECRET.search(str(volume.spec.azure_file.get("secretName"))):
-        return disk._replace(scope=())  # Only the Secret knows the account.
+        return DiskId(driver, disk.name)  # Only the Secret knows the account.
     return disk
 
 

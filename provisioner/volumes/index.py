@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping
 from sys import intern
 from typing import NamedTuple, Self
 
+from msgspec import Struct
+
 from provisioner.kube.api.types import Attachment, Volume
 from provisioner.volumes.disks import disk_named
 from provisioner.volumes.records import VolumeRecord, record_of
 
 
-class Attached(NamedTuple):
+class Attached(Struct, frozen=True, gc=False):
     volume: str
     node: str
 

@@ -1,12 +1,11 @@
 """The options that shape each CreateVolume request."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from provisioner.volumes.naming import Naming
 
 
-@dataclass(frozen=True)
-class RequestOptions:
+class RequestOptions(Struct, frozen=True):
     """What the driver can do, and what the sidecar's flags ask of each request."""
 
     driver: str

@@ -5,6 +5,8 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from provisioner.kube.api.selectors import volume_admits
 from provisioner.kube.api.types import MIGRATED_TO, PROVISIONED_BY, Expression, Volume
 from provisioner.topology.original import ORIGINAL_TOPOLOGY, original_segments
@@ -32,7 +34,7 @@ class PendingAction(NamedTuple):
     phase_since: float | None  # Seconds since the epoch.
 
 
-class VolumeRecord(NamedTuple):
+class VolumeRecord(Struct, frozen=True, gc=False):
     handle: str  # What the driver is given for this PV. Empty if the PV names no disk of the driver.
     disk: DiskId | None
     claim_uid: str

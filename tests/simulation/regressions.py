@@ -442,7 +442,7 @@ def looking_at_a_source_when_its_volume_appears():
 @regression("chaos", faults.WRONG_PLACE)
 def preferring_the_selected_node():
     usual = requirement._for_node
-    return patch.object(requirement, "_for_node", lambda *args: usual(*args)._replace(start=0))
+    return patch.object(requirement, "_for_node", lambda *args: requirement.Requirement(usual(*args).requisite))
 
 
 @regression("key_has_a_preset", faults.WRONG_PLACE)

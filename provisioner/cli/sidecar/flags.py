@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from itertools import chain
 from typing import Any
 
@@ -196,7 +195,7 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
         "kube_api_capacity_burst": values["kube_api_capacity_burst"] or _CLIENT_GO_BURST,
     }
     merged = {**values, **derived}
-    settings = Settings(**{field.name: merged[field.name] for field in fields(Settings)})
+    settings = Settings(**{name: merged[name] for name in Settings.__struct_fields__})
     _check(settings)
     return settings
 

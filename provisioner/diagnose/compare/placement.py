@@ -6,7 +6,8 @@ part of that request handed back, the driver is taken to hand back the same part
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from provisioner.errors import Refusal
 from provisioner.topology.affinity import describe_affinity, from_segments

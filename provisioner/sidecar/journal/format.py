@@ -6,9 +6,9 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from provisioner.kube.api.names import is_dns_label, is_dns_subdomain, is_label_value
@@ -36,7 +36,7 @@ class Unreadable(Exception):
     """Why an entry cannot be read."""
 
 
-class Record(NamedTuple):
+class Record(Struct, frozen=True, gc=False):
     """What is stored of an entry."""
 
     request: VolumeRequest
@@ -54,7 +54,20 @@ class Record(NamedTuple):
 
     def with_warnings_of(self, other: "Record") -> "Record":
         """Where two records speak of one disk, whatever tells against deleting it counts."""
-        return self._replace(marked=self.marked or other.marked, keep=self.keep or other.keep)
+        return replace(self, marked=self.marked or other.marked, keep=self.keep or other.keep)
+
+
+class EntryText(Struct, frozen=True, eq=False, gc=False):
+    """Stands for an entry's text, which `str` gives. The texts of a full journal would take 9 MiB."""
+
+    record: Record
+    chunks: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return entry_text(self.record, self.chunks)
+
+
+Content = str | EntryText  # The value of an annotation.
 
 
 class _Version(Stored, frozen=True):
@@ -97,8 +110,9 @@ def entry_key(record: Record, suffix: int) -> str:
     return f"{ENTRY}{record.request.claim.uid}.{suffix:08x}"
 
 
-def size_of(key: str, text: str) -> int:
+def size_of(key: str, content: Content) -> int:
     """What an annotation counts against the API server's limit."""
+    text = str(content)
     return len(key) + (len(text) if text.isascii() else len(text.encode()))
 
 
@@ -111,15 +125,15 @@ def encode(record: Record) -> tuple[str, Mapping[str, str]]:
 
 def entry_text(record: Record, chunks: Mapping[str, str]) -> str:
     """An entry that is written again keeps its chunks, since another zlib may pack the same segments differently."""
-    requisite, start = record.requirement or ((), 0)
+    requirement = record.requirement or Requirement(())
     entry = _Entry(
         version=VERSION,
         created=record.created,
         request=_without_mount_options(record.request),
         term=record.term,
-        requisite=() if chunks else requisite,
+        requisite=() if chunks else requirement.requisite,
         table=tuple(chunks),
-        start=start,
+        start=requirement.start,
         claim_gone=record.claim_gone,
         marked=record.marked,
         keep=record.keep,

@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from provisioner import metrics
 from provisioner.errors import Refusal
@@ -30,7 +31,7 @@ from provisioner.sidecar.journal.format import Record
 from provisioner.sidecar.journal.options import JournalOptions
 from provisioner.sidecar.journal.records import Records, StoredRecord
 from provisioner.topology.requirement import Requirement
-from provisioner.topology.segments import union_of
+from provisioner.topology.segments import position_of, union_of
 from provisioner.volumes.volume_request import Source, VolumeRequest
 
 _CHECK_SECONDS = 5
@@ -42,7 +43,7 @@ class JournalUnavailable(Refusal):
     """The journal is required, and cannot store the entry."""
 
 
-class Entry(Struct, eq=False):
+class Entry(Struct, eq=False, gc=False):
     """Only the Journal changes these fields."""
 
     stored: StoredRecord
@@ -87,7 +88,6 @@ class Journal:
         self._clock = asyncio.get_running_loop().time
         self._records = Records(client, events, options, election, self._found, self._withdrawn)
         self._store = self._records.store
-        self._entries: dict[StoredRecord, Entry] = {}
         self._by_claim: dict[str, tuple[Entry, ...]] = {}
         self._by_volume: dict[str, tuple[Entry, ...]] = {}
         self._opened = False
@@ -96,7 +96,7 @@ class Journal:
 
     @property
     def entries(self) -> list[Entry]:
-        return list(self._entries.values())
+        return [entry for entries in self._by_claim.values() for entry in entries]
 
     @property
     def durable(self) -> bool:
@@ -217,7 +217,7 @@ class Journal:
         unmarked = [sibling.stored for sibling in siblings if not sibling.record.marked]
         neighbours = [each for stored in unmarked for each in self._records.neighbours_on_large_pages(stored)]
         for stored in (*unmarked, *(each for each in neighbours if not each.record.claim_gone)):
-            if not stored.record.marked and (marked := self._entries.get(stored)):
+            if not stored.record.marked and (marked := self._entry_of(stored)):
                 self._amend(marked, marked=True, claim_gone=False, volumes_version=marked.volumes_version)
         await self._records.wait_for_rewrite([sibling.stored for sibling in siblings])
 
@@ -285,8 +285,8 @@ class Journal:
         if first is None or second is None:
             return
         requisite = union_of(first.requisite, second.requisite)
-        requirement = Requirement(requisite, requisite.index(first.preferred[0]))
-        record = older.record.with_warnings_of(newer.record)._replace(requirement=requirement)
+        requirement = Requirement(requisite, position_of(first.requisite[first.start], requisite))
+        record = replace(older.record.with_warnings_of(newer.record), requirement=requirement)
         merged = await self._add(record, newer.volumes_version, Arrival.RETRY)
         merged.may_have_had_volume = older.may_have_had_volume or newer.may_have_had_volume
         self.report(merged, Outcome.INTERNAL_ERROR)
@@ -294,7 +294,7 @@ class Journal:
         self.report(newer, Outcome.MERGED)
 
     def _amend(self, entry: Entry, **changes: Any) -> None:
-        record = entry.record._replace(**changes)
+        record = replace(entry.record, **changes)
         if record != entry.record:
             self._records.rewrite(entry.stored, record)
 
@@ -324,20 +324,21 @@ class Journal:
             listener(entry.request.claim.uid)
 
     def _enter(self, entry: Entry) -> Entry:
-        self._entries[entry.stored] = entry
         uid, name = entry.request.claim.uid, entry.request.name
         self._by_volume[name] = (*self.of_volume(name), entry)
         self._by_claim[uid] = tuple(sorted([*self.of_claim(uid), entry], key=lambda each: each.record.created))
         return entry
 
     def _leave(self, entry: Entry) -> None:
-        del self._entries[entry.stored]
         _unlist(self._by_claim, entry.request.claim.uid, entry)
         _unlist(self._by_volume, entry.request.name, entry)
 
+    def _entry_of(self, stored: StoredRecord) -> Entry | None:
+        return next((entry for entry in self.of_claim(stored.record.request.claim.uid) if entry.stored is stored), None)
+
     def _found(self, stored: StoredRecord) -> None:
         record = stored.record
-        if known := self._entries.get(stored):
+        if known := self._entry_of(stored):
             known.may_have_had_volume |= record.marked
             return
         entry = Entry(
@@ -354,7 +355,8 @@ class Journal:
         self._reconcile(self._enter(entry))
 
     def _withdrawn(self, stored: StoredRecord) -> None:
-        self.report(self._entries[stored], Outcome.REMOVED_BY_HAND)
+        if entry := self._entry_of(stored):
+            self.report(entry, Outcome.REMOVED_BY_HAND)
 
     def _why_not_stored(self, entry: Entry) -> tuple[str, str]:
         """A cause and its remedy."""
@@ -380,13 +382,13 @@ class Journal:
             # A missing permission is often granted soon after the start, so it is asked for often at first.
             wait = timing.refresh if self._store.listed else min(timing.refresh, 1 + (self._clock() - started) / 4)
             await asyncio.sleep(wait)
-            if self._entries or not self._store.listed or self._clock() - refreshed >= timing.idle_refresh:
+            if self._by_claim or not self._store.listed or self._clock() - refreshed >= timing.idle_refresh:
                 await self._store.refresh()
                 refreshed = self._clock()
 
     async def _check_forever(self) -> None:
         while True:
-            await self._records.until(lambda: bool(self._entries) or self._store.error is not None)
+            await self._records.until(lambda: bool(self._by_claim) or self._store.error is not None)
             await asyncio.sleep(_CHECK_SECONDS)
             self._tell_waiting_claims()
             self._limit_orphans()
@@ -399,7 +401,7 @@ class Journal:
 
     def _limit_orphans(self) -> None:
         """Parked entries of deleted claims must leave room for others, so the oldest give way."""
-        orphans = [entry for entry in self._entries.values() if entry.state.is_parked and entry.is_judged]
+        orphans = [entry for entry in self.entries if entry.state.is_parked and entry.is_judged]
         tables: set[str] = set()
         size = 0
         for entry in sorted(orphans, key=lambda entry: entry.record.created, reverse=True):
@@ -415,7 +417,7 @@ class Journal:
         def oldest() -> float:
             return max((time.time() - entry.record.created for entry in self.entries), default=0)
 
-        metrics.JOURNAL_ENTRIES.labels("open").set_function(lambda: len(self._entries) - parked())
+        metrics.JOURNAL_ENTRIES.labels("open").set_function(lambda: len(self.entries) - parked())
         metrics.JOURNAL_ENTRIES.labels("parked").set_function(parked)
         metrics.JOURNAL_ENTRIES.labels("unreadable").set_function(lambda: len(self._records.unreadable))
         metrics.JOURNAL_UNPROTECTED.set_function(self._records.count_unprotected)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
-from provisioner.sidecar.journal.format import ENTRY, PAGE_UID, TABLE, size_of
+from provisioner.sidecar.journal.format import ENTRY, PAGE_UID, TABLE, Content, size_of
 
 _TIMESTAMP_SECONDS = 1  # An entry is made a moment before the page that is created for it.
 
@@ -19,10 +19,12 @@ class OutsideChanges(NamedTuple):
 
 
 class Page(Struct, eq=False):
+    """A key that is stored with the text that is wanted has one and the same object in `stored` and in `wanted`."""
+
     name: str
     lease: dict[str, Any] | None = None  # As it was last read or written, but for what is in `stored`.
-    stored: dict[str, str] = field(default_factory=dict)
-    wanted: dict[str, str] = field(default_factory=dict)
+    stored: dict[str, Content] = field(default_factory=dict)
+    wanted: dict[str, Content] = field(default_factory=dict)
     in_doubt: set[str] = field(default_factory=set)  # Added or removed by a write whose outcome is not known.
     changing: set[str] = field(default_factory=set)  # Given another text by such a write.
     size: int = 0  # Of what is wanted.
@@ -67,9 +69,12 @@ class Page(Struct, eq=False):
     def may_hold(self, key: str) -> bool:
         return key in self.wanted or key in self.stored or key in self.in_doubt
 
-    def put(self, key: str, text: str) -> None:
+    def put(self, key: str, content: Content) -> None:
+        text = str(content)
+        if key in self.stored and str(self.stored[key]) == text:
+            self.stored[key] = content
         self.remove(key)
-        self.wanted[key] = text
+        self.wanted[key] = content
         self.size += size_of(key, text)
 
     def remove(self, key: str) -> None:
@@ -86,9 +91,9 @@ class Page(Struct, eq=False):
     def begin_write(self) -> dict[str, str]:
         """Returns what the write is to store."""
         self.in_doubt |= self.wanted.keys() ^ self.stored.keys()
-        self.changing |= {key for key, text in self.wanted.items() if self.stored.get(key, text) != text}
+        self.changing |= {key for key, content in self.wanted.items() if self.stored.get(key, content) != content}
         self.stale_bytes = 0
-        return dict(self.wanted)
+        return {key: str(content) for key, content in self.wanted.items()}
 
     def end_write(self, lease: dict[str, Any]) -> None:
         """Only what the answer shows is stored: an admission policy may have changed the write."""
@@ -103,7 +108,7 @@ class Page(Struct, eq=False):
         metadata = lease["metadata"] if lease else {}
         if metadata.get("resourceVersion", "") == self.version:
             return OutsideChanges([], [])
-        found = _journal_annotations(metadata.get("annotations", {}))
+        found = journal_annotations(metadata.get("annotations", {}))
         added = [key for key in found if not self.may_hold(key)]
         removed = []
         if self.lease and metadata.get("uid") == self.lease["metadata"].get("uid"):
@@ -117,10 +122,9 @@ class Page(Struct, eq=False):
         return OutsideChanges(added, removed)
 
     def _take_as_stored(self, lease: dict[str, Any] | None) -> None:
-        """A text that is stored as it is wanted stays in memory once, since a full journal has megabytes of them."""
         annotations = lease["metadata"].get("annotations", {}) if lease else {}
-        found = _journal_annotations(annotations)
-        self.stored = {key: text for key, text in self.wanted.items() if found.get(key) == text}
+        found = journal_annotations(annotations)
+        self.stored = {key: content for key, content in self.wanted.items() if found.get(key) == str(content)}
         self.stored |= {key: text for key, text in found.items() if key not in self.stored}
         others = {key: text for key, text in annotations.items() if key not in found}
         self.lease = lease and lease | {"metadata": lease["metadata"] | {"annotations": others}}
@@ -128,5 +132,5 @@ class Page(Struct, eq=False):
         self.changing = set()
 
 
-def _journal_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
+def journal_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
     return {key: text for key, text in annotations.items() if key.startswith((ENTRY, TABLE))}

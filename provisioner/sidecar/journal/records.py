@@ -14,12 +14,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from provisioner.kube.client import Client
 from provisioner.kube.election import Election
 from provisioner.kube.events import Recorder
 from provisioner.sidecar.journal.batching import QUIET_SECONDS, Arrival, Batcher
-from provisioner.sidecar.journal.format import ENTRY, Record, Unreadable, decode, encode, entry_key, entry_text, size_of
+from provisioner.sidecar.journal.format import ENTRY, EntryText, Record, Unreadable, decode, encode, entry_key, size_of
 from provisioner.sidecar.journal.options import JournalOptions
 from provisioner.sidecar.journal.page import OutsideChanges
 from provisioner.sidecar.journal.store import Store
@@ -34,7 +35,7 @@ _MOST_LINGERING_BYTES = 32_000
 _MOVE_OVERHEAD_BYTES = 8_000  # What the two extra requests of a move are taken to cost.
 
 
-class StoredRecord(Struct, eq=False):
+class StoredRecord(Struct, eq=False, gc=False):
     record: Record
     tables: Mapping[str, str]
     size: int
@@ -108,7 +109,7 @@ class Records:
     def rewrite(self, stored: StoredRecord, record: Record) -> None:
         """The change is written lazily, unless somebody calls `wait_for_rewrite`."""
         stored.record = record
-        text = entry_text(record, stored.tables)
+        text = EntryText(record, stored.tables)
         for key in stored.keys:
             self.store.replace(key, text)
 
@@ -223,7 +224,7 @@ class Records:
             if not self.store.wants(key):
                 # A small table saves a page by staying on the first one.
                 first_page = self.store.first_page.wanted
-                taken = sum(len(first_page.get(table, "")) for table in self._tables_used_at)
+                taken = sum(len(str(first_page.get(table, ""))) for table in self._tables_used_at)
                 self.store.put({key: text}, aside=taken + len(text) > _FIRST_PAGE_TABLE_BYTES)
 
     def _put_batch(self) -> None:
@@ -236,7 +237,7 @@ class Records:
         texts = {}
         for stored in records:
             key = entry_key(stored.record, random.getrandbits(32))
-            texts[key] = entry_text(stored.record, stored.tables)
+            texts[key] = EntryText(stored.record, stored.tables)
             stored.keys += (key,)
             self._by_key[key] = stored
         self.store.put(texts, aside=aside)
@@ -329,7 +330,7 @@ class Records:
             )
             return
         # The page is about to be written with its new UID, so only the record can go on saying that it was restored.
-        record = record._replace(keep=record.keep or self.store.page_of(key).was_restored(record.created))
+        record = replace(record, keep=record.keep or self.store.page_of(key).was_restored(record.created))
         siblings = self._by_volume.get(record.request.name, ())
         copy = next((other for other in siblings if other.record.is_copy_of(record)), None)
         if copy:

@@ -21,7 +21,7 @@ from provisioner.kube.api.types import Reference
 from provisioner.kube.client import Client, Json
 from provisioner.kube.election import Election
 from provisioner.kube.errors import ApiError
-from provisioner.sidecar.journal.format import page_labels, page_name, size_of
+from provisioner.sidecar.journal.format import Content, page_labels, page_name, size_of
 from provisioner.sidecar.journal.options import JournalOptions
 from provisioner.sidecar.journal.page import OutsideChanges, Page
 from provisioner.sidecar.journal.writer import PageWriter, WriteHistory
@@ -107,14 +107,14 @@ class Store:
 
     def text_of(self, key: str) -> str:
         """Raises KeyError."""
-        return self._homes[key].page.wanted[key]
+        return str(self._homes[key].page.wanted[key])
 
     def reference(self, key: str = "") -> Reference:
         """The key's page, or the first page, as the subject of an event."""
         page = self._homes.get(key, self._first).page
         return Reference(LEASES.api_version, LEASES.kind, self._options.namespace, page.name)
 
-    def put(self, texts: Mapping[str, str], *, aside: bool = False) -> None:
+    def put(self, texts: Mapping[str, Content], *, aside: bool = False) -> None:
         """Puts them on as few pages as possible. Afterwards `wants` is false for those that found no room."""
         remaining = sum(size_of(key, text) for key, text in texts.items())
         writer = None
@@ -127,14 +127,15 @@ class Store:
             remaining -= size
             if writer:
                 self._homes[key] = writer
-                writer.page.put(key, text)
+                self._put_on(writer, key, text)
                 writer.write_now()
 
-    def replace(self, key: str, text: str) -> None:
+    def replace(self, key: str, text: Content) -> None:
         """Changes a key's text, as lazily as a removal."""
-        if self.wants(key) and self.text_of(key) != text:
-            self._homes[key].page.put(key, text)
-            self._write_lazily(self._homes[key])
+        if self.wants(key):
+            self._put_on(self._homes[key], key, text)
+            if not self.is_current(key):
+                self._write_lazily(self._homes[key])
 
     def remove(self, key: str) -> None:
         if self.wants(key):
@@ -255,6 +256,10 @@ class Store:
             changes.removed.extend(removed)
         self._changed_outside(changes)
         self._changed()
+
+    def _put_on(self, writer: PageWriter, key: str, content: Content) -> None:
+        """The first page is small and is written all the time, so it keeps its texts ready."""
+        writer.page.put(key, str(content) if writer is self._first else content)
 
     def _write_lazily(self, writer: PageWriter) -> None:
         timing = self._options.timing

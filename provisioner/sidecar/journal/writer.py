@@ -10,7 +10,8 @@ A page that the cluster refuses takes no additions. Its writer keeps trying, and
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from provisioner import metrics
 from provisioner.kube.api.resources import LEASES
@@ -19,7 +20,7 @@ from provisioner.kube.errors import ApiError, Conflict, NotFound, WebhookFailed
 from provisioner.kube.ratelimit import backoff
 from provisioner.sidecar.journal.format import PAGE_UID, WRITER, page_labels
 from provisioner.sidecar.journal.options import JournalOptions
-from provisioner.sidecar.journal.page import Page
+from provisioner.sidecar.journal.page import Page, journal_annotations
 
 log = logging.getLogger(__name__)
 _FIRST_DELAY_SECONDS = 0.1
@@ -27,8 +28,7 @@ _LONGEST_DELAY_WHILE_CLAIMS_WAIT = 2
 _RECENT_REFUSAL_SECONDS = 600
 
 
-@dataclass
-class WriteHistory:
+class WriteHistory(Struct):
     """What the writers of one journal have learnt about the cluster."""
 
     updated: bool = False
@@ -134,7 +134,8 @@ class PageWriter:
         """A later run finds a page by its labels, so one that has lost them is of no more use than an empty one."""
         options, metadata = self._options, lease["metadata"]
         has_labels = page_labels(options.driver, options.node).items() <= metadata.get("labels", {}).items()
-        if not has_labels or WRITER not in metadata.get("annotations", {}) or self.page.stored != written:
+        annotations = metadata.get("annotations", {})
+        if not has_labels or WRITER not in annotations or journal_annotations(annotations) != written:
             detail = f"an admission policy has changed the labels or annotations of {self.page.name}"
             raise ApiError("update", LEASES, 0, detail, options.namespace)
 

@@ -3,9 +3,9 @@
 import asyncio
 import copy
 from contextlib import asynccontextmanager
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from provisioner.kube.clock import Clock
 from provisioner.kube.election import Election, ElectionConfig, LeadershipLost

@@ -1,9 +1,9 @@
 """What the election reads from the Lease and writes to it, with the real client and the API server in memory."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from provisioner.kube.clock import Clock
 from provisioner.kube.election import TERMS, Election, ElectionConfig, LeadershipLost

@@ -3,9 +3,9 @@
 import random
 import shlex
 from collections import Counter
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from provisioner.cli.parser import Parser
 from provisioner.cli.topology_flags import add_topology_flags, policy_from

@@ -1,6 +1,7 @@
 """The indexes, as PVs and VolumeAttachments come, change and go."""
 
 import msgspec
+from msgspec.structs import replace
 
 from provisioner.kube.api.types import Attachment
 from provisioner.volumes.disks import disk_named
@@ -48,7 +49,7 @@ def test_a_pv_is_blocked_until_its_last_attachment_goes():
 
 
 def test_a_fresh_attachment_of_the_disks_other_released_pv_blocks_the_deletion():
-    due = record("shared", "")._replace(action=PendingAction(Action.DELETE, "uid", "Delete", 0, False, "", None))
+    due = replace(record("shared", ""), action=PendingAction(Action.DELETE, "uid", "Delete", 0, False, "", None))
     index = VolumeIndex(DRIVER, {"first": due, "second": due}, AttachmentIndex({}))
     assert index.deletion_blocker("first", "shared") is None
     listed_just_now = AttachmentIndex({"on-a": Attached("second", "a")})

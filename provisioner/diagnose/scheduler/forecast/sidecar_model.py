@@ -2,12 +2,12 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import msgspec
 from google.protobuf.json_format import MessageToDict
+from msgspec.structs import replace
 from msgspec.structs import replace as changed
 
 from provisioner.csi import csi_pb2 as pb

@@ -70,7 +70,7 @@ async def test_a_merged_entry_may_have_had_a_volume_if_either_may(which):
 async def test_a_merged_entry_is_stored_with_the_warnings_of_either(which, warning):
     async with Cluster().journal() as journal:
         stored = (await three_tries(journal))[which].stored
-        stored.record = stored.record._replace(**{warning: True})
+        stored.record = replace(stored.record, **{warning: True})
         assert getattr((await merged_entry(journal)).record, warning)
 
 
@@ -326,7 +326,7 @@ async def test_only_parked_entries_give_way_and_a_table_that_they_share_counts_o
     async with Cluster().journal(limits=Limits(orphan_bytes=25_000)) as journal:
         entries = [await add(journal, requirement=wide(seed)) for seed in (1, 2, 2, 3)]
         for number, entry in enumerate(entries):
-            entry.stored.record = entry.record._replace(created=number)
+            entry.stored.record = replace(entry.record, created=number)
             journal.note_disk_kept(entry)
         for entry in entries[:3]:
             journal.report(entry, Outcome.STALLED)
@@ -343,7 +343,7 @@ async def test_the_metrics_tell_open_parked_unreadable_and_unprotected_entries_a
     async with cluster.journal() as journal:
         assert metric("csi_provisioner_journal_durable") == 1
         parked, *_ = [await add(journal, padding=padding) for padding in (0, 0, 250_000)]
-        parked.stored.record = parked.record._replace(created=time.time() - 1000)
+        parked.stored.record = replace(parked.record, created=time.time() - 1000)
         journal.report(parked, Outcome.STALLED)
         cluster.annotate({f"{ENTRY}damaged": "{"})
         await asyncio.sleep(31)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import uvloop
+from msgspec.structs import replace
 
 from provisioner.sidecar.journal.entry import Outcome, State
 from provisioner.sidecar.journal.format import ENTRY, TABLE, read_entries
@@ -25,7 +26,7 @@ async def test_a_page_of_version_1_is_recovered_whole():
     expected = [record for _, record in read_entries(sample["metadata"]["annotations"])]
     async with cluster.journal() as journal:
         await asyncio.sleep(300)
-        assert [entry.record._replace(keep=False) for entry in journal.entries] == expected
+        assert [replace(entry.record, keep=False) for entry in journal.entries] == expected
         assert "noatime" not in str(cluster.pages())
         assert [entry.state for entry in journal.entries] == [State.UNVERIFIED] * 2
         assert cluster.recoverable() == names(journal.entries)
@@ -242,7 +243,7 @@ async def test_parked_entries_of_deleted_claims_give_way_and_the_oldest_goes_fir
     async with cluster.journal(limits=Limits(orphan_bytes=50_000)) as journal:
         entries = [await add(journal, str(number), padding=20_000) for number in range(5)]
         for number, entry in enumerate(entries):
-            entry.stored.record = entry.stored.record._replace(created=number)
+            entry.stored.record = replace(entry.stored.record, created=number)
             journal.report(entry, Outcome.STALLED)
             if number:
                 journal.note_disk_unused(entry)
