@@ -29,7 +29,9 @@ from provisioner.sidecar.journal.writer import PageWriter, WriteHistory
 log = logging.getLogger(__name__)
 _SMALL_PAGE_BYTES = 32_000  # A page that is larger than this is added to only when no new one can be started.
 _CHEAP_WRITE_BYTES = 8_000
-_PAGES_IN_A_REPLY = 4
+# A full page takes about 2 MiB while it is read or written, in its copies and in the buffers of its connection.
+_PAGES_IN_A_REPLY = 2
+_PAGES_WRITTEN_AT_ONCE = 4  # Beside the first page, which never waits for them.
 
 
 class Store:
@@ -52,8 +54,10 @@ class Store:
         self._changed = changed
         history = WriteHistory()
         pages = [Page(page_name(options.driver, options.node, number)) for number in range(options.limits.pages)]
-        self._writers = [PageWriter(page, client, options, history, self._reread, changed) for page in pages]
-        self._first = self._writers[0]
+        turns = asyncio.Semaphore(_PAGES_WRITTEN_AT_ONCE)
+        self._first = PageWriter(pages[0], client, options, history, asyncio.Semaphore(), self._reread, changed)
+        others = [PageWriter(page, client, options, history, turns, self._reread, changed) for page in pages[1:]]
+        self._writers = [self._first, *others]
         self._homes: dict[str, PageWriter] = {}
 
     @property

@@ -36,7 +36,10 @@ class WriteHistory(Struct):
 
 
 class PageWriter:
-    """`reread` merges the live Lease into the page. `changed` is called after each write, whatever its outcome."""
+    """`turns` limits how many writers send at once. `reread` merges the live Lease into the page.
+
+    `changed` is called after each write, whatever its outcome.
+    """
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class PageWriter:
         client: Client,
         options: JournalOptions,
         history: WriteHistory,
+        turns: asyncio.Semaphore,
         reread: Callable[[Page], Awaitable[None]],
         changed: Callable[[], None],
     ) -> None:
@@ -55,6 +59,7 @@ class PageWriter:
         self._client = client
         self._options = options
         self._history = history
+        self._turns = turns
         self._reread = reread
         self._changed = changed
         self._loop = asyncio.get_running_loop()
@@ -95,7 +100,8 @@ class PageWriter:
         self.busy = True
         began = self._loop.time()
         try:
-            await self._write()
+            async with self._turns:
+                await self._write()
         except ApiError as error:
             await self._note_failure(error, began)
             return False
