@@ -8,7 +8,7 @@ First Warnings are sent before Normal events, and those before repeats.
 
 Memory is bounded in two parts. A series holds its text only until it is written, and all such texts together stay
 within MAX_WAITING_BYTES. What is remembered afterwards has a fixed size, for at most MAX_SERIES series. Together that
-is about 18 MiB.
+is about 15 MiB.
 """
 
 import asyncio
@@ -49,15 +49,21 @@ class EventTiming(Struct, frozen=True):
     retry: float = 1
 
 
-class _Series(Struct, eq=False, gc=False):
+class _Unsent(Struct, frozen=True, gc=False):
+    """What a series holds only while it waits for a write, or is being written."""
+
     about: Reference
+    message: str
+    last_seen: str
+
+
+class _Series(Struct, eq=False, gc=False):
     type: str
     reason: str
     message_hash: int | None  # None once several messages take turns in it.
     first_seen: str
-    last_seen: str
     due: float  # On the loop's clock: no repeat is written before this, and no Normal event waits beyond it.
-    message: str | None = None  # Only while it waits for a write, or is being written.
+    unsent: _Unsent | None = None
     count: int = 1
     serial: int = 0  # Makes the Event's name unique.
     stored: bool = False
@@ -65,8 +71,11 @@ class _Series(Struct, eq=False, gc=False):
     failures: int = 0
 
 
-def _waiting_bytes(message: str | None) -> int:
-    return 0 if message is None else sys.getsizeof(message) + _BYTES_BESIDE_A_TEXT
+_Histories = OrderedDict[str | Reference, tuple[_Series, ...]]  # By the object's UID, if its reference has one.
+
+
+def _waiting_bytes(unsent: _Unsent | None) -> int:
+    return 0 if unsent is None else sys.getsizeof(unsent.message) + _BYTES_BESIDE_A_TEXT
 
 
 @lru_cache(maxsize=1)
@@ -81,8 +90,8 @@ class Recorder:
         self._component = component
         self._timing = timing or EventTiming()
         self._clock = asyncio.get_running_loop().time
-        self._warning_histories: OrderedDict[Reference, tuple[_Series, ...]] = OrderedDict()
-        self._normal_histories: OrderedDict[Reference, tuple[_Series, ...]] = OrderedDict()
+        self._warning_histories: _Histories = OrderedDict()
+        self._normal_histories: _Histories = OrderedDict()
         self._warnings: deque[_Series] = deque()
         self._normals: deque[_Series] = deque()
         self._repeats: deque[_Series] = deque()
@@ -130,14 +139,14 @@ class Recorder:
     def _record(self, about: Reference, kind: str, reason: str, message: str) -> None:
         now = _timestamp(int(time.time()))
         histories = self._warning_histories if kind == "Warning" else self._normal_histories
-        history = histories.get(about, ())
+        key = about.uid or about
+        history = histories.get(key, ())
         similar = [series for series in history if series.reason == reason]
         series = next((series for series in similar if series.message_hash == hash(message)), None)
         most_messages = MAX_MESSAGES if self._series_remembered < _CROWDED_SERIES else 1
         if series is None and len(similar) < most_messages:
-            about = history[0].about if history else about  # One copy serves all of the object's series.
-            series = _Series(about, kind, reason, hash(message), now, now, self._clock() + self._timing.longest_wait)
-            histories[about] = (*history, series)
+            series = _Series(kind, reason, hash(message), now, self._clock() + self._timing.longest_wait)
+            histories[key] = (*history, series)
             self._series_remembered += 1
             self._enqueue(series)
         else:
@@ -146,16 +155,15 @@ class Recorder:
                 series.message_hash = None
                 message = _COMBINED + message
             series.count += 1
-            series.last_seen = now
-            if series.message is None:
+            if series.unsent is None:
                 self._enqueue_when_due(series)
-        histories.move_to_end(about)
-        self._set_message(series, message)
+        histories.move_to_end(key)
+        self._set_unsent(series, _Unsent(about, message, now))
         self._keep_within_bounds()
 
-    def _set_message(self, series: _Series, message: str | None) -> None:
-        self._bytes_waiting += _waiting_bytes(message) - _waiting_bytes(series.message)
-        series.message = message
+    def _set_unsent(self, series: _Series, unsent: _Unsent | None) -> None:
+        self._bytes_waiting += _waiting_bytes(unsent) - _waiting_bytes(series.unsent)
+        series.unsent = unsent
 
     def _keep_within_bounds(self) -> None:
         if len(self._normal_histories) > _MAX_OBJECTS_WITH_NORMAL_EVENTS:
@@ -165,7 +173,7 @@ class Recorder:
         while self._bytes_waiting > MAX_WAITING_BYTES and (series := self._take_least_urgent()):
             self._drop(series)
 
-    def _forget_oldest(self, histories: OrderedDict[Reference, tuple[_Series, ...]]) -> None:
+    def _forget_oldest(self, histories: _Histories) -> None:
         _, history = histories.popitem(last=False)
         self._series_remembered -= len(history)
 
@@ -199,7 +207,7 @@ class Recorder:
         self._wake.set()
 
     def _drop(self, series: _Series) -> None:
-        self._set_message(series, None)
+        self._set_unsent(series, None)
         series.failures = 0
         series.due = max(series.due, self._clock() + self._timing.repeats[0])
         metrics.EVENTS_DROPPED.inc()
@@ -238,7 +246,7 @@ class Recorder:
             if series.count > count:
                 self._enqueue_when_due(series)
             else:
-                self._set_message(series, None)
+                self._set_unsent(series, None)
 
     async def _failed(self, series: _Series, error: ApiError) -> None:
         if self._clock() - self._complained_at > _COMPLAINT_SECONDS:
@@ -253,10 +261,11 @@ class Recorder:
 
     async def _write(self, series: _Series) -> int:
         """Returns the count that is known to be stored."""
-        about = series.about
+        assert series.unsent is not None
+        about = series.unsent.about
         namespace = about.namespace or "default"
         count = series.count
-        changing = {"count": count, "lastTimestamp": series.last_seen, "message": series.message}
+        changing = {"count": count, "lastTimestamp": series.unsent.last_seen, "message": series.unsent.message}
         if not series.serial:
             series.serial = self._serial = max(self._serial + 1, time.time_ns())
         name = f"{about.name[:230].rstrip('.-')}.{series.serial:x}"

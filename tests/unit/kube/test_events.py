@@ -126,5 +126,5 @@ async def test_25000_claims_with_five_long_errors_each_stay_within_the_bound_and
     tracemalloc.stop()
     task.cancel()
     await asyncio.wait([task])
-    assert peak < (18 << 20) / SCALE
+    assert peak < (15 << 20) / SCALE
     assert sink.warnings == len(claims)
