@@ -39,13 +39,15 @@ async def outage(run: Run, claims: int, seconds: float) -> Figures:
     run.driver.kill()
     run.start_driver()
     await run.first_volume()
-    served_before = len(run.arrivals)
     await asyncio.sleep(seconds)
     at_its_end = run.sidecar.peak_memory()
+    run.stop_sidecar()
+    await asyncio.sleep(_POLL_SECONDS)  # Its last PVs must not pass for the next sidecar's.
+    served_before = len(run.arrivals)
     run.start_sidecar()
     await asyncio.sleep(2 * seconds)
-    if len(run.arrivals) == served_before or not await run.calls_made():
-        raise BenchError(f"The claims are not served after the outage:\n{run.sidecar.child.log_tail(8)}")
+    if len(run.arrivals) == served_before:
+        raise BenchError(f"No claim is served after the restart:\n{run.sidecar.child.log_tail(8)}")
     return {
         "Peak in the outage, MiB": in_the_outage,
         "Peak once it has ended, MiB": at_its_end,

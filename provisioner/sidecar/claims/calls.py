@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from google.protobuf import text_format
 
@@ -47,7 +48,7 @@ class DriverCalls:
     ) -> pb.Volume:
         """`request` takes the place of the entry's own. Raises CallFailed, Refusal or ApiError."""
         request = request or entry.request
-        async with self._slots_for_size_of(entry).slot(), self._slots.slot():
+        async with self._slot_for_size_of(entry), self._slots.slot():
             await self._wait_until_ready(entry)
             self._journal.call_begins(entry)
             try:
@@ -69,12 +70,15 @@ class DriverCalls:
         request = pb.DeleteVolumeRequest(volume_id=entry.handle, secrets=secrets)
         await self._context.driver.call("DeleteVolume", request, pb.DeleteVolumeResponse, secrets.values())
 
-    def _slots_for_size_of(self, entry: Entry) -> FairSemaphore:
+    def _slot_for_size_of(self, entry: Entry) -> AbstractAsyncContextManager[None]:
         """gRPC holds a request until it is answered, and one that names 5,000 segments has a megabyte."""
         rounded_up: int = 2 ** requirement_bytes(entry.requirement).bit_length()
+        calls_that_fit = max(1, _BYTES_IN_FLIGHT // rounded_up)
+        if calls_that_fit >= self._context.retry_policy.calls:
+            return nullcontext()
         if rounded_up not in self._slots_by_size:
-            self._slots_by_size[rounded_up] = FairSemaphore(max(1, _BYTES_IN_FLIGHT // rounded_up))
-        return self._slots_by_size[rounded_up]
+            self._slots_by_size[rounded_up] = FairSemaphore(calls_that_fit)
+        return self._slots_by_size[rounded_up].slot()
 
     async def _wait_until_ready(self, entry: Entry) -> None:
         """A call may have waited long for the journal, a slot or the driver. Nobody may need its disk by now."""

@@ -120,10 +120,10 @@ class Store:
 
     def put(self, texts: Mapping[str, Content], *, aside: bool = False) -> None:
         """Puts them on as few pages as possible. Afterwards `wants` is false for those that found no room."""
-        remaining = sum(size_of(key, text) for key, text in texts.items())
+        sizes = {key: size_of(key, text) for key, text in texts.items()}
+        remaining = sum(sizes.values())
         writer = None
-        for key, text in texts.items():
-            size = size_of(key, text)
+        for key, size in sizes.items():
             if self._homes.get(key) and key in self._homes[key].page.stored:
                 writer = self._homes[key]
             elif writer is None or not self._accepts(writer, size):
@@ -131,7 +131,7 @@ class Store:
             remaining -= size
             if writer:
                 self._homes[key] = writer
-                self._put_on(writer, key, text)
+                self._put_on(writer, key, texts[key])
                 writer.write_now()
 
     def replace(self, key: str, text: Content) -> None:
