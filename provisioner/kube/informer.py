@@ -2,7 +2,7 @@
 
 The copy may lag, but it never goes back in time. A list is never older than the request for it, so once `synced` is
 set, the copy shows everything that happened before the informer started.
-Recovery and deletion rest on that, which is why no list asks for resourceVersion 0, that is, for any cached state.
+Recovery and deletion rest on that. A copy on which they do not rest can give it up with `may_start_stale`.
 """
 
 import asyncio
@@ -42,6 +42,8 @@ _STEP = 500  # Changes applied between two turns of the event loop.
 _HEALTHY_SECONDS = 30  # A watch that lasts this long resets the back-off.
 _SHORTEST_WATCH_SECONDS = 1
 _SERVER_DOWN_SECONDS = 5  # A server that is down costs nothing to ask, and claims wait for as long as we stay away.
+# Any version will do. The usual "0" would make the cache ignore the limit, and send all objects in one reply.
+_FROM_THE_CACHE = {"resourceVersion": "1", "resourceVersionMatch": "NotOlderThan"}
 
 
 def key_of(name: str, namespace: str = "") -> str:
@@ -60,6 +62,9 @@ class Informer(Generic[T, S]):
 
     Listeners get (key, old, new) only when the trimmed value changes. The same name with a new UID is a deletion
     and then an addition.
+
+    With `may_start_stale`, the first list comes from the API server's cache, which may lag as any watch does. Where the
+    server would otherwise read 5,000 nodes from etcd, that saves a tenth of the sidecar's start.
     """
 
     def __init__(
@@ -70,6 +75,8 @@ class Informer(Generic[T, S]):
         trim: Callable[[T], S | None],
         namespace: str = "",
         query: Mapping[str, str] | None = None,
+        *,
+        may_start_stale: bool = False,
     ) -> None:
         self.resource = resource
         self.items: dict[str, S] = {}
@@ -81,7 +88,8 @@ class Informer(Generic[T, S]):
         self._shape = shape
         self._trim = trim
         self._namespace = namespace
-        self._query = query
+        self._query = query or {}
+        self._first_list_query = _FROM_THE_CACHE if may_start_stale else {}
         self._incarnations: dict[str, int] = {}  # Hashes of UIDs: a third of their size.
         self.version = ""  # The last resourceVersion that was seen. Empty while the next step is a list.
 
@@ -115,7 +123,9 @@ class Informer(Generic[T, S]):
         """Builds the new list aside, so that a failure half-way changes nothing."""
         listed: dict[str, tuple[int, S | None]] = {}
         version = ""
-        async for objects, page_version in self._client.pages(self.resource, self._shape, self._namespace, self._query):
+        query = {**self._query, **self._first_list_query}
+        self._first_list_query = {}
+        async for objects, page_version in self._client.pages(self.resource, self._shape, self._namespace, query):
             version = page_version
             listed.update(self._kept(objects))
             objects.clear()

@@ -144,9 +144,14 @@ class Informers:
         return reachable(volume, self.own_node.topology if self.own_node else None)
 
     def _watch_nodes(self, client: Client) -> None:
-        nodes = Informer(client, resources.NODES, types.Node, node_facts)
+        """No decision needs nodes that are current: one may join the moment after it, so each allows for that."""
+        nodes = Informer(client, resources.NODES, types.Node, node_facts, may_start_stale=True)
         registrations = Informer(
-            client, resources.CSI_NODES, types.CSINode, lambda node: registration(node, self._driver)
+            client,
+            resources.CSI_NODES,
+            types.CSINode,
+            lambda node: registration(node, self._driver),
+            may_start_stale=True,
         )
         nodes.listeners.append(lambda name, _, new: self._node_changed(name, self.index.set_node(name, new)))
         registrations.listeners.append(

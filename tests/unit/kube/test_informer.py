@@ -62,11 +62,11 @@ def colour_of(found):
 
 
 @asynccontextmanager
-async def watching():
+async def watching(**options):
     """The red object `a` has been listed. The list gets what the listeners are told from then on."""
     server, changes = Server(), []
     server.add("a")
-    informer = Informer(client_of(server), CLAIMS, Object, colour_of)
+    informer = Informer(client_of(server), CLAIMS, Object, colour_of, **options)
     task = asyncio.create_task(informer.run())
     await asyncio.sleep(2)
     assert informer.synced.is_set() and informer.items == {"apps/a": "red"}
@@ -196,3 +196,12 @@ async def test_one_bad_object_or_listener_stops_no_other(caplog):
         await asyncio.sleep(1)
     assert changes == [("apps/b", None, "red")]
     assert "Skipping PersistentVolumeClaim colourless" in caplog.text and "Cannot follow" in caplog.text
+
+
+@pytest.mark.parametrize("may_start_stale", [False, True])
+@on_virtual_time
+async def test_only_the_first_list_may_be_stale_and_only_where_that_is_allowed(may_start_stale):
+    async with watching(may_start_stale=may_start_stale) as (server, _, _):
+        server.end_watch(410)
+        await asyncio.sleep(10)
+    assert ["resourceVersion" in query for query in server.lists] == [may_start_stale, False]

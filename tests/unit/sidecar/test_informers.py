@@ -12,7 +12,7 @@ from provisioner.volumes.options import RequestOptions
 from provisioner.volumes.sources import FINALIZERS
 from provisioner.volumes.volume_request import CLAIM
 from tests.simulation.controllers import CLAIMS
-from tests.simulation.rest import StoreTransport, client_of
+from tests.simulation.rest import StoreTransport, address_of, client_of
 from tests.simulation.store import Store
 from tests.unit.kube.virtual_time import on_virtual_time
 
@@ -143,3 +143,20 @@ async def test_attachments_are_followed_only_for_a_driver_that_attaches(attaches
         assert informers.attachments_known != attaches
         await asyncio.sleep(1)
         assert informers.attachments_known and informers.attachments.synced.is_set() == attaches
+
+
+@on_virtual_time
+async def test_the_caches_on_which_recovery_and_deletion_rest_start_from_current_lists(monkeypatch):
+    is_current = {}
+    exchange = StoreTransport.exchange
+
+    async def noting(transport, request, authorization):
+        address = address_of(request.target)
+        is_current[address.plural] = "resourceVersion" not in address.query
+        return await exchange(transport, request, authorization)
+
+    monkeypatch.setattr(StoreTransport, "exchange", noting)
+    async with following(capabilities=["PUBLISH_UNPUBLISH_VOLUME"], topology=True) as (_, informers):
+        await informers.attachments.synced.wait()
+    assert len(is_current) == 6
+    assert {plural for plural, current in is_current.items() if not current} == {"nodes", "csinodes"}
