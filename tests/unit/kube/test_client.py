@@ -248,6 +248,20 @@ async def test_a_watch_takes_long_lines_and_ends_quietly_when_it_goes_silent(ser
     assert len(change.object["text"]) == 2 << 20
 
 
+async def test_a_watch_takes_its_lists_connection_and_outlives_a_requests_timeout(serve, connect):
+    async def script(reader, writer):
+        await head_of(reader)
+        writer.write(answer(b'{"metadata": {}}'))
+        await head_of(reader)
+        writer.write(CHUNKED)
+        await asyncio.sleep(1.2)
+        writer.write(chunk(b'{"type": "ADDED", "object": {}}\n') + chunk(b""))
+
+    client = await connect(await serve(script, saying(answer(status=403))), timeout=1)
+    assert await client.list_all(VOLUMES, Json) == []
+    assert [change.type async for changes in client.watch(VOLUMES, Json, "1") for change in changes] == ["ADDED"]
+
+
 @pytest.mark.parametrize(("said", "error"), [(b"", NoAnswer), (answer(b"no", status=403), Forbidden)])
 async def test_a_watch_that_does_not_open_is_an_error(serve, connect, said, error):
     client = await connect(await serve(saying(said, then_wait=True)), watch_silence=0.5)

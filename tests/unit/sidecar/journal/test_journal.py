@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -266,6 +267,36 @@ async def test_a_claim_beside_stuck_ones_costs_etcd_little():
             journal.report(await add(journal), Outcome.PV_EXISTS)
             await asyncio.sleep(0.2)
     assert (cluster.written_bytes - before) / 100 < 6_000
+
+
+@on_virtual_time
+async def test_the_texts_of_lingering_entries_are_not_kept_in_memory():
+    cluster = Cluster()
+    tracemalloc.start()
+    async with cluster.journal() as journal:
+        await add_many(journal, 100, padding=10_000)
+        await asyncio.sleep(5)
+        assert journal.durable
+        snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/journal/format.py")])
+    tracemalloc.stop()
+    assert sum(trace.size for trace in snapshot.traces) < 100_000 < len("".join(cluster.annotations().values())) / 10
+
+
+@on_virtual_time
+async def test_large_pages_take_turns_and_a_new_claim_does_not_wait_for_them():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        entries = [await add(journal, padding=40_000) for _ in range(14)]
+        await asyncio.sleep(5)
+        cluster.admission_seconds = 1
+        began = now()
+        marks = asyncio.gather(*map(journal.mark, entries))
+        await asyncio.sleep(0.2)
+        await add(journal)
+        added_after = now() - began
+        await marks
+        assert added_after < 1.5 and now() - began > 3
+    assert sum(record.marked for record in cluster.records()) == len(entries)
 
 
 @on_virtual_time
