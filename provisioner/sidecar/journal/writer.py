@@ -10,6 +10,7 @@ A page that the cluster refuses takes no additions. Its writer keeps trying, and
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 
 from msgspec import Struct
 
@@ -25,6 +26,7 @@ from provisioner.sidecar.journal.page import Page, journal_annotations
 log = logging.getLogger(__name__)
 _FIRST_DELAY_SECONDS = 0.1
 _LONGEST_DELAY_WHILE_CLAIMS_WAIT = 2
+_LONGEST_TURN_SECONDS = 2
 _RECENT_REFUSAL_SECONDS = 600
 
 
@@ -100,8 +102,7 @@ class PageWriter:
         self.busy = True
         began = self._loop.time()
         try:
-            async with self._turns:
-                await self._write()
+            await self._write_in_turn()
         except ApiError as error:
             await self._note_failure(error, began)
             return False
@@ -109,6 +110,15 @@ class PageWriter:
             self.busy = False
             self._changed()
         return True
+
+    async def _write_in_turn(self) -> None:
+        """A write that hangs loses its turn and goes on, or claims would wait for one page's timeout after another."""
+        await self._turns.acquire()
+        with ExitStack() as turn:
+            turn.callback(self._turns.release)
+            timer = self._loop.call_later(_LONGEST_TURN_SECONDS, turn.close)
+            turn.callback(timer.cancel)
+            await self._write()
 
     async def _write(self) -> None:
         page = self.page

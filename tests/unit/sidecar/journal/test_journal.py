@@ -300,6 +300,19 @@ async def test_large_pages_take_turns_and_a_new_claim_does_not_wait_for_them():
 
 
 @on_virtual_time
+async def test_writes_that_hang_do_not_make_claims_wait_for_one_page_after_another():
+    cluster = Cluster()
+    async with cluster.journal() as journal:
+        entries = [await add(journal, padding=40_000) for _ in range(14)]
+        await asyncio.sleep(5)
+        cluster.admission_seconds = 15
+        cluster.refuse(500, message="etcdserver: request timed out")
+        began = now()
+        await asyncio.gather(*map(journal.mark, entries), add(journal, requirement=wide(1)))
+        assert 30 <= now() - began < 45
+
+
+@on_virtual_time
 async def test_a_long_outage_costs_etcd_a_few_times_what_it_stores():
     cluster = Cluster()
     async with cluster.journal() as journal:
