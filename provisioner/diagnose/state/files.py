@@ -185,15 +185,26 @@ def _pieces(stream: "IO[bytes] | _Rewound", size: int = _PIECE_BYTES) -> Iterato
 
 
 def _content(pieces: Iterator[bytes], name: str, size: int) -> Content:
-    """`size` is 0 if it is not known. Logs do not count towards the limit, but a file with a suffix has none."""
+    """`size` is 0 if it is not known."""
+    pieces = _within_limit(filter(None, without_logs(map(str.encode, decoded(pieces)))), name, size)
+    if sys.platform != "linux":  # On macOS, a mapping cannot grow.
+        return b"".join(pieces)
     content = Buffer(-1, 1, mmap.MAP_PRIVATE)
-    is_too_large = size > MAX_BYTES and name.lower().endswith(SUFFIXES)
-    for piece in filter(None, without_logs(map(str.encode, decoded(pieces)))):
-        if is_too_large or content.tell() + len(piece) > MAX_BYTES:
-            raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 30} GiB. Split it, and repeat -f.")
+    for piece in pieces:
         content.resize(content.tell() + len(piece))
         content.write(piece)
     return content if content.tell() > _PIECE_BYTES else content[: content.tell()]
+
+
+def _within_limit(pieces: Iterator[bytes], name: str, size: int) -> Iterator[bytes]:
+    """Logs do not count towards the limit, but a file with a suffix has none."""
+    is_too_large = size > MAX_BYTES and name.lower().endswith(SUFFIXES)
+    count = 0
+    for piece in pieces:
+        count += len(piece)
+        if is_too_large or count > MAX_BYTES:
+            raise UsageError(f"{name} is larger than the limit of {MAX_BYTES >> 30} GiB. Split it, and repeat -f.")
+        yield piece
 
 
 class _Rewound(io.RawIOBase):

@@ -77,6 +77,13 @@ def test_a_stream_is_given_back_as_it_is_decoded(tmp_path, name):
     assert len(file.content[:].lstrip(b"\0")) < len(file.content) / 4
 
 
+def test_a_stream_is_read_where_a_mapping_cannot_grow(tmp_path, monkeypatch):
+    file = packed(tmp_path, as_list([VOLUME, *TEXTS[:60]]).encode())
+    monkeypatch.setattr("sys.platform", "darwin")
+    monkeypatch.setattr(Buffer, "resize", None)
+    assert list(state_of(file).volumes) == ["pv"]
+
+
 def test_an_object_that_is_compared_outlives_its_part_of_the_stream(tmp_path):
     [file] = files_named([str(packed(tmp_path, as_list([VOLUME, *TEXTS]).encode()))])
     found = objects_in(file.content, whole_kinds={"PersistentVolume"})
