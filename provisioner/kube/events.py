@@ -71,7 +71,7 @@ class _Series(Struct, eq=False, gc=False):
     failures: int = 0
 
 
-_Histories = OrderedDict[str | Reference, tuple[_Series, ...]]  # By the object's UID, if its reference has one.
+_Histories = dict[str | Reference, tuple[_Series, ...]]  # By the object's UID, if its reference has one.
 
 
 def _waiting_bytes(unsent: _Unsent | None) -> int:
@@ -90,8 +90,8 @@ class Recorder:
         self._component = component
         self._timing = timing or EventTiming()
         self._clock = asyncio.get_running_loop().time
-        self._warning_histories: _Histories = OrderedDict()
-        self._normal_histories: _Histories = OrderedDict()
+        self._warning_histories: _Histories = {}
+        self._normal_histories: _Histories = {}
         self._warnings: deque[_Series] = deque()
         self._normals: deque[_Series] = deque()
         self._repeats: deque[_Series] = deque()
@@ -157,7 +157,6 @@ class Recorder:
             series.count += 1
             if series.unsent is None:
                 self._enqueue_when_due(series)
-        histories.move_to_end(key)
         self._set_unsent(series, _Unsent(about, message, now))
         self._keep_within_bounds()
 
@@ -174,7 +173,7 @@ class Recorder:
             self._drop(series)
 
     def _forget_oldest(self, histories: _Histories) -> None:
-        _, history = histories.popitem(last=False)
+        history = histories.pop(next(iter(histories)))
         self._series_remembered -= len(history)
 
     def _take_least_urgent(self) -> _Series | None:

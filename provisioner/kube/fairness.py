@@ -83,7 +83,7 @@ class FairLine(Generic[T]):
         self._most_retries = max(1, slots * 3 // 4)
         self._running_retries = 0
         self._root = _Account()
-        self._items: dict[Share, OrderedDict[T, None]] = {}
+        self._items: dict[Share, OrderedDict[T, float]] = {}  # Each with the time since which it waits.
         self._shares: dict[T, Share] = {}
         self._known_accounts: dict[Share, tuple[_Account, _Account, _Account]] = {}
 
@@ -96,10 +96,14 @@ class FairLine(Generic[T]):
     def has_waiting(self, priority: Priority) -> bool:
         return any(share.priority is priority for share in self._items)
 
-    def add(self, item: T, share: Share) -> None:
+    def add(self, item: T, share: Share, since: float = 0) -> None:
+        """An item that already waits goes to the end of the new share, and keeps its `since`."""
+        if earlier := self._shares.get(item):
+            since = self._items[earlier][item]
+            self.discard(item)
         items = self._items.setdefault(share, OrderedDict())
         self._shares[item] = self._shares[next(iter(items))] if items else share  # One copy serves all its items.
-        items[item] = None
+        items[item] = since
         for account in self._join(share):
             account.waiting += 1
 
@@ -108,15 +112,15 @@ class FairLine(Generic[T]):
             self._stop_waiting(item, share)
             self._forget_idle_accounts(share)
 
-    def take(self) -> tuple[T, Share] | None:
-        """The item whose turn it is, or None if no item may have a slot just now."""
+    def take(self) -> tuple[T, Share, float] | None:
+        """The item whose turn it is, with its share and its `since`. None if no item may have a slot just now."""
         share = self._next_share()
         if share is None:
             return None
-        item = next(iter(self._items[share]))
+        item, since = next(iter(self._items[share].items()))
         self._stop_waiting(item, share)
         self._hold(share)
-        return item, share
+        return item, share, since
 
     def take_without_waiting(self, share: Share) -> bool:
         """A short cut for `add` and `take`. It gets a slot only if nobody waits."""
@@ -235,5 +239,5 @@ class FairSemaphore:
 
     def _grant(self) -> None:
         while turn := self._line.take():
-            granted, _ = turn
+            granted, _, _ = turn
             granted.set()

@@ -50,6 +50,11 @@ def key_of(name: str, namespace: str = "") -> str:
     return f"{namespace}/{name}" if namespace else name
 
 
+def _incarnation(meta: _Meta) -> int:
+    """Stands for the UID, in a third of its size."""
+    return hash(meta.uid) % 2**60
+
+
 def _can_resume(error: ApiError) -> bool:
     """A server whose cache is behind our version, as after a restore of etcd, answers with a gateway timeout."""
     if isinstance(error, ServerError):
@@ -90,7 +95,7 @@ class Informer(Generic[T, S]):
         self._namespace = namespace
         self._query = query or {}
         self._first_list_query = _FROM_THE_CACHE if may_start_stale else {}
-        self._incarnations: dict[str, int] = {}  # Hashes of UIDs: a third of their size.
+        self._incarnations: dict[str, int] = {}
         self.version = ""  # The last resourceVersion that was seen. Empty while the next step is a list.
 
     async def run(self) -> None:
@@ -147,7 +152,7 @@ class Informer(Generic[T, S]):
                 key = key_of(found.metadata.name, found.metadata.namespace)
                 known = self.items.get(key)
                 # The copy that we already have is used again, so that a second list does not double the memory.
-                yield key, (hash(found.metadata.uid), known if known is not None and known == value else value)
+                yield key, (_incarnation(found.metadata), known if known is not None and known == value else value)
 
     async def _watch(self) -> None:
         watch = self._client.watch(self.resource, self._shape, self.version, self._namespace, self._query)
@@ -158,7 +163,7 @@ class Informer(Generic[T, S]):
                     meta = change.object.metadata
                     if change.type != "BOOKMARK":
                         value = None if change.type == "DELETED" else self._trimmed(change.object)
-                        self._put(key_of(meta.name, meta.namespace), hash(meta.uid), value)
+                        self._put(key_of(meta.name, meta.namespace), _incarnation(meta), value)
                     self.version = meta.resource_version
 
     def _trimmed(self, found: T) -> S | None:

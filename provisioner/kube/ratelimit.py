@@ -49,7 +49,7 @@ class RateLimiter:
     def _on_token(self) -> None:
         self._timer = None
         while self._line and self._take_token() and (turn := self._line.take()):
-            granted, share = turn
+            granted, share, _ = turn
             self._line.release(share)
             granted.set()
         self._wake_at_next_token()

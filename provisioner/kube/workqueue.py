@@ -59,7 +59,6 @@ class WorkQueue(Generic[K]):
         self._group_of = group_of
         self._clock = asyncio.get_running_loop().time
         self._line: FairLine[K] = FairLine(workers)
-        self._added_at: dict[K, float] = {}
         self._running: dict[K, _Running] = {}
         self._added_while_running: dict[K, Priority] = {}
         self._delays = Delays[K](self.add)
@@ -94,9 +93,7 @@ class WorkQueue(Generic[K]):
         self._delays.discard(key)
         if not waiting_in:
             self._metrics.adds.inc()
-            self._added_at[key] = self._clock()
-        self._line.discard(key)
-        self._line.add(key, Share(self._name, priority, self._group_of(key)))
+        self._line.add(key, Share(self._name, priority, self._group_of(key)), since=self._clock())
         self._dispatch()
 
     def add_unless_waiting(self, key: K, priority: Priority = Priority.FIRST_TRY) -> None:
@@ -137,9 +134,9 @@ class WorkQueue(Generic[K]):
 
     def _dispatch(self) -> None:
         while self._open and (turn := self._line.take()):
-            key, share = turn
+            key, share, added_at = turn
             now = self._clock()
-            self._metrics.waited.observe(now - self._added_at.pop(key))
+            self._metrics.waited.observe(now - added_at)
             self._running[key] = _Running(asyncio.create_task(self._work(key, share)), now)
 
     async def _work(self, key: K, share: Share) -> None:

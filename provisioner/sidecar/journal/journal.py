@@ -325,8 +325,9 @@ class Journal:
 
     def _enter(self, entry: Entry) -> Entry:
         uid, name = entry.request.claim.uid, entry.request.name
-        self._by_volume[name] = (*self.of_volume(name), entry)
-        self._by_claim[uid] = tuple(sorted([*self.of_claim(uid), entry], key=lambda each: each.record.created))
+        of_volume = self._by_volume[name] = (*self.of_volume(name), entry)
+        of_claim = tuple(sorted([*self.of_claim(uid), entry], key=lambda each: each.record.created))
+        self._by_claim[uid] = of_volume if of_volume == of_claim else of_claim  # One copy nearly always serves both.
         return entry
 
     def _leave(self, entry: Entry) -> None:

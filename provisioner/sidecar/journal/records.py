@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from provisioner.kube.client import Client
 from provisioner.kube.election import Election
 from provisioner.kube.events import Recorder
+from provisioner.sharing import shared
 from provisioner.sidecar.journal.batching import QUIET_SECONDS, Arrival, Batcher
 from provisioner.sidecar.journal.format import ENTRY, EntryText, Record, Unreadable, decode, encode, entry_key, size_of
 from provisioner.sidecar.journal.options import JournalOptions
@@ -80,7 +81,7 @@ class Records:
 
     def new(self, record: Record) -> StoredRecord:
         text, tables = encode(record)
-        size = size_of(entry_key(record, 0), text)
+        size = shared(size_of(entry_key(record, 0), text))
         stored = StoredRecord(record, tables, size, self._clock())
         self._list(stored)
         return stored
