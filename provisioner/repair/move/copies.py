@@ -71,12 +71,12 @@ class Copies:
             member.incoming = manifests.for_creation(restored)
             member.successor = successor_of(member.original, restored, storage_class)
 
-    async def clean_up(self) -> None:
+    async def clean_up(self) -> list[str]:
         for member in self._record.members:
             assert member.incoming
             await self._persist(self._client.delete, CLAIMS, self._name(member), self._namespace)
             await self._replacer.discard(member.incoming)
-        await self._delete_snapshots()
+        return await self._delete_snapshots()
 
     async def take_back(self) -> list[str]:
         """The copies are deleted whatever their class's policy: no pod has ever written to them."""

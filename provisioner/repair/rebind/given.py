@@ -30,9 +30,10 @@ class GivenVolumes:
             await self._replacer.persist(self._reserve, member, given)
             member.successor = _successor(member, given)
 
-    async def clean_up(self) -> None:
+    async def clean_up(self) -> list[str]:
         for _, given in self._members:
             await self._replacer.discard(given)
+        return []
 
     async def take_back(self) -> list[str]:
         for _, given in self._members:

@@ -47,8 +47,8 @@ class DiskSource(Protocol):
     async def provide(self, attempt: Attempt) -> None:
         """Sets each member's `incoming` and `successor`. Nothing writes to the old disks any more."""
 
-    async def clean_up(self) -> None:
-        """The claims have the new disks."""
+    async def clean_up(self) -> list[str]:
+        """The claims have the new disks. Returns sentences about what may be left over."""
 
     async def take_back(self) -> list[str]:
         """The claims keep their old disks. Returns sentences about what may be left over."""
@@ -217,7 +217,7 @@ class Swap:
             assert member.successor
             await replacer.persist(self._keep_old_disk, member)
             await replacer.replace(record, member, member.successor, Step.NEW)
-        await self._source.clean_up()
+        outcome.notes += await self._source.clean_up()
         for member in record.members:
             assert member.successor
             await self._settle(member, member.successor)

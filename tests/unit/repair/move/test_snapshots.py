@@ -106,3 +106,13 @@ def test_a_snapshot_that_does_not_go_is_named_and_does_not_hold_up_the_undo():
     notes = " ".join(undone(world).notes)
     names = [f"snapcontent-{snapshot['metadata']['uid']}" for snapshot in world.store.all(SNAPSHOTS)]
     assert len(names) == len(NAMES) and all(name in notes for name in names)
+
+
+def test_a_move_that_succeeds_names_such_snapshots_too():
+    class ReadySnapshots(SlowSnapshots):
+        _snapshot_and_restore = World._snapshot_and_restore
+
+    world = ReadySnapshots(None, lets_go=False)
+    [outcome] = asyncio.run(world.run(Operation.MOVE))
+    assert outcome.status is Status.DONE
+    assert sum("may be left" in note for note in outcome.notes) == len(world.store.all(SNAPSHOTS)) > 0
