@@ -31,7 +31,7 @@ _SMALL_PAGE_BYTES = 32_000  # A page that is larger than this is added to only w
 _CHEAP_WRITE_BYTES = 8_000
 # A full page takes about 2 MiB while it is read or written, in its copies and in the buffers of its connection.
 _PAGES_IN_A_REPLY = 2
-_PAGES_WRITTEN_AT_ONCE = 3  # Beside the first page, which takes no turns, and writes that hang.
+_PAGES_WRITTEN_AT_ONCE = 2  # Beside the first page, which takes no turns, and writes that hang.
 
 
 class Store:
