@@ -36,7 +36,8 @@ def test_it_has_every_field_of_an_answer(answer):
 
 
 def test_it_has_the_fields_of_every_list_of_objects():
-    of_doctor = (doctor.SidecarReport, doctor.DriverReport, doctor.KeyReport, doctor.ValueReport, doctor.Finding)
+    of_drivers = (doctor.DriverReport, doctor.KeyReport, doctor.ValueReport)
+    of_doctor = (doctor.SidecarReport, *of_drivers, doctor.DiskReport, doctor.Finding)
     of_compare = (compare.VolumeDifference, compare.VolumeGroup, compare.StartAction)
     shown = [names.split(", ") for names in re.findall(r"`\[\{(.+?)\}\]`", section("JSON"))]
     assert shown == [json_names(report) for report in (*of_doctor, *of_compare)]
