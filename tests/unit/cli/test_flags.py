@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from msgspec.structs import asdict
 
 from provisioner.cli import values
 from provisioner.cli.parser import Parser
@@ -138,7 +139,7 @@ def test_a_wrong_command_line_is_told_what_is_expected(line, text):
 def test_subcommands_read_the_topology_flags_as_the_sidecar_does(line):
     parser = Parser("test")
     add_topology_flags(parser)
-    assert vars(policy_from(vars(parser.parse(line.split())))) == vars(parse(line.split()).policy)
+    assert asdict(policy_from(vars(parser.parse(line.split())))) == asdict(parse(line.split()).policy)
 
 
 def test_the_manual_has_every_flag_and_gate_with_its_default_and_no_other():
@@ -161,7 +162,7 @@ def test_the_manual_says_of_each_flag_what_the_help_says():
 
 def test_the_defaults_of_the_pure_layers_are_those_of_the_flags():
     settings = parse([])
-    assert vars(settings.policy) == vars(Policy())
+    assert asdict(settings.policy) == asdict(Policy())
     assert settings.naming == Naming()
     capabilities = frozenset({"VOLUME_ACCESSIBILITY_CONSTRAINTS"})
     assert request_options(settings, "driver", capabilities) == RequestOptions(
