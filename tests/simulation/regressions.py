@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -149,14 +149,8 @@ def moving_stuck_entries_aside():
 
 
 @regression("error_after_making_the_disk", faults.LEAK)
-@contextmanager
 def distrusting_internal_errors():
-    """The cache of `transition` would hide the changed table, or carry it into later tests."""
-    with (
-        patch.dict(entry._FROM_STATE[State.NEW], {Outcome.INTERNAL_ERROR: State.ENDED}),
-        patch.object(journal, "transition", entry.transition.__wrapped__),
-    ):
-        yield
+    return patch.dict(entry._FROM_STATE[State.NEW], {Outcome.INTERNAL_ERROR: State.ENDED})
 
 
 @regression("claim_changes_nodes", faults.LEAK)

@@ -13,7 +13,6 @@ These invariants hold for every state and outcome:
 """
 
 from enum import Enum, auto
-from functools import cache
 from typing import NamedTuple
 
 
@@ -115,7 +114,6 @@ _FROM_STATE = {
 }
 
 
-@cache
 def transition(state: State, outcome: Outcome) -> Transition:
     if state is State.ENDED:
         return Transition(state)
